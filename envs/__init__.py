@@ -1,0 +1,1 @@
+"""One adapter per suite. Private: the harness loads them by name."""

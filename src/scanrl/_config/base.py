@@ -1,0 +1,151 @@
+"""`BaseConfig` and `option`: how every group of options is declared."""
+
+import copy
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import jax
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What `option` records about a field."""
+
+    help: str = ""
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None
+    lt: float | None = None
+    static: bool = False
+    needs: Mapping[str, tuple[Any, ...]] | None = None
+
+
+def option(
+    default: Any = dataclasses.MISSING,
+    help: str = "",
+    *,
+    ge: float | None = None,
+    gt: float | None = None,
+    le: float | None = None,
+    lt: float | None = None,
+    static: bool = False,
+    needs: Mapping[str, tuple[Any, ...]] | None = None,
+) -> Any:
+    """Declare a config field with its help and bounds.
+
+    Args:
+        default: A value, or a class to call for one (a nested config, `dict`).
+        help: One line for `--help`.
+        ge, gt, le, lt: Bounds on a number, or on each number of a sequence.
+        static: Keep a float a Python number, for use in `if`. It then cannot be swept.
+        needs: Sibling fields, with the values under which this option has an effect.
+            Changing it under any other is refused.
+    """
+    metadata = {Rule: Rule(help, ge, gt, le, lt, static, needs)}
+    if isinstance(default, type):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def rule_of(declared: dataclasses.Field[Any]) -> Rule:
+    return declared.metadata.get(Rule) or Rule(help=declared.metadata.get("help", ""))
+
+
+@dataclass
+class BaseConfig(Mapping[str, Any]):
+    """The base of every config: a frozen dataclass, a read-only Mapping and a pytree.
+
+    Subclass it with a plain `@dataclass`. Fields annotated `float` are tunable: they are the
+    pytree's leaves, so they can be swept, searched and changed without recompiling. Every other
+    field is static.
+    """
+
+    _mutable_fields: ClassVar[typing.Collection[str]] = frozenset()
+    _target_: str = field(default="", kw_only=True)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        jax.tree_util.register_pytree_with_keys(cls, _flatten, functools.partial(_unflatten, cls))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        initialising = name in self.__dataclass_fields__ and name not in self.__dict__
+        if not (initialising or name in self._mutable_fields):
+            raise dataclasses.FrozenInstanceError(
+                f"cannot assign to {type(self).__name__}.{name}: use .replace({name}=...)"
+            )
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot delete {type(self).__name__}.{name}")
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in tuple(self):
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (declared.name for declared in dataclasses.fields(self))
+
+    def __len__(self) -> int:
+        return len(dataclasses.fields(self))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+
+@functools.cache
+def hints_of(cls: type) -> dict[str, Any]:
+    """The type of each field of a dataclass."""
+    hints = typing.get_type_hints(cls)
+    return {declared.name: hints[declared.name] for declared in dataclasses.fields(cls)}
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or else the type alone."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def is_tunable(cls: type, declared: dataclasses.Field[Any]) -> bool:
+    kinds = set(alternatives(hints_of(cls)[declared.name])) - {type(None)}
+    return kinds == {float} and not rule_of(declared).static
+
+
+class _Static:
+    """A config's static fields, hashable even when one of them is a list or a dict."""
+
+    def __init__(self, children: tuple[str, ...], values: dict[str, Any]) -> None:
+        self.children, self.values = children, values
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self.children)
+
+    def __repr__(self) -> str:
+        return repr(self.values)
+
+
+def _flatten(config: BaseConfig) -> tuple[list[tuple[Any, Any]], _Static]:
+    children, static = {}, {}
+    for declared in dataclasses.fields(config):
+        value = getattr(config, declared.name)
+        if isinstance(value, BaseConfig) or is_tunable(type(config), declared):
+            children[declared.name] = value
+        else:
+            static[declared.name] = copy.deepcopy(value)
+    keyed = [(jax.tree_util.GetAttrKey(name), value) for name, value in children.items()]
+    return keyed, _Static(tuple(children), static)
+
+
+def _unflatten(cls: type[BaseConfig], static: _Static, children: Any) -> BaseConfig:
+    config = object.__new__(cls)  # no __post_init__: the leaves may be tracers
+    config.__dict__.update(static.values, **dict(zip(static.children, children, strict=True)))
+    return config
