@@ -1,0 +1,135 @@
+"""Tables as plain text, Markdown, LaTeX and CSV. Names stay text in each."""
+
+import csv
+import io
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.cells import cell_len
+
+from scanrl._errors import InputError
+from scanrl._tools.statistics import Estimate
+
+Cell = str | int | float | Estimate | None
+
+_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # at the start of a row, `\\` would read these two as its own arguments
+    "*": "{*}",
+}
+
+
+class Table(NamedTuple):
+    title: str
+    head: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+
+def printable(text: str) -> str:
+    """Spell out line breaks, terminal escapes and other control characters."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def emit(text: str) -> None:
+    """Print, even where the terminal's encoding lacks a character."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def write_file(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def show(cell: Cell) -> str:
+    if isinstance(cell, Estimate):
+        return _show_estimate(cell)
+    if isinstance(cell, float):
+        return f"{cell:.0f}" if 1e3 <= abs(cell) < 1e9 else f"{cell:.4g}"
+    return "-" if cell is None else printable(str(cell))
+
+
+def _show_estimate(estimate: Estimate) -> str:
+    """The value and its bounds to the same place: three digits or more of the largest."""
+    known = [number for number in estimate if number is not None]
+    size = max(map(abs, known))
+    if size >= 1e9 or 0 < size < 1e-4:
+        value, *bounds = (f"{number:.3g}" for number in known)
+    else:
+        digits = math.floor(math.log10(size or 1)) + 1
+        places = max(0, 4 - digits if digits > 1 else max(3, 3 - digits))
+        value, *bounds = (f"{number:z.{places}f}" for number in known)
+    return f"{value} [{', '.join(bounds)}]" if bounds else value
+
+
+def _text_columns(table: Table) -> list[bool]:
+    return [any(isinstance(row[i], str) for row in table.rows) for i in range(len(table.head))]
+
+
+def _lines(table: Table) -> list[list[str]]:
+    return [[show(cell) for cell in row] for row in (table.head, *table.rows)]
+
+
+def as_text(table: Table) -> str:
+    """Aligned columns, never cut to the terminal's width."""
+    lines, left = _lines(table), _text_columns(table)
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+
+    def pad(column: int, text: str) -> str:
+        space = " " * (widths[column] - cell_len(text))
+        return text + space if left[column] else space + text
+
+    rows = ["  ".join(pad(*cell) for cell in enumerate(line)).rstrip() for line in lines]
+    return "\n".join([printable(table.title), *rows])
+
+
+def as_markdown(table: Table) -> str:
+    def escape(cell: Cell) -> str:
+        special = r"([\\`*_\[\]<>|&~$@:#!])"
+        return re.sub(special, r"\\\1", show(cell)) if isinstance(cell, str) else show(cell)
+
+    lines = [[escape(cell) for cell in row] for row in (table.head, *table.rows)]
+    lines.insert(1, [":--" if left else "--:" for left in _text_columns(table)])
+    rows = [f"| {' | '.join(line)} |" for line in lines]
+    return "\n".join([f"**{escape(table.title)}**", "", *rows])
+
+
+def as_latex(table: Table) -> str:
+    """A `tabular` that needs no package."""
+
+    def escape(cell: Cell) -> str:
+        if isinstance(cell, str):
+            return show(cell).translate(str.maketrans(_LATEX))
+        return "--" if cell is None else f"${show(cell)}$".replace(" [", r"\ [")
+
+    head, *rows = (" & ".join(map(escape, row)) + r" \\" for row in (table.head, *table.rows))
+    columns = "".join("l" if left else "r" for left in _text_columns(table))
+    begin, end = rf"\begin{{tabular}}{{{columns}}}", r"\end{tabular}"
+    rule = r"\hline"
+    return "\n".join([f"% {printable(table.title)}", begin, rule, head, rule, *rows, rule, end])
+
+
+def as_csv(rows: Iterable[Iterable[Any]]) -> str:
+    """Numbers in full. Text that a spreadsheet would run as a formula gets a leading quote."""
+
+    def escape(cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        return ("'" if cell.lstrip().startswith(tuple("=+-@")) else "") + printable(cell)
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(escape, row) for row in rows)
+    return text.getvalue().removesuffix("\n")

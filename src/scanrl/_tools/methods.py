@@ -1,0 +1,66 @@
+"""Runs as the things that plots and reports compare: one named method on one task."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from scanrl._run import records
+from scanrl._run.records import Row, Summary
+
+
+class Entry(NamedTuple):
+    """The seeds of one setting of one run."""
+
+    method: str
+    run: Path
+    summary: Summary
+    indices: list[int]
+
+    @property
+    def task(self) -> str:
+        return self.summary["task"]
+
+    @property
+    def samples(self) -> list[Row]:
+        """Independent members. Those of a PBT run are not: it has one, its winner."""
+        members = [self.summary["members"][index] for index in self.indices]
+        if not self.summary.get("pbt"):
+            return members
+        best, fresh = records.winner_of(self.summary), self.summary.get("best_eval_return")
+        if best is None:
+            return [members[0] | {"status": self.summary["status"]}]
+        return [members[best] if fresh is None else members[best] | {"eval_return": fresh}]
+
+
+def read_entries(runs: Iterable[Path]) -> list[Entry]:
+    """Every setting of every run, each run's best first.
+
+    A method is named by its algorithm and swept values. Runs that would then be confused on a
+    task are named by their folders, with as many parent folders as tell them apart.
+    """
+    summaries = {run: records.read_summary(run) for run in runs}
+    distinct = {run.resolve(): run for run in summaries}.values()
+    depth = dict.fromkeys(distinct, 0)
+    while True:
+        entries = [entry for run in depth for entry in _entries(run, summaries[run], depth[run])]
+        uses = Counter((entry.method, entry.task) for entry in entries)
+        confused = {entry.run for entry in entries if uses[entry.method, entry.task] > 1}
+        if not confused:
+            return entries
+        depth.update({run: depth[run] + 1 for run in confused})
+
+
+def _entries(run: Path, summary: Summary, depth: int) -> list[Entry]:
+    name = summary["algorithm"] + (" PBT" if summary.get("pbt") else "")
+    if depth:
+        name = Path(*run.resolve().parts[-depth:]).as_posix()
+    swept = [] if summary.get("pbt") else summary["varied"]
+
+    def label(index: int) -> str:
+        hyper = summary["members"][index]["hyper"]
+        return " ".join([name, *(f"{key}={hyper[key]!r}".removesuffix(".0") for key in swept)])
+
+    return [
+        Entry(label(group[0]), run, summary, group) for group in records.ranked_settings(summary)
+    ]

@@ -1,0 +1,90 @@
+"""What training prints when it ends."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from scanrl._run import records
+from scanrl._run.records import Row, Summary
+from scanrl._tools.formats import Cell, Table, as_text, emit, printable, show
+from scanrl._tools.statistics import t_estimate
+
+MAX_ROWS = 20
+
+
+def print_results(run: Path) -> None:
+    """Print a run's scores, then its path alone on the last line."""
+    summary = records.read_summary(run)
+    count = len(summary["members"])
+    members = f"{count} members, " if count > 1 else ""
+    lines = [
+        printable(f"{summary['algorithm']} on {summary['task']}: {summary['status']}, ")
+        + f"{members}{summary['steps']:,} steps{' each' if members else ''}."
+    ]
+    if summary.get("pbt"):
+        lines += [_winner(summary), *_schedule(run, summary)]
+    elif count > 1:
+        lines += [*_settings(summary), _winner(summary)]
+    elif (score := records.score_of(summary["members"][0])) is not None:
+        lines.append(f"Evaluation return: {show(score)}")
+    emit("\n".join([*lines, printable(str(run))]))
+
+
+def _winner(summary: Summary) -> str:
+    best = records.winner_of(summary)
+    if best is None:
+        return "No member has an evaluation return."
+    member, fresh = summary["members"][best], summary.get("best_eval_return")
+    options = "".join(f", {name}={member['hyper'][name]:g}" for name in summary["varied"])
+    score = f"{show(member['eval_return'])} on the episodes that chose it"
+    if fresh is not None:
+        score = f"{show(fresh)} on fresh episodes ({score})"
+    return printable(f"Best: member {best} (seed {member['seed']}{options}), return {score}.")
+
+
+def _settings(summary: Summary) -> Iterator[str]:
+    floor = records.lowest_score(summary["members"])
+    diverged = records.count_diverged(summary["members"])
+
+    def cells(setting: list[int]) -> list[Cell]:
+        members = [summary["members"][index] for index in setting]
+        scored = records.lowest_score(members) is not None
+        return [
+            *(members[0]["hyper"][name] for name in summary["varied"]),
+            len(members),
+            *([records.count_diverged(members)] if diverged else []),
+            t_estimate(records.scores_of(members, floor)) if scored else None,
+        ]
+
+    ranked = records.ranked_settings(summary)
+    head = [*summary["varied"], "seeds", *(["diverged"] if diverged else []), "mean return"]
+    title = "Evaluation return, with 95% t intervals over seeds"
+    yield "\n" + as_text(Table(title, head, [cells(setting) for setting in ranked[:MAX_ROWS]]))
+    if len(ranked) > MAX_ROWS:
+        yield f"... and {len(ranked) - MAX_ROWS} more settings: `scanrl report` lists them all."
+    if diverged and floor is not None:
+        yield f"A diverged seed counts as the run's lowest return, {show(floor)}."
+    yield ""
+
+
+def _schedule(run: Path, summary: Summary) -> Iterator[str]:
+    """A row for each stretch of rounds in which the winner's ancestor and options held."""
+
+    def cells(rounds: list[Row]) -> list[Cell]:
+        first, last = rounds[0], rounds[-1]
+        span = f"{first['round']}-{last['round']}" if len(rounds) > 1 else str(last["round"])
+        return [span, last["step"], last["member"], *last["hyper"].values(), last["eval_return"]]
+
+    schedule = records.schedule_of(run, summary)
+    stretches = itertools.groupby(schedule, lambda row: (row["member"], row["hyper"]))
+    rows = [cells(list(rounds)) for _, rounds in stretches]
+    if not rows:
+        return
+    shown = rows
+    if len(rows) > MAX_ROWS:
+        shown = [rows[i * (len(rows) - 1) // (MAX_ROWS - 1)] for i in range(MAX_ROWS)]
+    head = ["rounds", "to step", "member", *summary["varied"], "return"]
+    yield "\n" + as_text(Table("The winner's schedule, through its ancestors", head, shown))
+    if shown is not rows:
+        yield f"These are {MAX_ROWS} of {len(rows)} stretches: schedule.csv has every round."
+    yield ""
