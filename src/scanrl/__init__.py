@@ -5,3 +5,5 @@ from scanrl._moments import Moments
 from scanrl._sampling import minibatches
 
 Population = Round = object
+from scanrl._episodes import EpisodeBuffer
+from scanrl._replay import BufferState, ReplayBuffer

@@ -1,0 +1,315 @@
+"""Soft actor-critic (Haarnoja et al., 2018, arXiv:1812.05905), for continuous actions.
+
+    python algos/sac.py --config configs/sac/pendulum.yaml [key=value ...]
+
+Where this departs from the paper:
+- An episode that a time limit cuts is bootstrapped from its true last observation.
+- Actions are uniformly random until learning starts.
+- The temperature is learned through its logarithm, so it stays positive.
+- With `n_step` above 1, only the last step of a target earns the entropy bonus.
+
+Shapes: T steps of a rollout, N environments, B samples, A action dimensions.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+import scanrl
+from scanrl import BaseConfig, Env, EnvState, Mean, Metrics, ReplayBuffer, State, Transition, option
+
+ABOUT = scanrl.About(actions=("continuous",), buffer="ReplayBuffer", default_config="sac/pendulum")
+STATS = ("critic_loss", "actor_loss", "q_value", "entropy", "temperature")
+
+# ---- Options ----
+
+
+@dataclass
+class ModelConfig(BaseConfig):
+    hidden_sizes: tuple[int, ...] = option((256, 256), "Widths of the dense layers.", ge=1)
+    activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("relu", "Nonlinearity.")
+    encoder: Literal["mlp", "cnn"] = option("mlp", "`cnn` starts with 16 filters of 3×3.")
+
+
+@dataclass
+class OptimConfig(BaseConfig):
+    max_grad_norm: float | None = option(None, "Largest norm of a gradient. null: any.", gt=0)
+    anneal_lr: bool = option(False, "Lower the learning rate linearly to 0 over the budget.")
+    b1: float = option(0.9, "Adam's decay of the mean.", ge=0, lt=1)
+    b2: float = option(0.999, "Adam's decay of the variance.", ge=0, lt=1)
+    eps: float = option(1e-8, "Adam's epsilon.", gt=0)
+
+
+@dataclass
+class Config(BaseConfig):
+    gamma: float = option(0.99, "Discount.", ge=0, le=1)
+    learning_starts: int = option(1000, "Random steps before the first update.", ge=0, le=2**30)
+    updates_per_epoch: int = option(1, "Gradient steps after each rollout.", ge=1, le=2**30)
+    n_step: int = option(1, "Rewards in a target before it bootstraps.", ge=1, le=1000)
+    tau: float = option(0.005, "How far each update moves the target critics.", gt=0, le=1)
+    entropy_coeff: float = option(1.0, "The temperature, or its start when it is learned.", ge=0)
+    learn_temperature: bool = option(True, "Tune the temperature to reach `target_entropy`.")
+    target_entropy: float | None = option(
+        None, "In nats. Default: -1 per action dimension.", needs={"learn_temperature": (True,)}
+    )
+    normalize_obs: bool = option(False, "Standardise observations with running moments.")
+    model_cfg: ModelConfig = option(ModelConfig)
+    optim_cfg: OptimConfig = option(OptimConfig)
+
+
+def problems(cfg: Any, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    if cfg.policy.learn_temperature and cfg.policy.entropy_coeff == 0:
+        return {"policy.entropy_coeff": "a learned temperature must start above 0."}
+    if env and cfg.policy.model_cfg.encoder == "cnn":
+        obs = jax.eval_shape(lambda: env.reset(jax.random.key(0)).obs)
+        if all(x.ndim != 4 for x in jax.tree.leaves(obs)):
+            return {"policy.model_cfg.encoder": "cnn needs images of shape [H, W, C]. Use mlp."}
+    return {}
+
+
+def fixed_options(cfg: Any) -> dict[str, str]:
+    """Options that only `init` reads, so that PBT would change them in vain."""
+    reason = "it is only where the learned temperature starts. Set learn_temperature=false."
+    return {"entropy_coeff": reason} if cfg.policy.learn_temperature else {}
+
+
+# ---- Networks ----
+
+
+class Network(nn.Module):
+    model: ModelConfig
+    outputs: int
+
+    @nn.compact
+    def __call__(self, inputs: Any) -> Array:
+        activation = getattr(nn, self.model.activation)
+        parts = []
+        for x in jax.tree.leaves(inputs):  # an observation's parts, and a critic's action
+            x = x.astype(jnp.float32)
+            if self.model.encoder == "cnn" and x.ndim == 4:
+                x = activation(nn.Conv(16, (3, 3), padding="VALID")(x))
+            parts.append(x.reshape(x.shape[0], -1))
+        x = jnp.concatenate(parts, axis=1)
+        for width in self.model.hidden_sizes:
+            x = activation(nn.Dense(width)(x))
+        return nn.Dense(self.outputs)(x)
+
+
+def actor(cfg: Any, env: Env, params: Any, obs: Any) -> tuple[Array, Array]:
+    """The mean and log deviation of the Gaussian before the tanh, each [B, A]."""
+    out: Any = Network(cfg.policy.model_cfg, 2 * env.num_actions).apply(params, obs)
+    mean, log_std = jnp.split(out, 2, axis=1)
+    return mean, log_std.clip(-20.0, 2.0)
+
+
+def critics(cfg: Any, twins: Any, obs: Any, action: Array) -> Array:
+    """Both Qs, [2, B]. On a CPU, two plain matrix products beat a batched one."""
+    outs: Any = [Network(cfg.policy.model_cfg, 1).apply(twin, (obs, action)) for twin in twins]
+    return jnp.stack([out[:, 0] for out in outs])
+
+
+# ---- State ----
+
+
+class Learner(NamedTuple):
+    params: Any
+    opt_state: Any
+
+
+class Agent(NamedTuple):
+    actor: Learner
+    critics: Learner  # its params are a pair
+    log_temperature: Learner  # unused when the temperature is fixed
+    target_params: Any  # of the critics
+    obs_moments: scanrl.Moments
+
+
+class Worker(NamedTuple):
+    envs: EnvState
+    buffer: scanrl.BufferState  # of Transitions, with raw observations
+
+
+# ---- Mathematics ----
+
+
+def tanh_gaussian(mean: Array, log_std: Array, normal: Array) -> tuple[Array, Array]:
+    """a = tanh(u) [B, A], where u = mean + std · normal, and log π(a) [B]: equation 26.
+
+    log(1 - tanh²u) is written as 2 (log 2 - u - softplus(-2u)), which never saturates.
+    """
+    u = mean + jnp.exp(log_std) * normal
+    log_slope = 2 * (jnp.log(2.0) - u - nn.softplus(-2 * u))
+    return jnp.tanh(u), (jax.scipy.stats.norm.logpdf(normal) - log_std - log_slope).sum(axis=-1)
+
+
+def soft_value(q: Array, log_prob: Array, alpha: Any) -> Array:
+    """V = min(Q₁, Q₂) - α log π: equation 3. `q` is [2, B] and `log_prob` is [B]."""
+    return q.min(axis=0) - alpha * log_prob
+
+
+def critic_loss(twins: Any, cfg: Any, obs: Any, action: Array, target: Array, weight: Array) -> Any:
+    """½ (Q - y)², summed over the twins: equation 5."""
+    q = critics(cfg, twins, obs, action)
+    return 0.5 * (weight * (q - target) ** 2).sum(axis=0).mean(), q
+
+
+def actor_loss(params: Any, cfg: Any, env: Env, agent: Agent, obs: Any, normal: Array) -> Any:
+    """-V at an action that is drawn afresh: equation 9. Only the actor's weights get gradients."""
+    action, log_prob = tanh_gaussian(*actor(cfg, env, params, obs), normal)
+    q = critics(cfg, agent.critics.params, obs, action)
+    return -soft_value(q, log_prob, temperature(cfg, agent)).mean(), -log_prob.mean()
+
+
+def temperature(cfg: Any, agent: Agent) -> Any:
+    learned = cfg.policy.learn_temperature
+    return jnp.exp(agent.log_temperature.params) if learned else cfg.policy.entropy_coeff
+
+
+# ---- Training ----
+
+
+def optimiser(cfg: Any, lr: Any) -> optax.GradientTransformation:
+    options = cfg.policy.optim_cfg
+    limit = options.max_grad_norm
+    clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
+    return optax.chain(clip, optax.adam(lr, options.b1, options.b2, options.eps))
+
+
+def descend(cfg: Any, learner: Learner, grads: Any, lr: Any) -> Learner:
+    changes, opt_state = optimiser(cfg, lr).update(scanrl.device_mean(grads), learner.opt_state)
+    return Learner(optax.apply_updates(learner.params, changes), opt_state)
+
+
+def normalised(cfg: Any, agent: Agent, obs: Any) -> Any:
+    return agent.obs_moments.normalise(obs) if cfg.policy.normalize_obs else obs
+
+
+def init(cfg: Any, env: Env, agent_key: Array, worker_key: Array) -> State:
+    envs, model = env.reset(worker_key), cfg.policy.model_cfg
+    actor_key, *twin_keys = jax.random.split(agent_key, 3)
+    actions = jnp.zeros((env.num_envs, env.num_actions))
+    policy = Network(model, 2 * env.num_actions).init(actor_key, envs.obs)
+    twins = tuple(Network(model, 1).init(key, (envs.obs, actions)) for key in twin_keys)
+    alpha = cfg.policy.entropy_coeff if cfg.policy.learn_temperature else 1.0
+    log_alpha = jnp.log(jnp.asarray(alpha, jnp.float32))
+    start = optimiser(cfg, cfg.train.lr).init
+    agent = Agent(
+        actor=Learner(policy, start(policy)),
+        critics=Learner(twins, start(twins)),
+        log_temperature=Learner(log_alpha, start(log_alpha)),
+        target_params=jax.tree.map(jnp.copy, twins),
+        obs_moments=scanrl.Moments.like(envs.obs),
+    )
+    obs, flag = jax.tree.map(lambda x: x[0], envs.obs), jnp.array(False)
+    example = Transition(obs, None, actions[0], jnp.float32(0), flag, flag, obs, None)
+    buffer = ReplayBuffer.from_config(cfg.buffer, env.num_envs).init(example)
+    return State(agent, Worker(envs, buffer))
+
+
+def collect(
+    cfg: Any, env: Env, agent: Agent, envs: EnvState, key: Array, at_random: Array
+) -> tuple[EnvState, Transition]:
+    """One rollout, [T, N, ...]."""
+    length = cfg.train.max_rollout_steps
+
+    def step(envs: EnvState, drawn: tuple[Array, Array]) -> tuple[EnvState, Transition]:
+        normal, step_key = drawn
+        policy = actor(cfg, env, agent.actor.params, normalised(cfg, agent, envs.obs))
+        uniform = jax.scipy.special.erf(normal / 2**0.5)  # on [-1, 1], with no second draw
+        action = jnp.where(at_random, uniform, tanh_gaussian(*policy, normal)[0])
+        return env.step(envs, action, step_key)
+
+    keys = jax.random.split(key, length + 1)
+    normals = jax.random.normal(keys[0], (length, env.num_envs, env.num_actions))
+    return jax.lax.scan(step, envs, (normals, keys[1:]))
+
+
+def update(cfg: Any, env: Env, state: State, key: Array, lr: Any) -> tuple[State, Metrics]:
+    """One gradient step each for the critics, the actor and the temperature."""
+    (agent, worker), options = state, cfg.policy
+    replay = ReplayBuffer.from_config(cfg.buffer, env.num_envs)
+    size, alpha = cfg.train.batch_size // scanrl.device_count(), temperature(cfg, agent)
+    sample_key, noise_key = jax.random.split(key)
+    normal, next_normal = jax.random.normal(noise_key, (2, size, env.num_actions))
+    buffer, batch = replay.sample(worker.buffer, sample_key, size)
+    reward, discount, last = replay.n_step(buffer, batch.index, options.n_step, options.gamma)
+    obs, next_obs = normalised(cfg, agent, batch.items.obs), normalised(cfg, agent, last.next_obs)
+
+    action, log_prob = tanh_gaussian(*actor(cfg, env, agent.actor.params, next_obs), next_normal)
+    next_q = critics(cfg, agent.target_params, next_obs, action)
+    target = reward + discount * soft_value(next_q, log_prob, alpha)
+    (q_loss, q), grads = jax.value_and_grad(critic_loss, has_aux=True)(
+        agent.critics.params, cfg, obs, batch.items.action, target, batch.weight
+    )
+    twins = descend(cfg, agent.critics, grads, lr)
+    target_params = optax.incremental_update(twins.params, agent.target_params, options.tau)
+    agent = agent._replace(critics=twins, target_params=target_params)
+    buffer = replay.update_priorities(buffer, batch.index, jnp.abs(q - target).mean(axis=0))
+
+    (policy_loss, entropy), grads = jax.value_and_grad(actor_loss, has_aux=True)(
+        agent.actor.params, cfg, env, agent, obs, normal
+    )
+    agent = agent._replace(actor=descend(cfg, agent.actor, grads, lr))
+    if options.learn_temperature:  # equation 18: α falls while there is entropy to spare
+        goal = -env.num_actions if options.target_entropy is None else options.target_entropy
+        log_temperature = descend(cfg, agent.log_temperature, entropy - goal, lr)
+        agent = agent._replace(log_temperature=log_temperature)
+    stats = dict(zip(STATS, (q_loss, policy_loss, q.mean(), entropy, alpha), strict=True))
+    return State(agent, worker._replace(buffer=buffer)), stats
+
+
+def learn(cfg: Any, env: Env, state: State, key: Array, lr: Any, count: Array) -> Any:
+    """`count` updates, which is none during the warm-up."""
+
+    def step(number: Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
+        state, stats = update(cfg, env, carry[0], jax.random.fold_in(key, number), lr)
+        return state, jax.tree.map(jnp.add, carry[1], stats)
+
+    state, totals = jax.lax.fori_loop(0, count, step, (state, dict.fromkeys(STATS, 0.0)))
+    return state, {name: Mean(total, count) for name, total in totals.items()}
+
+
+def epoch(cfg: Any, env: Env, state: State, key: Array, index: Array) -> tuple[State, Metrics]:
+    (agent, worker), (collect_key, learn_key) = state, jax.random.split(key)
+    warm_up_epochs = -(-cfg.policy.learning_starts // cfg.steps_per_epoch)
+    envs, steps = collect(cfg, env, agent, worker.envs, collect_key, index < warm_up_epochs)
+    buffer = ReplayBuffer.from_config(cfg.buffer, env.num_envs).add(worker.buffer, steps)
+    envs, metrics = env.episode_metrics(envs)
+    if cfg.policy.normalize_obs:
+        agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
+
+    lr = cfg.train.lr * (1 - index / cfg.train.max_epochs if cfg.policy.optim_cfg.anneal_lr else 1)
+    count = jnp.where(index + 1 < warm_up_epochs, 0, cfg.policy.updates_per_epoch)
+    state, stats = learn(cfg, env, State(agent, Worker(envs, buffer)), learn_key, lr, count)
+    return state, metrics | stats | {"lr": lr}
+
+
+def train(cfg: Any, env: Env, state: State, key: Array, start: Any, stop: Any) -> Any:
+    return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
+
+
+# ---- Using the policy ----
+
+
+def act(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None, key: Any) -> Any:
+    mean, log_std = actor(cfg, env, agent.actor.params, normalised(cfg, agent, obs))
+    if key is None:
+        return jnp.tanh(mean), memory
+    return tanh_gaussian(mean, log_std, jax.random.normal(key, mean.shape))[0], memory
+
+
+def value(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None) -> Array:
+    """The smaller Q of the greedy action. It includes the entropy bonus of later steps."""
+    action, _ = act(cfg, env, agent, obs, mask, memory, None)
+    return critics(cfg, agent.critics.params, normalised(cfg, agent, obs), action).min(axis=0)
+
+
+if __name__ == "__main__":
+    scanrl.main(__file__)
