@@ -94,6 +94,17 @@ class BaseConfig(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(dataclasses.fields(self))
 
+    @classmethod
+    def from_mapping(cls, mapping: Mapping[str, Any]) -> Self:
+        """Build one from plain data, validated as a config file is.
+
+        A `_target_` key names a subclass to build instead: a class in the module that declares
+        this one, or a dotted import path.
+        """
+        from scanrl._config.convert import from_mapping  # which imports this module
+
+        return from_mapping(cls, mapping)
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)

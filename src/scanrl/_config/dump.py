@@ -1,0 +1,58 @@
+"""Config objects as plain data and as YAML that reads back the same."""
+
+import dataclasses
+import enum
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from scanrl._config.hints import options
+from scanrl._config.scalars import guess
+
+
+def plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        target = {"_target_": name} if (name := getattr(value, "_target_", "")) else {}
+        return target | {name: plain(getattr(value, name)) for name in options(type(value))}
+    if isinstance(value, Mapping):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, enum.Enum):
+        return value.name
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value) if isinstance(value, Path) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def text(self, value: str) -> yaml.Node:
+        style = None if guess(value) == value else "'"  # PyYAML would leave 1e-3 bare
+        return self.represent_scalar(
+            "tag:yaml.org,2002:str", value, style if value.isprintable() else '"'
+        )
+
+    def items(self, value: list[Any]) -> yaml.Node:
+        inline = not any(isinstance(item, dict) for item in value)
+        return self.represent_sequence("tag:yaml.org,2002:seq", value, flow_style=inline)
+
+
+_Dumper.add_representer(str, _Dumper.text)
+_Dumper.add_representer(list, _Dumper.items)
+
+
+def to_yaml(data: Any, inline: bool = False) -> str:
+    return yaml.dump(
+        data,
+        Dumper=_Dumper,
+        sort_keys=False,
+        allow_unicode=True,
+        width=sys.maxsize,
+        default_flow_style=inline,
+    )

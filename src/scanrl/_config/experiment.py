@@ -1,0 +1,82 @@
+"""`Experiment`: a validated config, with the code that it names."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from scanrl._config import dump
+from scanrl._config.checks import about, space_problems
+from scanrl._config.files import written_name
+from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems
+from scanrl._config.schema import RunConfig, Settings
+from scanrl._config.sizes import check_sizes, sized
+from scanrl._env import Env
+from scanrl._errors import InputError
+from scanrl._modules import describe
+from scanrl._suites import user_task
+
+_NO_PATHS: Mapping[str, str] = MappingProxyType({})
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    algorithm: Any  # a module
+    workflow: Any  # a module, or None
+    pbt: Any  # the workflow's Config, or None
+    algorithm_name: str
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    def run_config(self, env: Env) -> RunConfig:
+        """The algorithm's `cfg`, after the checks that need the environment."""
+        problems = Problems(mounted=self.pbt is not None, origins=dict(self.origins))
+        time_limit = max(batch.task.max_episode_steps for batch in env._batches)
+        cfg = sized(self.settings, self.pbt, time_limit)
+        problems.add_all(space_problems(cfg, env, about(self.algorithm), self.algorithm_name))
+        check_sizes(self.settings, self.pbt, cfg, problems)
+        problems.add_all(ask(self.algorithm, "problems", cfg, env))
+        problems.raise_any()
+        return cfg
+
+    def members(self) -> list[tuple[int, dict[str, float]]]:
+        """Each member's seed and swept values. Seeds vary fastest."""
+        first, sweep = self.settings.seed, self.settings.sweep
+        count = self.settings.num_seeds if self.pbt is None else self.pbt.pop_size
+        return [
+            (seed, dict(zip(sweep, values, strict=True)))
+            for values in itertools.product(*sweep.values())
+            for seed in range(first, first + count)
+        ]
+
+    def to_dict(self, paths: Mapping[str, str] = _NO_PATHS) -> dict[str, Any]:
+        """The config as a user writes it. `paths` gives other text for absolute .py paths."""
+        data = dump.plain(self.settings)
+        for env in data["env"]:
+            if own := user_task(env["task"]):
+                env["task"] = f"{paths.get(str(own[0]), own[0])}:{own[1]}"
+        if len(data["env"]) == 1:
+            data["env"] = data["env"][0]
+        data["policy"] = {"type": written_name(self.algorithm, paths), **data["policy"]}
+        if self.pbt is None:
+            return data
+        del data["num_seeds"], data["sweep"], data["train"]["eval_interval"]
+        agent = {group: data.pop(group) for group in AGENT_GROUPS}
+        workflow = {"workflow_cls": written_name(self.workflow, paths), **dump.plain(self.pbt)}
+        return {**workflow, **data, MOUNT: agent}
+
+    def to_yaml(self, paths: Mapping[str, str] = _NO_PATHS) -> str:
+        return dump.to_yaml(self.to_dict(paths))
+
+
+def ask(module: Any, hook: str, *args: Any) -> Mapping[str, str]:
+    """What an optional function of an algorithm or workflow file returns."""
+    if not hasattr(module, hook):
+        return {}
+    try:
+        return dict(getattr(module, hook)(*args) or {})
+    except Exception as error:
+        path = Path(module.__file__)
+        raise InputError(f"{path}: {hook}() failed. {describe(error, path)}") from error

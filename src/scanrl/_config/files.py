@@ -1,0 +1,84 @@
+"""The Python files that a config names: its algorithm, its workflow and its environments."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+
+from scanrl._config.base import BaseConfig, hints_of
+from scanrl._config.problems import Problems
+from scanrl._config.read import Node
+from scanrl._errors import InputError
+from scanrl._modules import describe, is_workflow, load_algorithm, shipped_algorithms
+
+WORKFLOW_KEYS = ("pop_size", "num_iters", "workflow_steps_per_iter", "search_space")
+
+
+def locate(file: str, node: Node) -> Path:
+    """A path that `node` states: beside its config file, or else from the working directory."""
+    path = Path(os.path.expanduser(file))
+    beside = (node.folder or Path()) / path
+    return Path(
+        os.path.realpath(path if os.path.isfile(path) and not os.path.isfile(beside) else beside)
+    )
+
+
+def load_module(name: str | Path) -> ModuleType:
+    """An algorithm or a workflow, with a `Config` that can be read."""
+    module = load_algorithm(name)
+    config = getattr(module, "Config", None)
+    if not (isinstance(config, type) and issubclass(config, BaseConfig)):
+        raise InputError(f"{name}: its Config must be a dataclass that subclasses BaseConfig.")
+    if vars(config).get("__annotations__") and "__dataclass_fields__" not in vars(config):
+        raise InputError(f"{name}: put @dataclass above its Config.")
+    try:
+        declared = hints_of(config)
+    except Exception as error:
+        raise InputError(f"{name}: a type in its Config is unknown. {describe(error)}") from error
+    if is_workflow(module) and (missing := [key for key in WORKFLOW_KEYS if key not in declared]):
+        raise InputError(f"{name}: a workflow's Config must declare {', '.join(missing)}.")
+    return module
+
+
+def stated_algorithm(node: Node | None, problems: Problems) -> ModuleType | None:
+    if node is None or node.is_null or not node.text:
+        fix = "Give --config, or set this to a shipped algorithm or a .py file."
+        problems.refuse("policy.type", f"is required. {fix}", node.origin if node else "")
+        return None
+    module = _load(node.text, node, "policy.type", problems)
+    if module and is_workflow(module):
+        message = "names a workflow. Name the algorithm to train, and the workflow in workflow_cls."
+        problems.refuse("policy.type", message, node.origin)
+        return None
+    return module
+
+
+def stated_workflow(node: Node | None, problems: Problems) -> ModuleType | None:
+    if node is None or node.is_null:
+        return load_module("pbt")
+    text = node.text or ""
+    last = text.rpartition(".")[2].lower()
+    if last == "pbt" or ("pbt" in last and "workflow" in last):
+        return load_module("pbt")
+    module = _load(text, node, "workflow_cls", problems) if last == "py" else None
+    if module and is_workflow(module):
+        return module
+    if problems.sound("workflow_cls"):
+        message = f"{node.describe()} is not a PBT workflow. Give PBTWorkflow, or a copy of pbt.py."
+        problems.refuse("workflow_cls", message, node.origin)
+    return None
+
+
+def written_name(module: ModuleType, paths: Mapping[str, str]) -> str:
+    """How a config names a module: as `paths` says, by its shipped name, or by its path."""
+    file = str(module.__file__)
+    names = {str(path.resolve()): name for name, path in shipped_algorithms().items()}
+    return paths.get(file) or names.get(file, file)
+
+
+def _load(text: str, node: Node, key: str, problems: Problems) -> ModuleType | None:
+    try:
+        return load_module(locate(text, node) if text.endswith(".py") else text)
+    except InputError as error:
+        problems.refuse(key, str(error), node.origin)
+        return None

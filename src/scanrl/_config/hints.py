@@ -1,0 +1,91 @@
+"""What a field's type and default say: its shape, its name for people, and the keys below it."""
+
+import dataclasses
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from scanrl._config.base import alternatives, hints_of
+from scanrl._config.problems import join
+
+Field = dataclasses.Field[Any]
+_NAMES = {int: "integer", float: "number", bool: "true or false", str: "text", Path: "path"}
+
+
+def is_group(hint: Any) -> bool:
+    return isinstance(hint, type) and dataclasses.is_dataclass(hint)
+
+
+def is_list(hint: Any) -> bool:
+    return (get_origin(hint) or hint) in (tuple, list, Sequence)
+
+
+def is_mapping(hint: Any) -> bool:
+    return (get_origin(hint) or hint) in (dict, Mapping)
+
+
+def choices_of(hint: Any) -> dict[Any, Any]:
+    """Each choice of a Literal or an Enum: how it is written, and its value."""
+    if isinstance(hint, enum.EnumMeta):
+        return dict(hint.__members__)
+    return {choice: choice for choice in get_args(hint)} if get_origin(hint) is Literal else {}
+
+
+def item_hint(hint: Any) -> Any:
+    """The type of a list's items, or of a mapping's values."""
+    given = get_args(hint)
+    return given[is_mapping(hint)] if given else Any
+
+
+def is_settable(hint: Any) -> bool:
+    """Whether YAML can state a value of this type."""
+    return any(
+        kind in (*_NAMES, Any)
+        or is_group(kind)
+        or is_list(kind)
+        or is_mapping(kind)
+        or choices_of(kind)
+        for kind in alternatives(hint)
+    )
+
+
+def type_name(hint: Any) -> str:
+    if len(kinds := alternatives(hint)) > 1:
+        return " or ".join(map(type_name, kinds))
+    if choices := choices_of(hint):
+        return " | ".join(map(str, choices))
+    if is_list(hint):
+        return f"list of {type_name(item_hint(hint))}"
+    if is_mapping(hint) or is_group(hint):
+        return "mapping"
+    return {**_NAMES, type(None): "null", Any: "anything"}.get(hint, str(hint))
+
+
+def options(cls: Any) -> dict[str, Field]:
+    """The fields that a config file can set, apart from `_target_`."""
+    return {
+        declared.name: declared
+        for declared in dataclasses.fields(cls)
+        if declared.init
+        and declared.name != "_target_"
+        and is_settable(hints_of(cls)[declared.name])
+    }
+
+
+def default_of(declared: Field) -> Any:
+    """A field's default, or `dataclasses.MISSING`."""
+    factory = declared.default_factory
+    return declared.default if factory is dataclasses.MISSING else factory()
+
+
+def walk(
+    cls: type, key: str = "", above: tuple[type, ...] = ()
+) -> Iterator[tuple[str, type, Field]]:
+    """Every option in and below a class: its dotted key, its owner and its field."""
+    for name, declared in options(cls).items():
+        groups = [kind for kind in alternatives(hints_of(cls)[name]) if is_group(kind)]
+        if groups and groups[0] not in above:
+            yield from walk(groups[0], join(key, name), (*above, cls))
+        else:
+            yield join(key, name), cls, declared

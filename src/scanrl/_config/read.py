@@ -1,0 +1,227 @@
+"""YAML and JSON as a tree of text. Types come later, from the schema, so `010` can stay a name."""
+
+import codecs
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from scanrl._config.problems import Problems, brief
+from scanrl._errors import InputError
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
+MAX_VALUES = 200_000  # in one file, with every alias expanded
+NULLS = ("", "~", "null", "Null", "NULL")
+_CORE = "tag:yaml.org,2002:"
+_TAGS = {None, "!", *(_CORE + name for name in "str int float bool null map seq merge".split())}  # noqa: SIM905
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SURROGATES = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Node:
+    value: Any  # text, a list of nodes, or a dict of nodes
+    origin: str = ""  # "file:line", or the override
+    quoted: bool = False
+    folder: Path | None = None  # of the file that states it
+    typed: str | None = None  # an override's value as typed, for keys that take text
+    mounted: bool = False  # came through `group@key`
+    earlier: "Node | None" = field(default=None, repr=False)  # the first value that it replaced
+    python: Any = None  # an object given from Python that has no YAML form
+
+    @property
+    def is_null(self) -> bool:
+        return not self.quoted and self.value in NULLS
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.value, str)
+
+    @property
+    def text(self) -> str | None:
+        """What this says when read as a name or a path."""
+        if self.typed is not None:
+            return self.typed
+        return self.value if self.is_text else None
+
+    @property
+    def entries(self) -> dict[str, "Node"]:
+        return self.value if isinstance(self.value, dict) else {}
+
+    def holding(self, value: Any) -> "Node":
+        return dataclasses.replace(self, value=value)
+
+    def without(self, *names: str) -> "Node":
+        if not self.entries:
+            return self
+        return self.holding({k: v for k, v in self.entries.items() if k not in names})
+
+    def describe(self) -> str:
+        if self.is_text:
+            return "nothing" if self.is_null else f"'{brief(self.value)}'"
+        return "a list" if isinstance(self.value, list) else "a mapping"
+
+
+def shown_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def read_file(path: Path, problems: Problems, mounted: bool = False) -> Node:
+    name = shown_path(path)
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{name}: cannot be read ({error.strerror}).") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{name}: is over the limit of {MAX_BYTES:,} bytes for a config file.")
+    text = _decode(data, name)
+    if text.lstrip().startswith("{"):  # JSON writes an emoji as two escapes, which YAML refuses
+        text = _SURROGATES.sub(lambda pair: _joined(pair[0]), text)
+    template = Node("", name, folder=path.absolute().parent, mounted=mounted)
+    return _Parser(template, problems).parse(text)
+
+
+def read_override(text: str, origin: str, problems: Problems) -> Node:
+    """An override's value. What is not YAML stays text, for the key's type to judge."""
+    as_text = Node(text, origin, typed=text)
+    if not text.lstrip().startswith(("[", "{", "'", '"')):
+        return as_text.holding(text.strip())
+    try:
+        node = _Parser(Node("", origin), problems).parse(text)
+    except InputError:
+        return as_text
+    return node if node.is_text else dataclasses.replace(node, typed=text)
+
+
+def from_python(value: Any, depth: int = 0) -> Node:
+    if depth > MAX_DEPTH:
+        raise InputError(f"The mapping nests deeper than the limit of {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping):
+        entries = {str(name): from_python(item, depth + 1) for name, item in value.items()}
+        return Node(entries, python=value if dataclasses.is_dataclass(value) else None)
+    if isinstance(value, list | tuple):
+        return Node([from_python(item, depth + 1) for item in value])
+    if value is None or isinstance(value, bool | int | float):
+        return Node("null" if value is None else str(value))
+    return Node(str(value), quoted=True, python=value)
+
+
+def _joined(escapes: str) -> str:
+    return bytes.fromhex(escapes[2:6] + escapes[8:]).decode("utf-16-be")
+
+
+def _decode(data: bytes, name: str) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return data.decode(encoding).rstrip("\x1a")  # old Windows tools end a file with Ctrl-Z
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}:{line}: is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+
+
+class _Parser:
+    """Builds nodes from the parser's events, so that each limit holds before the work is done."""
+
+    def __init__(self, template: Node, problems: Problems) -> None:
+        self.template, self.problems = template, problems
+        self.anchors: dict[str, tuple[Node, int, int]] = {}  # each with its size and height
+        self.count = self.deepest = 0
+        self.events: Iterator[Any] = iter(())
+
+    def parse(self, text: str) -> Node:
+        try:
+            self.events = yaml.parse(text, _LOADER)
+            documents = [
+                self.node(next(self.events), 0)
+                for event in self.events
+                if isinstance(event, yaml.DocumentStartEvent)
+            ]
+        except (yaml.YAMLError, UnicodeError) as error:
+            raise InputError(self.explain(error, text)) from None
+        documents = [document for document in documents if not document.is_null]
+        if len(documents) > 1:
+            raise InputError(f"{documents[1].origin}: a second document starts here. Keep one.")
+        return documents[0] if documents else self.template
+
+    def explain(self, error: Exception, text: str) -> str:
+        mark = getattr(error, "problem_mark", None)
+        if mark is None:
+            return f"{self.template.origin}: is not YAML: {str(error).splitlines()[0]}."
+        message = f"{self.at(mark)}: is not valid YAML: {getattr(error, 'problem', '')}"
+        if (start := getattr(error, "context_mark", None)) and start.line != mark.line:
+            message += f" ({getattr(error, 'context', '')} from line {start.line + 1})"
+        has_tab = "\t" in "".join(text.splitlines()[mark.line : mark.line + 1])
+        return message + (". Indent with spaces, not tabs." if has_tab else ".")
+
+    def at(self, mark: Any) -> str:
+        return self.template.origin + (f":{mark.line + 1}" if self.template.folder else "")
+
+    def spend(self, count: int, depth: int, origin: str) -> None:
+        self.count, self.deepest = self.count + count, max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise InputError(f"{origin}: nests deeper than the limit of {MAX_DEPTH} levels.")
+        if self.count > MAX_VALUES:
+            raise InputError(
+                f"{origin}: is over the limit of {MAX_VALUES:,} values, with aliases expanded."
+            )
+
+    def node(self, event: Any, depth: int) -> Node:
+        origin = self.at(event.start_mark)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise InputError(f"{origin}: *{event.anchor} names no finished anchor above it.")
+            node, size, height = self.anchors[event.anchor]
+            self.spend(size, depth + height, origin)
+            return node
+        if event.tag not in _TAGS:
+            tag = brief(event.tag.replace(_CORE, "!!"))
+            raise InputError(f"{origin}: the tag {tag} is not allowed. Write a plain value.")
+        before, outer, self.deepest = self.count, self.deepest, depth
+        self.spend(1, depth, origin)
+        value, quoted = self.content(event, depth)
+        node = Node(value, origin, quoted, self.template.folder, mounted=self.template.mounted)
+        if event.anchor:
+            self.anchors[event.anchor] = (node, self.count - before, self.deepest - depth)
+        self.deepest = max(outer, self.deepest)
+        return node
+
+    def content(self, event: Any, depth: int) -> tuple[Any, bool]:
+        if isinstance(event, yaml.ScalarEvent):
+            self.count += len(event.value) // 100  # an alias to long text is dear too
+            return event.value, event.tag == _CORE + "str" if event.tag else bool(event.style)
+        items = []
+        while not isinstance(child := next(self.events), yaml.CollectionEndEvent):
+            items.append(self.node(child, depth + 1))
+        return (items if isinstance(event, yaml.SequenceStartEvent) else self.mapping(items)), False
+
+    def mapping(self, items: list[Node]) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        inherited: dict[str, Node] = {}
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            if not key.is_text:
+                raise InputError(f"{key.origin}: a key must be a name, not {key.describe()}.")
+            if key.value == "<<" and not key.quoted:
+                for source in value.value if isinstance(value.value, list) else [value]:
+                    if not isinstance(source.value, dict):
+                        raise InputError(f"{key.origin}: << takes a mapping, or a list of them.")
+                    inherited = source.entries | inherited
+            elif key.value in own:
+                first = own[key.value].origin
+                message = f"{brief(key.value)}: is repeated (first at {first}). Keep one."
+                self.problems.add("", message, key.origin)
+            else:
+                own[key.value] = dataclasses.replace(value, origin=key.origin)
+        return inherited | own

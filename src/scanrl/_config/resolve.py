@@ -1,0 +1,247 @@
+"""`load`: from a config and overrides to an `Experiment`, or one error with every problem."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from scanrl._config import checks, files, hints, search
+from scanrl._config.base import BaseConfig
+from scanrl._config.compose import compose
+from scanrl._config.convert import BAD, build, refuse_unknown
+from scanrl._config.experiment import Experiment, ask
+from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems, brief
+from scanrl._config.read import Node
+from scanrl._config.schema import MAX_MEMBERS, EnvConfig, RunConfig, Settings
+from scanrl._config.sizes import check_sizes, sized
+from scanrl._errors import InputError
+from scanrl._modules import is_workflow
+from scanrl._suites import task_problem, user_task
+
+__all__ = ["Experiment", "load"]
+
+_PBT_SIGNS = (MOUNT, "workflow_cls", "pop_size", "search_space")
+_EMPTY = Node("")
+
+
+def load(
+    config: str | Path | None,
+    overrides: Sequence[str] = (),
+    file: Path | None = None,
+    *,
+    check_tasks: bool = True,
+) -> Experiment:
+    """Compose and validate a config. No environment is built.
+
+    Args:
+        config: A path or a shipped name. None: the default of `file`.
+        overrides: As on the command line.
+        file: The algorithm or workflow file that is being run. It wins over the config's.
+        check_tasks: Whether to import each suite, to see that it has the task.
+    """
+    problems = Problems()
+    script = files.load_module(file) if file else None
+    fallback = checks.about(script).default_config if script else None
+    tree = compose(config, overrides, problems, fallback)
+    workflow = _workflow(tree, script, problems)
+    pbt_node = _EMPTY
+    if workflow:
+        tree, pbt_node = _unmount(tree, workflow, problems)
+    stated = tree.entries.get("policy", _EMPTY).entries.get("type")
+    is_algorithm = script and not is_workflow(script)
+    algorithm = script if is_algorithm else files.stated_algorithm(stated, problems)
+    problems.known = _known_keys(algorithm, workflow)
+
+    settings = _settings(tree, algorithm, workflow, problems, check_tasks)
+    checks.check_settings(settings, problems)
+    if algorithm is None or "policy" in problems.unusable:
+        problems.raise_any()
+    assert algorithm is not None
+    name = Path(str(algorithm.__file__)).stem
+    cfg = RunConfig(settings.policy, settings.train, settings.buffer, 0)
+    sweep = search.read_sweep(tree.entries.get("sweep", _EMPTY), cfg, problems)
+    pbt = _pbt(pbt_node, workflow, cfg, problems) if workflow else None
+    experiment = Experiment(
+        settings.replace(sweep=sweep), algorithm, workflow, pbt, name, problems.origins
+    )
+    _check(experiment, problems)
+    _name_other_algorithm(tree, stated, experiment, problems)
+    problems.raise_any()
+    return experiment
+
+
+def _workflow(tree: Node, script: ModuleType | None, problems: Problems) -> ModuleType | None:
+    if script and is_workflow(script):
+        return script
+    if not any(not tree.entries.get(key, _EMPTY).is_null for key in _PBT_SIGNS):
+        return None
+    stated = files.stated_workflow(tree.entries.get("workflow_cls"), problems)
+    return stated or files.load_module("pbt")  # to go on and check the other keys
+
+
+def _unmount(tree: Node, workflow: ModuleType, problems: Problems) -> tuple[Node, Node]:
+    """Split a PBT config into an ordinary one and the workflow's own keys."""
+    mount = tree.entries.get(MOUNT, _EMPTY)
+    agent = {name: node for name, node in mount.entries.items() if name in AGENT_GROUPS}
+    if not (mount.is_null or isinstance(mount.value, dict)):
+        problems.add(MOUNT, f"expected a mapping, got {mount.describe()}.", mount.origin)
+    for name, node in mount.without(*AGENT_GROUPS).entries.items():
+        problems.known = _known_keys(None, workflow)
+        refuse_unknown(MOUNT, name, node, AGENT_GROUPS, problems)
+    for name in AGENT_GROUPS:
+        if (node := tree.entries.get(name, _EMPTY)).entries:
+            example = f"{MOUNT}.{name}.{brief(next(iter(node.entries)))}"
+            problems.add(name, f"PBT keeps this under {MOUNT}, as in {example}.", node.origin)
+            agent.setdefault(name, node)
+    problems.mounted = True
+    if interval := agent.get("train", _EMPTY).entries.get("eval_interval"):
+        agent["train"] = agent["train"].without("eval_interval")
+        if not interval.mounted:
+            logging.getLogger("scanrl").warning(
+                "%s: eval_interval is dropped, as PBT evaluates every round.", interval.origin
+            )
+    rest = tree.without(MOUNT, "workflow_cls", *AGENT_GROUPS).entries
+    ours = {name: node for name, node in rest.items() if name in hints.options(Settings)}
+    return tree.holding(ours | agent), tree.holding(rest).without(*ours)
+
+
+def _known_keys(algorithm: ModuleType | None, workflow: ModuleType | None) -> list[str]:
+    owners = [(Settings, ""), (EnvConfig, "env")]
+    owners += [(algorithm.Config, "policy")] if algorithm else []
+    owners += [(workflow.Config, "")] if workflow else []
+    return [key for cls, prefix in owners for key, _, _ in hints.walk(cls, prefix)]
+
+
+def _settings(
+    tree: Node,
+    algorithm: ModuleType | None,
+    workflow: ModuleType | None,
+    problems: Problems,
+    check_tasks: bool,
+) -> Settings:
+    """The settings, with stand-ins for whatever was refused."""
+    env = _envs(tree.entries.get("env", _EMPTY), problems, check_tasks)
+    node = tree.entries.get("policy", _EMPTY).without("type")
+    policy = build(algorithm.Config, node, "policy", problems) if algorithm else BAD
+    if policy is BAD:
+        problems.unusable.add("policy")
+    given = {"env": env, "policy": BaseConfig() if policy is BAD else policy, "sweep": {}}
+    unset = [key for key in _PBT_SIGNS if not workflow and key in tree.entries]
+    settings = build(Settings, tree.without(*unset), "", problems, given)
+    if settings is BAD:
+        problems.raise_any()
+    train, buffer, log = settings.train, settings.buffer, settings.log
+    if algorithm:
+        uses = checks.about(algorithm).buffer
+        sampler = buffer.sampler.type or ("all" if uses == "RolloutBuffer" else "uniform")
+        buffer = buffer.replace(
+            type=buffer.type or uses, sampler=buffer.sampler.replace(type=sampler)
+        )
+    return settings.replace(
+        buffer=buffer,
+        train=train.replace(save_dir=train.save_dir and os.path.expanduser(train.save_dir)),
+        log=log.replace(log_dir=os.path.expanduser(log.log_dir)),
+    )
+
+
+def _envs(node: Node, problems: Problems, check_tasks: bool) -> tuple[EnvConfig, ...]:
+    if node.is_text or not node.value:
+        message = "expected a backend and a task. Or choose a file, as in env=gymnax/cartpole."
+        problems.refuse("env", message, node.origin)
+        return ()
+    items = node.value if isinstance(node.value, list) else [node]
+    envs = []
+    for index, item in enumerate(items):
+        key = f"env.{index}" if len(items) > 1 else "env"
+        problems.origins[f"{key}.name"] = item.origin
+        env = build(EnvConfig, item, key, problems)
+        if env is BAD:
+            problems.unusable.add("env")
+            continue
+        if own := user_task(env.task):
+            env = env.replace(task=f"{files.locate(str(own[0]), item.entries['task'])}:{own[1]}")
+        if check_tasks and not problems.full and (why := _task_problem(env)):
+            problems.add(f"{key}.task", why)
+        envs.append(env)
+    return tuple(envs)
+
+
+def _task_problem(env: EnvConfig) -> str | None:
+    try:
+        return task_problem(env)
+    except (InputError, OSError) as error:  # such as a suite that is not installed
+        return str(error)
+
+
+def _pbt(node: Node, workflow: ModuleType, cfg: RunConfig, problems: Problems) -> Any:
+    entries = dict(node.entries)
+    for key in entries.keys() & {"search_space", "perturb_factor"}:
+        entries[key] = search.by_option(entries[key], key, cfg, problems)
+    pbt = build(workflow.Config, node.holding(entries), "", problems)
+    if pbt is BAD:
+        return None
+    found = ask(workflow, "problems", pbt)
+    problems.add_all(
+        {
+            key: why
+            for key, why in found.items()
+            if problems.sound(key.replace("perturb_factor", "search_space"))
+        }
+    )
+    return pbt
+
+
+def _check(experiment: Experiment, problems: Problems) -> None:
+    settings, algorithm, pbt = experiment.settings, experiment.algorithm, experiment.pbt
+    needs, name = checks.about(algorithm), experiment.algorithm_name
+    if problems.sound("buffer.storage.unit"):
+        problems.add_all(checks.buffer_problems(settings, needs, name))
+    if settings.buffer.type != needs.buffer:
+        problems.unusable.add("buffer.type")
+    limits = [env.max_episode_steps or 0 for env in settings.env]
+    cfg = sized(settings, pbt, max(limits) if limits and all(limits) else None)
+    check_sizes(settings, pbt, cfg, problems)
+    if problems.sound("env", *AGENT_GROUPS):
+        problems.add_all(ask(algorithm, "problems", cfg, None))
+    problems.add_all(_member_problems(settings, pbt, problems.mounted))
+    if pbt is not None:
+        fixed = ask(algorithm, "fixed_options", cfg)
+        problems.add_all(search.search_problems(pbt.search_space, cfg, fixed))
+        if getattr(pbt, "copy_buffer", False) and needs.buffer != "ReplayBuffer":
+            problems.add("copy_buffer", f"{name} keeps no ReplayBuffer to copy. Remove this.")
+
+
+def _member_problems(settings: Settings, pbt: Any, is_pbt: bool) -> dict[str, str]:
+    found = {}
+    if is_pbt and settings.num_seeds > 1:
+        found["num_seeds"] = "PBT's members are its population. Use pop_size, and repeat with seed."
+    if is_pbt and settings.sweep:
+        found[f"sweep.{next(iter(settings.sweep))}"] = "PBT does not sweep. Use search_space."
+    seeds = settings.num_seeds if pbt is None else pbt.pop_size
+    if settings.seed + seeds > 2**32:
+        found["seed"] = f"with {seeds} seeds, it can be at most {2**32 - seeds}."
+    count = seeds * math.prod(len(values) for values in settings.sweep.values())
+    if count > MAX_MEMBERS:
+        found["sweep"] = f"makes {count:,} members with the seeds, and the most is {MAX_MEMBERS:,}."
+    return found
+
+
+def _name_other_algorithm(
+    tree: Node, stated: Node | None, experiment: Experiment, problems: Problems
+) -> None:
+    """Say first that a config was written for another algorithm, if that is why it fails."""
+    first = stated and (stated.earlier or stated)
+    if not first or not first.text or Path(first.text).stem.lower() == experiment.algorithm_name:
+        return
+    declared = {"type", "_target_", *hints.options(type(experiment.settings.policy))}
+    policy = tree.entries["policy"].entries
+    foreign = any(node.folder and name not in declared for name, node in policy.items())
+    if foreign or not problems.sound("buffer.type"):
+        problems.lines.insert(
+            0,
+            f"{first.origin}: this config was written for {brief(first.text)}, but the algorithm "
+            f"is {experiment.algorithm_name}. Choose one of its own configs (scanrl list).",
+        )
