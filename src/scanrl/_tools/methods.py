@@ -42,13 +42,14 @@ def read_entries(runs: Iterable[Path]) -> list[Entry]:
     summaries = {run: records.read_summary(run) for run in runs}
     distinct = {run.resolve(): run for run in summaries}.values()
     depth = dict.fromkeys(distinct, 0)
-    while True:
+    for _ in range(1 + max(len(run.resolve().parts) for run in distinct)):
         entries = [entry for run in depth for entry in _entries(run, summaries[run], depth[run])]
         uses = Counter((entry.method, entry.task) for entry in entries)
         confused = {entry.run for entry in entries if uses[entry.method, entry.task] > 1}
         if not confused:
-            return entries
+            break
         depth.update({run: depth[run] + 1 for run in confused})
+    return entries
 
 
 def _entries(run: Path, summary: Summary, depth: int) -> list[Entry]:
@@ -56,11 +57,10 @@ def _entries(run: Path, summary: Summary, depth: int) -> list[Entry]:
     if depth:
         name = Path(*run.resolve().parts[-depth:]).as_posix()
     swept = [] if summary.get("pbt") else summary["varied"]
-
-    def label(index: int) -> str:
-        hyper = summary["members"][index]["hyper"]
-        return " ".join([name, *(f"{key}={hyper[key]!r}".removesuffix(".0") for key in swept)])
-
-    return [
-        Entry(label(group[0]), run, summary, group) for group in records.ranked_settings(summary)
-    ]
+    settings = records.ranked_settings(summary)
+    hypers = [summary["members"][setting[0]]["hyper"] for setting in settings]
+    for spec in ("g", ""):  # six digits, unless it takes more to tell two settings apart
+        labels = [name + "".join(f" {key}={h[key]:{spec}}" for key in swept) for h in hypers]
+        if len(set(labels)) == len(labels):
+            break
+    return [Entry(label, run, summary, each) for label, each in zip(labels, settings, strict=True)]
