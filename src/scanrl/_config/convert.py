@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import pkgutil
 import re
 import sys
@@ -10,7 +11,7 @@ from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from scanrl._config import hints, scalars
+from scanrl._config import dump, hints, scalars
 from scanrl._config.base import BaseConfig, Rule, alternatives, hints_of, rule_of
 from scanrl._config.problems import Problems, brief, join
 from scanrl._config.read import Node, from_python
@@ -134,7 +135,8 @@ def _as(kind: Any, node: Node, key: str, rule: Rule, problems: Problems) -> Any:
         return _list(kind, node, key, rule, problems)
     if kind in (str, Path):
         usable = node.text is not None and (node.text or node.quoted) and "\0" not in node.text
-        return kind(node.text) if usable else None
+        text = node.text if usable else None
+        return Path(os.path.expanduser(text)) if kind is Path and text is not None else text
     if not node.is_text:
         return None
     if choices := hints.choices_of(kind):
@@ -209,7 +211,8 @@ def _field(
             message = f"is required ({hints.type_name(hint)}). {rule_of(field).help}"
             problems.refuse(key, message.strip(), parent.origin)
         return BAD
-    if node is None:
+    if node is None or _spells(node, default):
+        problems.origins.update({key: node.origin} if node and node.origin else {})
         is_whole_float = type(default) is int and set(alternatives(hint)) - {type(None)} == {float}
         return float(default) if is_whole_float else default
     if hints.is_group(hint) and node.python is None:
@@ -217,6 +220,12 @@ def _field(
     else:
         value = convert(hint, node, key, rule_of(field), problems)
     return default if value is BAD and default is not MISSING else value
+
+
+def _spells(node: Node, default: Any) -> bool:
+    """Whether a node is a default as it is printed, which must read back even if it is `inf`."""
+    is_scalar = default is None or type(default) in (int, float)
+    return is_scalar and not node.quoted and node.value == dump.inline(default)
 
 
 def _create(cls: type, values: dict[str, Any], key: str, problems: Problems) -> Any:

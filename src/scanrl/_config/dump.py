@@ -47,12 +47,13 @@ _Dumper.add_representer(str, _Dumper.text)
 _Dumper.add_representer(list, _Dumper.items)
 
 
-def to_yaml(data: Any, inline: bool = False) -> str:
-    return yaml.dump(
-        data,
-        Dumper=_Dumper,
-        sort_keys=False,
-        allow_unicode=True,
-        width=sys.maxsize,
-        default_flow_style=inline,
-    )
+_STYLE: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "width": sys.maxsize}
+
+
+def to_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, **_STYLE)
+
+
+def inline(value: Any) -> str:
+    """A value on one line, as it would be typed in an override."""
+    return yaml.dump([plain(value)], Dumper=_Dumper, default_flow_style=True, **_STYLE)[1:-2]

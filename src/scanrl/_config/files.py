@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from scanrl._config.base import BaseConfig, hints_of
+from scanrl._config.base import BaseConfig
+from scanrl._config.hints import walk
 from scanrl._config.problems import Problems
 from scanrl._config.read import Node
 from scanrl._errors import InputError
@@ -32,9 +33,11 @@ def load_module(name: str | Path) -> ModuleType:
     if vars(config).get("__annotations__") and "__dataclass_fields__" not in vars(config):
         raise InputError(f"{name}: put @dataclass above its Config.")
     try:
-        declared = hints_of(config)
+        declared = {key for key, _, _ in walk(config)}
     except Exception as error:
         raise InputError(f"{name}: a type in its Config is unknown. {describe(error)}") from error
+    if "type" in declared:
+        raise InputError(f"{name}: policy.type names the algorithm. Rename its Config's `type`.")
     if is_workflow(module) and (missing := [key for key in WORKFLOW_KEYS if key not in declared]):
         raise InputError(f"{name}: a workflow's Config must declare {', '.join(missing)}.")
     return module

@@ -12,14 +12,13 @@ from scanrl._config import checks, files, hints, search
 from scanrl._config.base import BaseConfig
 from scanrl._config.compose import compose
 from scanrl._config.convert import BAD, build, refuse_unknown
+from scanrl._config.envs import read_envs
 from scanrl._config.experiment import Experiment, ask
 from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems, brief
 from scanrl._config.read import Node
 from scanrl._config.schema import MAX_MEMBERS, EnvConfig, RunConfig, Settings
 from scanrl._config.sizes import check_sizes, sized
-from scanrl._errors import InputError
 from scanrl._modules import is_workflow
-from scanrl._suites import task_problem, user_task
 
 __all__ = ["Experiment", "load"]
 
@@ -88,8 +87,8 @@ def _unmount(tree: Node, workflow: ModuleType, problems: Problems) -> tuple[Node
     agent = {name: node for name, node in mount.entries.items() if name in AGENT_GROUPS}
     if not (mount.is_null or isinstance(mount.value, dict)):
         problems.add(MOUNT, f"expected a mapping, got {mount.describe()}.", mount.origin)
+    problems.known = _known_keys(None, workflow)
     for name, node in mount.without(*AGENT_GROUPS).entries.items():
-        problems.known = _known_keys(None, workflow)
         refuse_unknown(MOUNT, name, node, AGENT_GROUPS, problems)
     for name in AGENT_GROUPS:
         if (node := tree.entries.get(name, _EMPTY)).entries:
@@ -123,12 +122,16 @@ def _settings(
     check_tasks: bool,
 ) -> Settings:
     """The settings, with stand-ins for whatever was refused."""
-    env = _envs(tree.entries.get("env", _EMPTY), problems, check_tasks)
+    env = read_envs(tree.entries.get("env", _EMPTY), problems, check_tasks)
     node = tree.entries.get("policy", _EMPTY).without("type")
     policy = build(algorithm.Config, node, "policy", problems) if algorithm else BAD
     if policy is BAD:
         problems.unusable.add("policy")
-    given = {"env": env, "policy": BaseConfig() if policy is BAD else policy, "sweep": {}}
+    given: dict[str, Any] = {
+        "env": env,
+        "policy": BaseConfig() if policy is BAD else policy,
+        "sweep": {},
+    }
     unset = [key for key in _PBT_SIGNS if not workflow and key in tree.entries]
     settings = build(Settings, tree.without(*unset), "", problems, given)
     if settings is BAD:
@@ -147,37 +150,12 @@ def _settings(
     )
 
 
-def _envs(node: Node, problems: Problems, check_tasks: bool) -> tuple[EnvConfig, ...]:
-    if node.is_text or not node.value:
-        message = "expected a backend and a task. Or choose a file, as in env=gymnax/cartpole."
-        problems.refuse("env", message, node.origin)
-        return ()
-    items = node.value if isinstance(node.value, list) else [node]
-    envs = []
-    for index, item in enumerate(items):
-        key = f"env.{index}" if len(items) > 1 else "env"
-        problems.origins[f"{key}.name"] = item.origin
-        env = build(EnvConfig, item, key, problems)
-        if env is BAD:
-            problems.unusable.add("env")
-            continue
-        if own := user_task(env.task):
-            env = env.replace(task=f"{files.locate(str(own[0]), item.entries['task'])}:{own[1]}")
-        if check_tasks and not problems.full and (why := _task_problem(env)):
-            problems.add(f"{key}.task", why)
-        envs.append(env)
-    return tuple(envs)
-
-
-def _task_problem(env: EnvConfig) -> str | None:
-    try:
-        return task_problem(env)
-    except (InputError, OSError) as error:  # such as a suite that is not installed
-        return str(error)
-
-
 def _pbt(node: Node, workflow: ModuleType, cfg: RunConfig, problems: Problems) -> Any:
-    entries = dict(node.entries)
+    declared = ["_target_", *hints.options(workflow.Config)]
+    siblings = [*declared[1:], MOUNT, "workflow_cls", *hints.options(Settings)]
+    for name, item in node.without(*declared).entries.items():
+        refuse_unknown("", name, item, siblings, problems)
+    entries = {name: item for name, item in node.entries.items() if name in declared}
     for key in entries.keys() & {"search_space", "perturb_factor"}:
         entries[key] = search.by_option(entries[key], key, cfg, problems)
     pbt = build(workflow.Config, node.holding(entries), "", problems)

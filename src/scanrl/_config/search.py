@@ -21,7 +21,8 @@ def by_option(node: Node, key: str, cfg: RunConfig, problems: Problems) -> Node:
     """A mapping whose keys name options in any way, under the options' own names."""
     if not isinstance(node.value, dict):
         return node
-    tunable, entries = keys_by_name(cfg), {}
+    tunable = keys_by_name(cfg)
+    entries: dict[str, Node] = {}
     for written, item in _flattened(node, "", problems.known):
         dotted = written.removeprefix(f"{MOUNT}.").replace("policy_kwargs.", "")
         names = [name for name, full in tunable.items() if f".{full}".endswith(f".{dotted}")]
@@ -30,13 +31,14 @@ def by_option(node: Node, key: str, cfg: RunConfig, problems: Problems) -> Node:
                 join(key, written), _not_tunable(dotted, names, cfg, problems), item.origin
             )
             continue
-        earlier: Node | None = entries.get(names[0])
+        earlier = entries.get(names[0])
         if earlier and item.folder and _file(earlier) == _file(item):
             problems.add(
                 join(key, written), f"is repeated (first at {earlier.origin}).", item.origin
             )
         entries[names[0]] = merge(earlier, item, problems, join(key, names[0]))
-    return node.holding({name: item for name, item in entries.items() if not item.is_null})
+    removed = [name for name, item in entries.items() if item.is_null and item.value]
+    return node.holding(entries).without(*removed)
 
 
 def read_sweep(node: Node, cfg: RunConfig, problems: Problems) -> dict[str, tuple[float, ...]]:
