@@ -138,13 +138,18 @@ def scores_of(members: Iterable[Row], floor: float | None) -> list[float]:
 
 
 def ranked_settings(summary: Summary) -> list[list[int]]:
-    """The settings, best first. A diverged seed counts as the run's lowest score."""
+    """The settings, best mean first, with a diverged seed counted as the run's lowest score.
+
+    Those that lost half their seeds or more come last, as that score may be a good one.
+    """
     floor = lowest_score(summary["members"])
 
-    def merit(setting: list[int]) -> tuple[float, int]:
+    def merit(setting: list[int]) -> tuple[bool, float, int]:
         members = [summary["members"][index] for index in setting]
-        scored = lowest_score(members) is not None
-        return fmean(scores_of(members, floor)) if scored else -math.inf, -count_diverged(members)
+        diverged = count_diverged(members)
+        if lowest_score(members) is None:
+            return False, -math.inf, -diverged
+        return 2 * diverged < len(members), fmean(scores_of(members, floor)), -diverged
 
     return sorted(settings_of(summary), key=merit, reverse=True)
 

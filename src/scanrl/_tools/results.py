@@ -64,6 +64,8 @@ def _settings(summary: Summary) -> Iterator[str]:
         yield f"... and {len(ranked) - MAX_ROWS} more settings: `scanrl report` lists them all."
     if diverged and floor is not None:
         yield f"A diverged seed counts as the run's lowest return, {show(floor)}."
+        if len(ranked) > 1:
+            yield "A setting that lost half its seeds or more ranks below the rest."
     yield ""
 
 
