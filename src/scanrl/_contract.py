@@ -27,13 +27,23 @@ class State(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """A metric to average over epochs and devices. With a count of 0 it is logged as null."""
+    """A metric to average over epochs and devices. With a weight of 0 it is logged as null."""
 
     total: Any
     weight: Any = 1.0  # how many values `total` sums
 
+    @property
+    def value(self) -> Any:
+        return self.total / self.weight
 
-Metrics = dict[str, Any]  # a Mean is averaged over the span; any other scalar keeps its last value
+
+class Total(NamedTuple):
+    """A metric to sum over epochs and devices."""
+
+    value: Any
+
+
+Metrics = dict[str, Any]  # any scalar that is not a Mean or a Total keeps its last value
 
 
 def device_count() -> int:
@@ -57,8 +67,8 @@ def device_gather(tree: Any, axis: int = 0) -> Any:
 def accumulate(so_far: Metrics, new: Metrics) -> Metrics:
     """The metrics of two spans, one after the other, as those of one."""
     return {
-        name: jax.tree.map(jnp.add, so_far[name], value) if isinstance(value, Mean) else value
-        for name, value in new.items()
+        name: jax.tree.map(jnp.add, so_far[name], x) if isinstance(x, Mean | Total) else x
+        for name, x in new.items()
     }
 
 

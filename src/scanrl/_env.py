@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from scanrl._contract import Mean, Metrics, device_count
+from scanrl._contract import Mean, Metrics, Total, device_count
 from scanrl._spaces import plain
 from scanrl._task import Moment, Outcome, Task
 
@@ -178,7 +178,7 @@ class Env:
         metrics = {
             "episode_return": Mean(returns, episodes),
             "episode_length": Mean(lengths, episodes),
-            "nan_episodes": Mean(broken, 0.0),  # the runner logs its total
+            "nan_episodes": Total(broken),
         }
         if len(tallies) > 1:
             for batch, tally in zip(self._batches, tallies, strict=True):

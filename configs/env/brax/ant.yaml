@@ -1,0 +1,3 @@
+backend: brax
+task: ant
+env_kwargs: {backend: positional}

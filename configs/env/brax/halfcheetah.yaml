@@ -1,0 +1,3 @@
+backend: brax
+task: halfcheetah
+env_kwargs: {backend: positional}

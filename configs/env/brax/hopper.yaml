@@ -1,0 +1,3 @@
+backend: brax
+task: hopper
+env_kwargs: {backend: positional}

@@ -1,0 +1,3 @@
+backend: brax
+task: inverted_pendulum
+env_kwargs: {backend: positional}

@@ -1,0 +1,3 @@
+backend: brax
+task: walker2d
+env_kwargs: {backend: positional}

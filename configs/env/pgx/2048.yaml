@@ -1,0 +1,2 @@
+backend: pgx
+task: "2048"

@@ -1,0 +1,3 @@
+from scanrl._cli import console
+
+console()

@@ -1,0 +1,51 @@
+"""Training and building from Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from scanrl._config.resolve import Experiment, load
+from scanrl._config.schema import RunConfig
+from scanrl._env import Env
+from scanrl._errors import InputError
+from scanrl._modules import algorithm_path
+from scanrl._suites import make_env
+
+
+def _load(
+    config: str | Path | None, overrides: Sequence[str], file: str | Path | None
+) -> Experiment:
+    if isinstance(overrides, str) or not all(isinstance(item, str) for item in overrides):
+        raise InputError('overrides must be a list of strings, such as ["train.lr=1e-3"].')
+    return load(config, list(overrides), algorithm_path(file) if file else None)
+
+
+def train(
+    config: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    algorithm: str | Path | None = None,
+    resume: bool = False,
+) -> Path:
+    """Run a config, as `scanrl train` does, and return the run directory.
+
+    Args:
+        config: A YAML file, or a shipped config's name such as "ppo/cartpole".
+        overrides: Strings of the form "key=value".
+        algorithm: A name or a file to use, whatever `policy.type` says.
+        resume: Continue the run that `log.name` names, if there is one.
+    """
+    from scanrl._run.launch import launch
+
+    return launch(_load(config, overrides, algorithm), resume, own_process=False)
+
+
+def build(
+    config: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    *,
+    algorithm: str | Path | None = None,
+) -> tuple[RunConfig, Env]:
+    """The `cfg` and `env` to call an algorithm's functions with, without the runner."""
+    experiment = _load(config, overrides, algorithm)
+    env = make_env(experiment.settings.env)
+    return experiment.run_config(env), env

@@ -1,0 +1,118 @@
+"""The command line: `scanrl ...`, and `python algos/ppo.py ...`."""
+
+import argparse
+import importlib
+import os
+import shlex
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import jax
+
+from scanrl._config.resolve import load
+from scanrl._errors import InputError, ScanrlError, suggest
+from scanrl._modules import load_algorithm
+from scanrl._run.signals import Interrupted
+
+# Each but `train` is a module in _tools with add_arguments(parser) and run(args).
+COMMANDS = {
+    "train": "Train the algorithm that a config names.",
+    "eval": "Score a run's policy on new episodes.",
+    "plot": "Draw learning curves across runs.",
+    "report": "Compare runs, with intervals.",
+    "render": "Watch a run's policy.",
+    "export": "Save a run's policy as one file that needs only JAX.",
+    "check": "Test an algorithm file against known answers.",
+    "copy": "Copy a shipped algorithm, to edit.",
+    "list": "Show the shipped configs and each suite's tasks.",
+}
+_TRACED_OPTION = (
+    "hint: options annotated `float` are traced, so that they can be swept. To use one in `if` "
+    "or as a shape, declare it with scanrl.option(..., static=True)."
+)
+
+
+def main(file: str) -> NoReturn:
+    """Run an algorithm file as a command: `if __name__ == "__main__": scanrl.main(__file__)`."""
+    _exit(lambda: _train(sys.argv[1:], Path(file), f"python {sys.argv[0]}"))
+
+
+def console() -> NoReturn:
+    _exit(lambda: dispatch(sys.argv[1:]))
+
+
+def dispatch(argv: Sequence[str]) -> int:
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help"):
+        lines = "".join(f"\n  {name:8}{text}" for name, text in COMMANDS.items())
+        print(f"usage: scanrl COMMAND [--help]\n{lines}")
+        return 0
+    if name not in COMMANDS:
+        raise InputError(f"there is no command '{name}'. {suggest(name, COMMANDS)}")
+    if name == "train":
+        return _train(argv[1:], None, "scanrl train")
+    tool = importlib.import_module(f"scanrl._tools.{name}")
+    parser = argparse.ArgumentParser(f"scanrl {name}", description=COMMANDS[name])
+    tool.add_arguments(parser)
+    return tool.run(parser.parse_intermixed_args(argv[1:]))
+
+
+def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
+    parser = argparse.ArgumentParser(name, add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="set a config key")
+    parser.add_argument("--config", help="a YAML file, or a name from `scanrl list`")
+    parser.add_argument("--resume", action="store_true", help="continue the run named by log.name")
+    parser.add_argument("--print-config", action="store_true", help="validate, print and exit")
+    parser.add_argument("-h", "--help", action="store_true", help="show this and every option")
+    args = parser.parse_intermixed_args(argv)
+    if args.help:
+        from scanrl._config.reference import help_text
+
+        named = load(args.config, args.overrides).algorithm if args.config and not file else None
+        print(parser.format_help(), help_text(load_algorithm(file) if file else named), sep="\n")
+        return 0
+    experiment = load(args.config, args.overrides, file)
+    if args.print_config:
+        print(experiment.to_yaml(), end="")
+        return 0
+
+    from scanrl._run.launch import launch
+    from scanrl._tools.results import print_results
+
+    try:
+        run = launch(experiment, args.resume, own_process=True)
+    except Interrupted as stop:
+        extra = [] if experiment.settings.log.name else [f"log.name={stop.name}"]
+        started = sys.orig_argv[1 : len(sys.orig_argv) - len(argv)]
+        words = [sys.executable, *started, *argv, *extra, *["--resume"] * (not args.resume)]
+        print(f"Interrupted and saved. To go on:\n  {shlex.join(words)}", file=sys.stderr)
+        return 128 + stop.number
+    except ScanrlError:
+        if experiment.settings.debug:
+            traceback.print_exc()
+        raise
+    if jax.process_index() == 0:
+        print_results(run)
+    return 0
+
+
+def _exit(command: Callable[[], int]) -> NoReturn:
+    try:
+        status = command()
+        sys.stdout.flush()
+    except ScanrlError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = error.exit_status
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError):
+        print(traceback.format_exc(), _TRACED_OPTION, file=sys.stderr)
+        status = 1
+    sys.exit(status)

@@ -1,0 +1,156 @@
+"""From a validated config to a finished run directory: set-up, resuming and the last word."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from scanrl._config.resolve import Experiment
+from scanrl._config.sizes import split_problems
+from scanrl._contract import DATA
+from scanrl._errors import InputError, ScanrlError
+from scanrl._run import checkpoints, devices, hosts, memory, signals
+from scanrl._run.directory import RunDirectory, checkpoint_folder
+from scanrl._run.files import writing
+from scanrl._run.loggers import check_loggers
+from scanrl._run.population import Population
+from scanrl._run.programs import Programs
+from scanrl._run.progress import log, set_level
+from scanrl._run.recorder import Recorder, new_summary
+from scanrl._run.runner import Diverged, Runner
+from scanrl._suites import make_env
+
+
+def launch(experiment: Experiment, resume: bool, own_process: bool) -> Path:
+    """Train, or go on training. Nothing is written until the run is known to be possible."""
+    settings = experiment.settings
+    set_level(settings.log.level)
+    check_loggers(settings.log)
+    directory = RunDirectory(experiment, resume)
+    devices.start(settings, len(experiment.members()))
+    earlier = hosts.together(directory.earlier)
+    population = build_population(experiment, earlier and earlier["mesh"][DATA])
+    if earlier and _nothing_left(earlier, population, directory.path):
+        log.info(f"{directory.path} has already finished.")
+        return directory.path
+
+    began = time.perf_counter()
+    programs = Programs(experiment, population)
+    memory.check_fits(programs.shapes, population._size, population._mesh)
+    with contextlib.ExitStack() as undo:
+        undo.callback(directory.release)
+        programs.compile()
+        scratch = programs.scratch_bytes()
+        memory.check_fits(programs.shapes, population._size, population._mesh, scratch)
+        compile_s = time.perf_counter() - began
+
+        stop = undo.enter_context(signals.deferred(own_process))
+        summary, checkpoint, sizes = hosts.together(
+            lambda: _open(experiment, population, directory)
+        )
+        summary["timing"]["compile_s"] += compile_s
+        hosts.together(lambda: hosts.is_leader() and _rewind(directory, summary, sizes))
+        log.info(_announcement(summary, directory.path))
+        recorder = Recorder(experiment, population, directory, summary, earlier is not None)
+        folder = checkpoint_folder(directory.path, summary)
+        runner = Runner(experiment, population, programs, recorder, folder)
+        try:
+            with contextlib.closing(recorder):
+                signal = runner.run(checkpoint, stop)
+        except Diverged:
+            _conclude(recorder, directory.path, "diverged")
+            raise
+        except BaseException:
+            with contextlib.suppress(ScanrlError):  # the disk may be the trouble
+                recorder.conclude("interrupted")
+            raise
+        _conclude(recorder, directory.path, "interrupted" if signal else "finished")
+    if signal:
+        raise signals.Interrupted(signal, directory.path.name)
+    return directory.path
+
+
+def build_population(experiment: Experiment, earlier_split: int | None = None) -> Population:
+    settings, seeds = experiment.settings, [seed for seed, _ in experiment.members()]
+    usable, env = devices.available(settings), make_env(settings.env)
+    cfg, split = experiment.run_config(env), settings.cluster.train_worker_num
+    if split == "auto":
+        free = max(1, len(usable) // len(seeds)) if settings.train.parallel else 1
+        fitting = (n for n in range(free, 0, -1) if not split_problems(settings, n))
+        split = earlier_split or next(fitting)
+    if earlier_split and (split != earlier_split or split > len(usable)):
+        raise InputError(
+            f"cluster.train_worker_num: this run split each member's environments and buffer over "
+            f"{earlier_split} device(s), and they cannot be dealt again. Resume with "
+            f"cluster.train_worker_num={earlier_split}, on at least that many devices."
+        )
+    mesh = devices.make_mesh(usable, len(seeds), split)
+    return Population(experiment.algorithm, cfg, env, mesh, seeds)
+
+
+def _nothing_left(earlier: dict[str, Any], population: Population, run: Path) -> bool:
+    budget = population._cfg.train.total_timesteps or 0
+    if budget < earlier["steps"]:
+        raise InputError(
+            f"{run} has already taken {earlier['steps']:,} steps, more than the budget of "
+            f"{budget:,}. Give a budget at least that large."
+        )
+    return earlier["status"] == "finished" and budget == earlier["steps"]
+
+
+def _open(
+    experiment: Experiment, population: Population, directory: RunDirectory
+) -> tuple[dict[str, Any], Path | None, dict[str, int]]:
+    """Claim the directory. Returns the summary, checkpoint and row files' sizes to start from."""
+    if hosts.is_leader():
+        directory.claim()
+    earlier = directory.earlier()  # again, as another process may have written since
+    summary = new_summary(experiment, population, directory.path.name)
+    if earlier:
+        summary |= {key: earlier[key] for key in ("id", "algorithm", "checkpoint_dir")}
+    folder = checkpoint_folder(directory.path, summary)
+    if not earlier and checkpoints.any_sealed(folder):
+        raise InputError(
+            f"{folder} holds another run's checkpoints. Choose another train.save_dir."
+        )
+    checkpoint, notes = next(checkpoints.whole_ones(folder), (None, {}))
+    if (
+        earlier
+        and not checkpoint
+        and (checkpoints.any_sealed(folder) or earlier["status"] == "finished")
+    ):
+        raise InputError(
+            f"{folder} holds no whole checkpoint, so the run cannot be resumed. "
+            "Restore one from a copy, or start again under another log.name."
+        )
+    return summary | notes.get("summary", {}), checkpoint, notes.get("journals", {})
+
+
+def _rewind(directory: RunDirectory, summary: dict[str, Any], sizes: dict[str, int]) -> None:
+    directory.write_summary(summary)
+    directory.write_inputs()
+    directory.rewind(sizes)
+    folder = checkpoint_folder(directory.path, summary)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        checkpoints.remove_after(folder, summary["epoch"])
+
+
+def _announcement(summary: dict[str, Any], run: Path) -> str:
+    resumed = f", from step {summary['steps']:,}" if summary["steps"] else ""
+    return (
+        f"{summary['algorithm']} on {summary['task']}: {len(summary['members'])} member(s) on "
+        f"{len(summary['devices'])} {jax.default_backend()} device(s){resumed}, in {run}"
+    )
+
+
+def _conclude(recorder: Recorder, run: Path, status: str) -> None:
+    from scanrl._tools.plot import write_curves
+
+    if hosts.is_leader() and status != "interrupted":  # a signal should not wait for a picture
+        recorder.write_summary()
+        with writing(run / "curves.png"):
+            write_curves(run)
+    recorder.conclude(status)

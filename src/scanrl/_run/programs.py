@@ -1,0 +1,156 @@
+"""The few compiled programs of a run, and the arrays that pass between them."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from scanrl._config.resolve import Experiment
+from scanrl._config.tunable import options_of
+from scanrl._contract import Metrics, State
+from scanrl._env import where
+from scanrl._run import devices
+from scanrl._run.population import Options, Population, Stream, key_for
+
+_INT = jax.ShapeDtypeStruct((), jnp.int32)
+
+
+class Best(NamedTuple):
+    """Each member's best agent so far, by evaluation. All are [slots, data, ...]."""
+
+    agent: Any
+    options: Options
+    score: jax.Array
+    epoch: jax.Array
+
+
+class Carry(NamedTuple):
+    """Every array that a run needs to go on. A checkpoint stores these by their paths."""
+
+    agent: Any
+    worker: Any
+    options: Options  # [members]
+    best: Best
+    metrics: Metrics  # since the last logged row
+
+
+class Programs:
+    """Traced when built, and compiled by `compile`. Those that return a Carry consume theirs."""
+
+    def __init__(self, experiment: Experiment, population: Population) -> None:
+        self._workflow: Any = experiment.workflow
+        self._pbt, self._population = experiment.pbt, population
+        members = experiment.members()
+        self._seeds = np.array([seed for seed, _ in members], np.uint32)
+        self._options = {
+            name: np.array([swept.get(name, value) for _, swept in members], np.float32)
+            for name, value in options_of(population._cfg).items()
+        }
+        spread, everywhere = population._spread, population._everywhere
+        self._layout = Carry(spread, spread, everywhere, spread, spread)  # type: ignore[arg-type]
+        self._traced: dict[str, Any] = {}
+        self._compiled: dict[str, Any] = {}
+
+        first = self._trace("init", self._init, self._layout, self._options).out_info
+        state = State(first.agent, first.worker)
+        metrics = jax.eval_shape(lambda s, o: population.train(s, o, 0, 1)[1], state, first.options)
+        self.shapes = Carry(*map(_placed, first._replace(metrics=metrics), self._layout))
+        if self._workflow:
+            self._trace("train", self._round, (self._layout, everywhere), self.shapes, _INT)
+        else:
+            self._trace("train", self._train, (self._layout, spread), self.shapes, _INT, _INT)
+        self._trace("evaluate", self._evaluate, (self._layout, spread), self.shapes, _INT, _INT)
+
+    def _trace(self, name: str, program: Callable[..., Any], out: Any, *args: Any) -> Any:
+        def run(seeds: jax.Array, *args: Any) -> Any:
+            return program(self._population._with_seeds(seeds), *args)
+
+        run.__name__ = name
+        jitted = jax.jit(run, out_shardings=out, donate_argnums=() if name == "init" else 1)
+        self._traced[name] = jitted.trace(self._seeds, *args)
+        return self._traced[name]
+
+    def compile(self) -> None:
+        options = devices.compiler_options()
+        with ThreadPoolExecutor() as pool:  # XLA compiles one while Python lowers the next
+            pending = {
+                name: pool.submit(self._traced.pop(name).lower().compile, options)
+                for name in ("train", "evaluate", "init")
+            }
+        self._compiled = {name: job.result() for name, job in pending.items()}
+
+    def scratch_bytes(self) -> int:
+        """The most that a program needs on one device, beyond its arguments."""
+        analyses = [program.memory_analysis() for program in self._compiled.values()]
+        return max((a.temp_size_in_bytes for a in analyses if a), default=0)
+
+    def init(self) -> Carry:
+        return self.clear_metrics(self._compiled["init"](self._seeds, self._options))
+
+    def clear_metrics(self, carry: Carry) -> Carry:
+        return carry._replace(metrics=jax.tree.map(_zeros, self.shapes.metrics))
+
+    def train(self, carry: Carry, start: int, stop: int) -> tuple[Carry, jax.Array]:
+        """Also returns whether each agent is still finite, [slots, data]."""
+        return self._compiled["train"](self._seeds, carry, np.int32(start), np.int32(stop))
+
+    def round(self, carry: Carry, index: int) -> tuple[Carry, tuple[jax.Array, jax.Array]]:
+        """One round of a workflow. Also returns each member's score and parent."""
+        return self._compiled["train"](self._seeds, carry, np.int32(index))
+
+    def evaluate(self, carry: Carry, stream: Stream, epoch: int) -> tuple[Carry, jax.Array]:
+        """Also returns each member's mean return on each task, [slots, data, tasks]."""
+        return self._compiled["evaluate"](self._seeds, carry, np.int32(stream), np.int32(epoch))
+
+    def _init(self, population: Population, options: Options) -> Carry:
+        if self._workflow:
+            key = key_for(population._seeds[0], Stream.FIRST_OPTIONS)
+            options = options | self._workflow.first_options(self._pbt, key)
+        agent, worker = population._init(options)
+        lowest = jnp.full(population._size, -jnp.inf, jnp.float32)
+        best = Best(agent, *_per_slot(population, (options, lowest, jnp.zeros_like(lowest, int))))
+        return Carry(agent, worker, options, best, {})
+
+    def _train(self, population: Population, carry: Carry, start: Any, stop: Any) -> Any:
+        state = State(carry.agent, carry.worker)
+        state, metrics = population._advance(state, carry.metrics, carry.options, start, stop)
+        carry = carry._replace(agent=state.agent, worker=state.worker, metrics=metrics)
+        return carry, population._finite(state.agent, carry.options)
+
+    def _round(self, population: Population, carry: Carry, index: jax.Array) -> Any:
+        pbt: Any = self._pbt
+        key = key_for(population._seeds[0], Stream.ROUND, index)
+        state = State(carry.agent, carry.worker)
+        result = self._workflow.iterate(pbt, population, state, carry.options, key, index)
+        carry = Carry(*result.state, result.options, carry.best, result.metrics)  # type: ignore
+        scores = _per_slot(population, result.scores[result.parent])
+        epoch = (index + 1) * pbt.workflow_steps_per_iter
+        return _keep_best(population, carry, scores, epoch), (result.scores, result.parent)
+
+    def _evaluate(self, population: Population, carry: Carry, stream: Any, epoch: Any) -> Any:
+        returns = population._evaluate(carry.agent, carry.options, stream, epoch)
+        scores = jnp.where(stream == Stream.EVALUATE, returns.mean(axis=-1), jnp.nan)
+        return _keep_best(population, carry, scores, epoch), returns
+
+
+def _keep_best(population: Population, carry: Carry, scores: jax.Array, epoch: Any) -> Carry:
+    options = _per_slot(population, carry.options)
+    now = Best(carry.agent, options, scores, jnp.full(scores.shape, epoch, jnp.int32))
+    return carry._replace(best=where(scores >= carry.best.score, now, carry.best))
+
+
+def _per_slot(population: Population, tree: Any) -> Any:
+    shape = (population._slots, population._mesh.devices.shape[1])
+    return jax.tree.map(lambda x: jnp.broadcast_to(population._padded(x)[:, None], shape), tree)
+
+
+def _placed(tree: Any, sharding: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def _zeros(like: Any) -> jax.Array:
+    zeros = np.zeros(like.shape, like.dtype)
+    return jax.make_array_from_callback(like.shape, like.sharding, zeros.__getitem__)

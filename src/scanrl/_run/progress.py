@@ -1,0 +1,68 @@
+"""Messages and progress on stderr: a bar on a terminal, plain lines anywhere else."""
+
+import datetime
+import logging
+import sys
+import time
+from typing import Any
+
+log = logging.getLogger("scanrl")
+_LINE_EVERY_S = 2.0
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno != logging.INFO else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def set_level(level: str) -> None:
+    if not log.handlers:
+        log.addHandler(_Stderr())
+        log.propagate = False
+    log.setLevel(level)
+
+
+class Progress:
+    def __init__(self, total_steps: int, members: int, shown: bool) -> None:
+        self._total, self._members, self._shown = total_steps, members, shown
+        self._returns: dict[str, float] = {}
+        self._last_line = -_LINE_EVERY_S
+        self._bar: Any = None
+        if shown and sys.stderr.isatty():
+            from rich import console, progress
+
+            self._bar = progress.Progress(
+                progress.BarColumn(bar_width=None),
+                progress.TextColumn("{task.description}", markup=False),
+                console=console.Console(stderr=True),
+                refresh_per_second=4,
+                redirect_stdout=False,
+            )
+            self._task = self._bar.add_task("", total=total_steps)
+            self._bar.start()
+
+    def note(self, rows: list[dict[str, Any]]) -> None:
+        """Remember the latest returns, as means over members."""
+        for key, word in (("episode_return", "return"), ("eval_return", "eval")):
+            if values := [row[key] for row in rows if row.get(key) is not None]:
+                self._returns[word] = sum(values) / len(values)
+
+    def show(self, steps: int, seconds: float) -> None:
+        rate = steps / max(seconds, 1e-9)
+        left = datetime.timedelta(seconds=round((self._total - steps) / max(rate, 1e-3)))
+        returns = "".join(f"  {word} {value:.1f}" for word, value in self._returns.items())
+        text = (
+            f"{steps / self._total:4.0%}{returns}  {rate * self._members:,.0f} steps/s  {left} left"
+        )
+        if self._bar:
+            self._bar.update(self._task, completed=steps, description=text)
+        elif self._shown and (
+            steps == self._total or time.monotonic() - self._last_line >= _LINE_EVERY_S
+        ):
+            self._last_line = time.monotonic()
+            print(f"step {steps:,}/{self._total:,} {text}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,190 @@
+"""The training loop: compiled chunks, with evaluation, logs and checkpoints between them."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from scanrl._config.resolve import Experiment
+from scanrl._errors import ScanrlError
+from scanrl._run import checkpoints, debug, hosts, records
+from scanrl._run.files import number
+from scanrl._run.population import Population, Stream
+from scanrl._run.programs import Carry, Programs
+from scanrl._run.progress import log
+from scanrl._run.recorder import Recorder
+from scanrl._run.signals import Request
+
+CHUNK_S = 1.0  # the aim for a chunk, and so for the wait after a signal
+_ROWS = 100  # logging points in a short run; a longer one has one every _ROW_STEPS
+_ROW_STEPS = 65_536
+
+
+class Runner:
+    """Rows, evaluations and checkpoints fall on epochs that follow from the config alone."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        population: Population,
+        programs: Programs,
+        recorder: Recorder,
+        folder: Path,
+    ) -> None:
+        self._experiment, self._population, self._programs = experiment, population, programs
+        self._recorder, self._summary = recorder, recorder.summary
+        self._writer = checkpoints.Writer(folder)
+        cfg, pbt = population._cfg, experiment.pbt
+        self._size, self._last = population._size, cfg.train.max_epochs or 0
+        self._eval_every, self._save_every = cfg.train.eval_interval, cfg.train.save_interval
+        self._row_every = max(1, min(self._last // _ROWS, _ROW_STEPS // cfg.steps_per_epoch))
+        self._round = pbt["workflow_steps_per_iter"] if pbt else 0
+        self._epoch = self._saved = self._summary["epoch"]
+        self._chunk = 1
+        self._carry: Carry
+
+    def run(self, checkpoint: Path | None, stop: Request) -> int:
+        """Train to the end of the budget. Returns the signal that cut it short, or 0."""
+        shapes = self._programs.shapes
+        self._carry = (
+            checkpoints.restore(checkpoint, shapes, self._size)
+            if checkpoint
+            else jax.block_until_ready(self._programs.init())
+        )
+        self._recorder.start_clock()
+        try:
+            while self._epoch < self._last:
+                votes = hosts.gather(stop.number, self._chunk)
+                if signal := int(votes[:, 0].max()):
+                    self._save()
+                    return signal
+                self._step(int(votes[:, 1].min()))
+            self._recorder.stop_clock()
+            self._save()
+            self._rescore()
+            return 0
+        finally:
+            self._recorder.stop_clock()
+            with self._timed("save_s"):
+                self._writer.wait()
+
+    def _step(self, chunk: int) -> None:
+        start = self._epoch
+        if self._round:
+            self._play_round()
+        else:
+            self._train(min(start + chunk, self._next(self._row_every, self._eval_every)))
+        self._recorder.reached(self._epoch)
+        if all(member["status"] == "diverged" for member in self._summary["members"]):
+            raise Diverged(
+                f"training diverged: weights were no longer finite by step "
+                f"{self._summary['steps']:,}. Any checkpoint from before that is kept. "
+                "Try a lower train.lr; debug=true names the first NaN."
+            )
+        if self._save_every and start // self._save_every < self._epoch // self._save_every:
+            self._save()
+
+    def _next(self, *intervals: int) -> int:
+        """The next epoch that is a multiple of an interval, a save, or the end."""
+        multiples = [(self._epoch // n + 1) * n for n in (*intervals, self._save_every) if n]
+        return min(*multiples, self._last)
+
+    def _is_due(self, interval: int) -> bool:
+        return self._epoch == self._last or (interval > 0 and self._epoch % interval == 0)
+
+    def _train(self, stop: int) -> None:
+        debugging, began = self._experiment.settings.debug, time.perf_counter()
+        before = jax.tree.map(jnp.copy, self._carry) if debugging else self._carry
+        self._carry, finite = self._programs.train(self._carry, self._epoch, stop)
+        finite = hosts.fetch(finite)[: self._size].all(axis=1)
+        if debugging:
+            self._stop_at_nan(before, finite, self._epoch)
+        else:
+            pace = (time.perf_counter() - began) / (stop - self._epoch)
+            self._chunk = max(1, min(int(CHUNK_S / pace), 2**30))
+        self._epoch = stop
+        evaluating = self._is_due(self._eval_every)
+        if evaluating or self._is_due(self._row_every):
+            returns = self._evaluate(Stream.EVALUATE) if evaluating else None
+            with self._timed("log_s"):
+                metrics = hosts.fetch(self._carry.metrics)
+                self._carry = self._programs.clear_metrics(self._carry)
+                hosts.together(lambda: self._recorder.log(stop, metrics, finite, returns))
+
+    def _play_round(self) -> None:
+        index, used = self._epoch // self._round, hosts.fetch(self._carry.options)
+        debugging = self._experiment.settings.debug
+        before = jax.tree.map(jnp.copy, self._carry) if debugging else self._carry
+        self._carry, outcome = self._programs.round(self._carry, index)
+        (scores, parent), metrics, options = hosts.fetch(
+            (outcome, self._carry.metrics, self._carry.options)
+        )
+        if debugging:
+            self._stop_at_nan(before, ~np.isnan(scores), self._epoch, self._round)
+        self._epoch += self._round
+        with self._timed("log_s"):
+            hosts.together(
+                lambda: self._recorder.log_round(
+                    self._epoch, metrics, scores, parent, used, options
+                )
+            )
+
+    def _stop_at_nan(self, before: Carry, finite: np.ndarray, start: int, epochs: int = 1) -> None:
+        if (count := self._carry.metrics.get("nan_episodes")) is not None:
+            finite = finite & (hosts.fetch(count.value)[: self._size].sum(axis=1) == 0)
+        if not finite.all():
+            member = int(finite.argmin())
+            raise debug.explain(self._population, before, member, range(start, start + epochs))
+
+    def _evaluate(self, stream: Stream) -> np.ndarray:
+        with self._timed("eval_s"):
+            self._carry, returns = self._programs.evaluate(self._carry, stream, self._epoch)
+            return hosts.fetch(returns)[: self._size, 0]
+
+    def _rescore(self) -> None:
+        """Score the winner on new episodes: those that chose it would flatter it."""
+        best = self._summary["best"] = records.best_member(self._summary)
+        if best is None or self._size == 1:
+            return
+        fresh = [number(x) for x in self._evaluate(Stream.RESCORE).mean(axis=1)]
+        self._summary["best_eval_return"] = fresh[best]
+        if self._round:  # every score so far was used for selection
+            for member, score in zip(self._summary["members"], fresh, strict=True):
+                member["eval_return"] = score
+
+    def _save(self) -> None:
+        if self._epoch == self._saved:
+            return
+        with self._timed("save_s"):
+            if self._population._mesh.devices.shape[1] > 1 and not _agree(self._carry.agent):
+                raise ScanrlError(
+                    "a member's devices no longer hold the same agent, so it was not saved. In "
+                    "the algorithm file, pass gradients and statistics through scanrl.device_mean."
+                )
+            notes = hosts.together(self._recorder.notes)
+            self._writer.save(self._epoch, self._carry, notes)
+            self._saved = self._epoch
+            log.debug(f"saving epoch {self._epoch}")
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._summary["timing"][name] += time.perf_counter() - began
+
+
+class Diverged(ScanrlError):
+    """Every member's weights stopped being finite."""
+
+
+@jax.jit
+def _agree(agent: Any) -> jax.Array:
+    def same(x: jax.Array) -> jax.Array:
+        return ((x == x[:, :1]) | (x != x)).all()
+
+    return jnp.array([same(x) for x in jax.tree.leaves(agent)], bool).all()

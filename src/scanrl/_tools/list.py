@@ -1,0 +1,24 @@
+"""`scanrl list`: the shipped algorithms and configs, and each suite's tasks."""
+
+import argparse
+import importlib.util
+import textwrap
+
+from scanrl._config.compose import shipped_configs
+from scanrl._modules import shipped_algorithms
+from scanrl._suites import SUITES, adapter
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(args: argparse.Namespace) -> int:
+    sections = {"Algorithms": list(shipped_algorithms()), "Configs": shipped_configs()}
+    for suite in SUITES:
+        missing = "" if importlib.util.find_spec(suite) else f" (needs the extra '{suite}')"
+        sections[f"{suite} tasks{missing}"] = adapter(suite).tasks()
+    for title, names in sections.items():
+        lines = textwrap.wrap("  ".join(names), 96, break_on_hyphens=False)
+        print(f"{title}:", *(f"  {line}" for line in lines), sep="\n")
+    return 0

@@ -1,0 +1,112 @@
+"""Starting real runs from tests, and reading them back."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import scanrl
+from scanrl._run import checkpoints
+
+ROOT = Path(__file__).parents[1]
+QUIET = ["log.backend=none", "verbose=false"]
+# Small runs, with the same shapes wherever possible, so that tests share compiled programs.
+_SMALL = [
+    "env.num_envs=4",
+    "env.max_episode_steps=30",
+    "policy.model_cfg.hidden_sizes=[16]",
+    "train.max_rollout_steps=8",
+    "train.batch_size=16",
+    "train.max_epochs=12",
+    "train.eval_episodes=4",
+    "train.eval_interval=4",
+    "train.save_interval=0",
+]
+_REPLAY = ["policy.learning_starts=64", "policy.updates_per_epoch=2", "buffer.capacity=200"]
+TINY = {
+    "ppo": ("ppo/cartpole", _SMALL),
+    "dqn": ("dqn/cartpole", _SMALL + _REPLAY),
+    "sac": ("sac/pendulum", _SMALL + _REPLAY),
+}
+
+
+def train(folder, algorithm, *overrides, file=None, resume=False):
+    """Train a tiny run in this process. `folder` becomes the run directory."""
+    config, small = TINY[algorithm]
+    place = [f"log.log_dir={folder.parent}", f"log.name={folder.name}"]
+    return scanrl.train(config, [*small, *QUIET, *place, *overrides], algorithm=file, resume=resume)
+
+
+def command(folder, algorithm, *words):
+    """The arguments of `scanrl` that train the same tiny run."""
+    config, small = TINY[algorithm]
+    place = [f"log.log_dir={folder.parent}", f"log.name={folder.name}"]
+    return ["train", "--config", config, *small, *QUIET, *place, *words]
+
+
+def start(*words, **options):
+    """Start `python *words` as a process of its own."""
+    env = os.environ | {"JAX_PLATFORMS": "cpu"} | options.pop("env", {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, words)], env=env, **pipes, **options)
+
+
+def finish(process, timeout=300):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def cli(*words, **options):
+    """Run `scanrl *words` to its end."""
+    return finish(start("-m", "scanrl", *words, **options))
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+def rows(run, name="metrics.jsonl"):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    lines = (run / name).read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def timeless(run):
+    return [{key: x for key, x in row.items() if key != "time"} for row in rows(run)]
+
+
+def arrays(run, prefix=""):
+    """The arrays of the newest checkpoint, by name."""
+    import orbax.checkpoint as ocp
+
+    newest, _ = next(checkpoints.whole_ones(run / "checkpoints"))
+    reader = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    names = [name for name in reader.metadata(newest).item_metadata.tree if name.startswith(prefix)]
+    wanted = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
+    args = ocp.args.PyTreeRestore(dict.fromkeys(names, 0), wanted, partial_restore=True)
+    assert names
+    return reader.restore(newest, args=args)
+
+
+def same(a, b):
+    """Whether two pytrees are equal bit for bit."""
+    return jax.tree.all(jax.tree.map(lambda x, y: np.array_equal(x, y, equal_nan=True), a, b))
+
+
+def edited(folder, algorithm, *swaps, name="mine.py"):
+    """A copy of a shipped algorithm, with each (old, new) text swapped."""
+    source = (ROOT / "algos" / f"{algorithm}.py").read_text()
+    for old, new in swaps:
+        assert old in source, old
+        source = source.replace(old, new, 1)
+    (folder / name).write_text(source)
+    return folder / name
