@@ -89,8 +89,8 @@ def _name_problems(settings: Settings) -> dict[str, str]:
             f"'{brief(run)}' is not a folder inside log.log_dir. "
             "Give a plain name, and set log.log_dir for another place."
         )
-    elif not run.isprintable() or any(len(part.encode()) > 255 for part in parts):
-        found["log.name"] = "must be printable text of at most 255 bytes."
+    elif re.search(r"[\x00-\x1f\x7f]", run) or any(len(part.encode()) > 255 for part in parts):
+        found["log.name"] = "must have no control characters, and at most 255 bytes."
     return found
 
 

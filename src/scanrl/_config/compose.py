@@ -179,7 +179,9 @@ class _Composer:
         try:
             root = read_file(path, self.problems, mounted=bool(mount))
         except InputError as error:
-            return self.fail("", str(error))
+            self.broken = True
+            self.problems.lines.append(str(error))  # which names the file and the line
+            return []
         is_env_list = group == "env" and isinstance(root.value, list)
         if not (isinstance(root.value, dict) or root.is_null or is_env_list):
             return self.fail(root.origin, f"expected `key: value` lines, got {root.describe()}.")
@@ -264,5 +266,5 @@ def _first_file(candidates: Iterable[Path]) -> Path | None:
 
 
 def _names(folder: Path) -> list[str]:
-    files = folder.rglob("*.yaml") if os.path.isdir(folder) else ()
+    files = (p for s in SUFFIXES for p in folder.rglob(f"*{s}")) if os.path.isdir(folder) else ()
     return sorted(path.relative_to(folder).with_suffix("").as_posix() for path in files)

@@ -20,6 +20,7 @@ from scanrl._errors import nearest, suggest
 from scanrl._modules import describe
 
 BAD: Any = object()  # in place of a value that was refused
+_UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")  # in a path, or in UTF-8
 _READERS = {int: scalars.to_int, float: scalars.to_float, bool: scalars.to_bool}
 
 
@@ -134,8 +135,8 @@ def _as(kind: Any, node: Node, key: str, rule: Rule, problems: Problems) -> Any:
     if hints.is_list(kind):
         return _list(kind, node, key, rule, problems)
     if kind in (str, Path):
-        usable = node.text is not None and (node.text or node.quoted) and "\0" not in node.text
-        text = node.text if usable else None
+        is_usable = (node.text or node.quoted) and not _UNWRITABLE.search(node.text or "")
+        text = node.text if is_usable else None
         return Path(os.path.expanduser(text)) if kind is Path and text is not None else text
     if not node.is_text:
         return None
@@ -186,8 +187,7 @@ def _untyped(node: Node, key: str, problems: Problems) -> Any:
 
 
 def _refuse(hint: Any, node: Node, key: str, rule: Rule, problems: Problems) -> Any:
-    expected = f"{hints.type_name(hint)} {scalars.bounds(rule)}".strip()
-    message = f"expected {expected}, got {node.describe()}."
+    message = f"expected {hints.type_name(hint, scalars.bounds(rule))}, got {node.describe()}."
     choices = [str(choice) for kind in alternatives(hint) for choice in hints.choices_of(kind)]
     if node.is_text and not problems.full:
         guessed = scalars.guess(node.value)

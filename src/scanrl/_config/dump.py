@@ -56,4 +56,5 @@ def to_yaml(data: Any) -> str:
 
 def inline(value: Any) -> str:
     """A value on one line, as it would be typed in an override."""
-    return yaml.dump([plain(value)], Dumper=_Dumper, default_flow_style=True, **_STYLE)[1:-2]
+    text = yaml.dump({"k": plain(value)}, Dumper=_Dumper, default_flow_style=True, **_STYLE)
+    return text.removeprefix("{k: ").removesuffix("}\n")

@@ -50,16 +50,20 @@ def is_settable(hint: Any) -> bool:
     )
 
 
-def type_name(hint: Any) -> str:
+def type_name(hint: Any, bounds: str = "") -> str:
+    """A type in words, with `bounds` after each number in it."""
     if len(kinds := alternatives(hint)) > 1:
-        return " or ".join(map(type_name, kinds))
+        return " or ".join(type_name(kind, bounds) for kind in kinds)
     if choices := choices_of(hint):
         return " | ".join(map(str, choices))
     if is_list(hint):
-        return f"list of {type_name(item_hint(hint))}"
+        return f"list of {type_name(item_hint(hint), bounds)}"
+    if is_mapping(hint) and item_hint(hint) is not Any:
+        return f"name → {type_name(item_hint(hint), bounds)}"
     if is_mapping(hint) or is_group(hint):
         return "mapping"
-    return {**_NAMES, type(None): "null", Any: "anything"}.get(hint, str(hint))
+    name = {**_NAMES, type(None): "null", Any: "anything"}.get(hint, str(hint))
+    return f"{name} {bounds}".strip() if hint in (int, float) else name
 
 
 def options(cls: Any) -> dict[str, Field]:

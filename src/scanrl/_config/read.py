@@ -17,9 +17,15 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # in one file, with every alias expanded
 NULLS = ("", "~", "null", "Null", "NULL")
+_TOO_DEEP = f"nests deeper than the limit of {MAX_DEPTH} levels."
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_CORE + name for name in "str int float bool null map seq merge".split())}  # noqa: SIM905
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_FIXES = {
+    "\t": "Indent with spaces, not tabs.",
+    "\xa0": "Replace the no-break space with a plain one.",
+    "```": "Remove the Markdown fence.",
+}
 _SURROGATES = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 
 
@@ -101,7 +107,7 @@ def read_override(text: str, origin: str, problems: Problems) -> Node:
 
 def from_python(value: Any, depth: int = 0) -> Node:
     if depth > MAX_DEPTH:
-        raise InputError(f"The mapping nests deeper than the limit of {MAX_DEPTH} levels.")
+        raise InputError(f"The mapping {_TOO_DEEP}")
     if isinstance(value, Mapping):
         entries = {str(name): from_python(item, depth + 1) for name, item in value.items()}
         return Node(entries, python=value if dataclasses.is_dataclass(value) else None)
@@ -160,11 +166,13 @@ class _Parser:
         mark = getattr(error, "problem_mark", None)
         if mark is None:
             return f"{self.template.origin}: is not YAML: {str(error).splitlines()[0]}."
+        if "nesting depth" in str(error):  # libyaml reads ahead, and can meet its own limit first
+            return f"{self.at(mark)}: {_TOO_DEEP}"
         message = f"{self.at(mark)}: is not valid YAML: {getattr(error, 'problem', '')}"
         if (start := getattr(error, "context_mark", None)) and start.line != mark.line:
             message += f" ({getattr(error, 'context', '')} from line {start.line + 1})"
-        has_tab = "\t" in "".join(text.splitlines()[mark.line : mark.line + 1])
-        return message + (". Indent with spaces, not tabs." if has_tab else ".")
+        near = "".join(text.splitlines()[max(0, mark.line - 1) : mark.line + 1])
+        return " ".join([f"{message}.", *(fix for sign, fix in _FIXES.items() if sign in near)])
 
     def at(self, mark: Any) -> str:
         return self.template.origin + (f":{mark.line + 1}" if self.template.folder else "")
@@ -172,7 +180,7 @@ class _Parser:
     def spend(self, count: int, depth: int, origin: str) -> None:
         self.count, self.deepest = self.count + count, max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise InputError(f"{origin}: nests deeper than the limit of {MAX_DEPTH} levels.")
+            raise InputError(f"{origin}: {_TOO_DEEP}")
         if self.count > MAX_VALUES:
             raise InputError(
                 f"{origin}: is over the limit of {MAX_VALUES:,} values, with aliases expanded."

@@ -49,7 +49,7 @@ def help_text(algorithm: ModuleType | None) -> str:
     """The options of an algorithm or workflow file, if one is given, and of the harness."""
     sections = _harness()
     if algorithm is not None:
-        sections = {f"{Path(str(algorithm.__file__)).name}": _own(algorithm), **sections}
+        sections = {Path(str(algorithm.__file__)).name: _own(algorithm), **sections}
     lines = ["options, set as key=value:"]
     for title, rows in sections.items():
         lines += ["", f"{title}:"]
@@ -95,7 +95,7 @@ def _rows(cls: type, prefix: str) -> list[Row]:
     rows = []
     for key, owner, field in hints.walk(cls, prefix):
         rule, hint, default = rule_of(field), hints_of(owner)[field.name], hints.default_of(field)
-        kind = f"{hints.type_name(hint)} {scalars.bounds(rule)}".strip()
+        kind = hints.type_name(hint, scalars.bounds(rule))
         needs = [
             f"Needs `{name}` to be {' or '.join(map(dump.inline, values))}."
             for name, values in (rule.needs or {}).items()
