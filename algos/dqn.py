@@ -72,15 +72,6 @@ class Config(BaseConfig):
     exploration_config: ExplorationConfig = option(ExplorationConfig)
 
 
-def problems(cfg: Any, env: Env | None) -> dict[str, str]:
-    """Settings that cannot work together, by key. `env` is None until it has been built."""
-    if env and cfg.policy.model_cfg.encoder == "cnn":
-        obs = jax.eval_shape(lambda: env.reset(jax.random.key(0)).obs)
-        if all(x.ndim != 4 for x in jax.tree.leaves(obs)):
-            return {"policy.model_cfg.encoder": "cnn needs images of shape [H, W, C]. Use mlp."}
-    return {}
-
-
 # ---- Networks ----
 
 

@@ -67,10 +67,6 @@ def problems(cfg: Any, env: Env | None) -> dict[str, str]:
     """Settings that cannot work together, by key. `env` is None until it has been built."""
     if cfg.policy.learn_temperature and cfg.policy.entropy_coeff == 0:
         return {"policy.entropy_coeff": "a learned temperature must start above 0."}
-    if env and cfg.policy.model_cfg.encoder == "cnn":
-        obs = jax.eval_shape(lambda: env.reset(jax.random.key(0)).obs)
-        if all(x.ndim != 4 for x in jax.tree.leaves(obs)):
-            return {"policy.model_cfg.encoder": "cnn needs images of shape [H, W, C]. Use mlp."}
     return {}
 
 

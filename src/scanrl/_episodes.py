@@ -13,7 +13,7 @@ from scanrl._replay import BufferState, Ring, fields, require_count, settings, t
 
 class EpisodeSample(NamedTuple):
     items: Any  # [B, max_length, ...], padded with zeros
-    index: jax.Array  # [B], for `update_priorities`
+    index: Any  # [B], for `update_priorities`
     weight: jax.Array  # [B], for the loss: 1 unless prioritised, and 0 from an empty buffer
     valid: jax.Array  # [B, max_length], false on the padding
 

@@ -28,7 +28,7 @@ class BufferState(NamedTuple):
 
 class Sample(NamedTuple):
     items: Any  # [B, ...]
-    index: jax.Array  # [B], for `n_step` and `update_priorities`
+    index: Any  # [B], for `n_step` and `update_priorities`
     weight: jax.Array  # [B], for the loss: 1 unless prioritised, and 0 from an empty buffer
 
 
@@ -109,7 +109,8 @@ class Ring:
 
     def _incoming(self, state: BufferState, items: Any, row_axes: int) -> Any:
         """Check items [T, num_envs, ...] against the example, and give them its dtypes."""
-        wanted, given = jax.tree.structure(state.items), jax.tree.structure(items)
+        wanted: Any = jax.tree.structure(state.items)
+        given = jax.tree.structure(items)
         if wanted != given:
             raise InputError(f"add got a {given}. Give a {wanted}, like the example.")
         length = jnp.shape(jax.tree.leaves(items)[0])[:1]

@@ -58,15 +58,18 @@ def tree_draw(tree: jax.Array, key: jax.Array, count: int) -> tuple[jax.Array, j
     """Draw leaves in proportion to their priority. Returns their indices and priorities."""
     leaves = len(tree) // 2
 
-    def descend(_: int, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        node, mass = carry
-        left = tree[2 * node]
-        right = (mass >= left) & (tree[2 * node + 1] > 0)  # rounding must not reach an empty leaf
-        return 2 * node + right, jnp.where(right, mass - left, mass)
+    # The priority is read inside the loop. XLA could not tell that a read after it comes before
+    # the next `tree_set`, and would copy the whole tree.
+    def descend(_: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        node, mass, _priority = carry
+        left, right = tree[2 * node], tree[2 * node + 1]
+        turn = (mass >= left) & (right > 0)  # rounding must not reach an empty leaf
+        return 2 * node + turn, jnp.where(turn, mass - left, mass), jnp.where(turn, right, left)
 
-    start = (jnp.ones(count, jnp.int32), jax.random.uniform(key, (count,)) * tree[1])
-    node, _ = jax.lax.fori_loop(1, leaves.bit_length(), descend, start)
-    return node - leaves, tree[node]
+    mass = jax.random.uniform(key, (count,), tree.dtype) * tree[1]
+    start = (jnp.ones(count, jnp.int32), mass, mass)
+    node, _, priority = jax.lax.fori_loop(1, leaves.bit_length(), descend, start)
+    return node - leaves, priority
 
 
 def importance(priority: jax.Array, beta: Any) -> jax.Array:
