@@ -1,0 +1,52 @@
+"""What `eval`, `render` and `export` share: choosing a run's policy, and rebuilding its task."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from scanrl._config.schema import RunConfig
+from scanrl._env import Env
+from scanrl._errors import InputError
+from scanrl._policy import SavedRun
+from scanrl._run import devices
+from scanrl._suites import make_env
+
+
+def add_policy_arguments(parser: argparse.ArgumentParser, allow_all: bool = False) -> None:
+    def index(text: str) -> int | str:
+        return text if allow_all and text == "all" else int(text)
+
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run directory")
+    parser.add_argument(
+        "--member", type=index, metavar="I",
+        help=f"a member's index{', or all' if allow_all else ''} (default: the best)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--checkpoint", choices=("last", "best"), default="last",
+        help="the member's last agent, or the one with its highest evaluation (default: last)",
+    )  # fmt: skip
+
+
+def open_run(args: argparse.Namespace) -> SavedRun:
+    devices.use_compilation_cache()
+    return SavedRun(args.run, args.checkpoint)
+
+
+def sound_member(saved: SavedRun, index: int, checkpoint: str) -> tuple[RunConfig, Any]:
+    """A member's `cfg` and `agent`. NaN weights are refused, as they would still pick actions."""
+    if checkpoint == "last" and saved.summary["members"][index]["status"] == "diverged":
+        raise InputError(
+            f"{saved.path}: member {index} diverged. Choose another, or use --checkpoint best."
+        )
+    return saved.member(index)
+
+
+def live_env(saved: SavedRun) -> Env:
+    """The run's environment, with its dynamics."""
+    env = make_env(saved.experiment.settings.env)
+    if env._spaces != saved.spaces:
+        raise InputError(
+            f"{saved.path}: the task's observations or actions are not those that the policy was "
+            "trained on. Restore the run's config.yaml and environment, or the suite's version."
+        )
+    return env
