@@ -1,0 +1,415 @@
+"""Recurrent PPO: PPO (Schulman et al., 2017, arXiv:1707.06347) with a GRU, for tasks that hide
+part of their state.
+
+    python algos/ppo_rnn.py --config configs/ppo_rnn/memory_chain.yaml [key=value ...]
+
+Where this departs from the paper:
+- The actor and the critic each have a GRU, which is cleared when an episode ends. Their heads
+  read the GRU's input as well as its output.
+- A minibatch is whole sequences, each one environment's rollout, replayed from the memory that
+  it began with. Memory passes from one rollout to the next, but gradients do not.
+- An episode that a time limit cuts is bootstrapped from its true last observation and its memory.
+- Advantages are normalised in each minibatch, and the gradient's norm is clipped.
+- Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
+
+Shapes: T steps of a rollout, N environments, A actions (or action dimensions), H units of a GRU.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+import scanrl
+from scanrl import BaseConfig, Env, EnvState, Mean, Metrics, Moments, State, Transition, option
+
+ABOUT = scanrl.About(buffer="RolloutBuffer", default_config="ppo_rnn/memory_chain")
+ACTOR, CRITIC = 0, 1  # the rows of an environment's memory, [2, H]
+
+# ---- Options ----
+
+
+@dataclass
+class ModelConfig(BaseConfig):
+    hidden_sizes: tuple[int, ...] = option((64,), "Widths of the layers before the GRU.", ge=1)
+    memory_size: int = option(64, "Width of the GRU.", ge=1)
+    activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("tanh", "Nonlinearity.")
+    encoder: Literal["mlp", "cnn"] = option("mlp", "`cnn` starts with 16 filters of 3×3.")
+
+
+@dataclass
+class OptimConfig(BaseConfig):
+    max_grad_norm: float = option(0.5, "Largest norm of a gradient.", gt=0)
+    anneal_lr: bool = option(True, "Lower the learning rate linearly to 0 over the budget.")
+    b1: float = option(0.9, "Adam's decay of the mean.", ge=0, lt=1)
+    b2: float = option(0.999, "Adam's decay of the variance.", ge=0, lt=1)
+    eps: float = option(1e-5, "Adam's epsilon.", gt=0)
+
+
+@dataclass
+class Config(BaseConfig):
+    gamma: float = option(0.99, "Discount.", ge=0, le=1)
+    gae_lambda: float = option(0.95, "GAE's trade of bias (0) against variance (1).", ge=0, le=1)
+    clip_eps: float = option(0.2, "How far the probability ratio may usefully move from 1.", gt=0)
+    entropy_coeff: float = option(0.01, "Weight of the entropy bonus.", ge=0)
+    value_coeff: float = option(0.5, "Weight of the value loss.", ge=0)
+    update_epochs: int = option(4, "Passes over each rollout.", ge=1)
+    normalize_advantage: bool = option(True, "Standardise advantages in each minibatch.")
+    normalize_obs: bool = option(False, "Standardise observations with running moments.")
+    normalize_reward: bool = option(False, "Divide rewards by the discounted return's deviation.")
+    model_cfg: ModelConfig = option(ModelConfig)
+    optim_cfg: OptimConfig = option(OptimConfig)
+
+
+def problems(cfg: Any, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    length, size = cfg.train.max_rollout_steps, cfg.train.batch_size
+    if cfg.steps_per_epoch and size % length:  # it is 0 until the rollout's length is known
+        envs = cfg.steps_per_epoch // length
+        fitting = (n * length for n in range(1, envs + 1) if envs % n == 0)
+        return {
+            "train.batch_size": f"{size} is not a whole number of sequences of {length} steps "
+            f"(train.max_rollout_steps). Use {min(fitting, key=lambda n: abs(n - size))}."
+        }
+    return {}
+
+
+def sequences_per_batch(cfg: Any) -> int:
+    """Over all of a member's devices, whose number `problems` cannot know."""
+    length, devices = cfg.train.max_rollout_steps, scanrl.device_count()
+    count = cfg.train.batch_size // length
+    if count % devices:
+        raise scanrl.InputError(
+            f"train.batch_size: its {count} sequence(s) of {length} steps cannot be split over "
+            f"{devices} devices (cluster.train_worker_num). Use a multiple of {length * devices}."
+        )
+    return count
+
+
+# ---- Networks ----
+
+
+class Network(nn.Module):
+    model: ModelConfig
+    outputs: int
+    gain: float  # of the last layer's initial weights
+
+    @nn.compact
+    def __call__(self, memory: Array, obs: Any, done: Array) -> tuple[Array, Array]:
+        """From memory [N, H], obs [T, N, ...] and whether each step ended its episode [T, N].
+
+        Returns the outputs, and the memory after each observation, not yet cleared [T, N, H].
+        """
+        activation = getattr(nn, self.model.activation)
+        hidden_init = nn.initializers.orthogonal(2**0.5)
+        parts = []
+        for x in jax.tree.leaves(obs):  # a dict observation has several
+            x = x.astype(jnp.float32)
+            if self.model.encoder == "cnn" and x.ndim == 5:
+                x = activation(nn.Conv(16, (3, 3), padding="VALID", kernel_init=hidden_init)(x))
+            parts.append(x.reshape(*done.shape, -1))
+        x = jnp.concatenate(parts, axis=-1)
+        for width in self.model.hidden_sizes:
+            x = activation(nn.Dense(width, kernel_init=hidden_init)(x))
+
+        def step(cell: nn.GRUCell, memory: Array, x: Array, done: Array) -> tuple[Array, Array]:
+            memory, _ = cell(memory, x)
+            return forget(memory, done), memory
+
+        unroll = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
+        _, memories = unroll(nn.GRUCell(self.model.memory_size), memory, x, done)
+        head = nn.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.gain))
+        return head(jnp.concatenate([x, memories], axis=-1)), memories
+
+
+def forget(memory: Array, done: Array) -> Array:
+    return jnp.where(done[:, None], 0.0, memory)
+
+
+def one_step(obs: Any) -> tuple[Any, Array]:
+    """Observations [N, ...] as a sequence of one step, with its `done`."""
+    count = jax.tree.leaves(obs)[0].shape[0]
+    return jax.tree.map(lambda x: x[None], obs), jnp.zeros((1, count), bool)
+
+
+class Categorical(NamedTuple):
+    log_probs: Array  # [..., A]
+
+    def mode(self) -> Array:
+        return self.log_probs.argmax(axis=-1)
+
+    def sample(self, gumbel: Array) -> Array:
+        return (self.log_probs + gumbel).argmax(axis=-1)
+
+    def log_prob(self, action: Array) -> Array:
+        return (self.log_probs * jax.nn.one_hot(action, self.log_probs.shape[-1])).sum(axis=-1)
+
+    def entropy(self) -> Array:
+        return -(jnp.exp(self.log_probs) * self.log_probs).sum(axis=-1)
+
+
+class Gaussian(NamedTuple):
+    mean: Array  # [..., A]
+    log_std: Array  # [A]
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def sample(self, normal: Array) -> Array:
+        return self.mean + jnp.exp(self.log_std) * normal
+
+    def log_prob(self, action: Array) -> Array:
+        return jax.scipy.stats.norm.logpdf(action, self.mean, jnp.exp(self.log_std)).sum(axis=-1)
+
+    def entropy(self) -> Array:
+        return (self.log_std + 0.5 * jnp.log(2 * jnp.pi * jnp.e)).sum(axis=-1)
+
+
+def categorical(logits: Array, mask: Array | None) -> Categorical:
+    """A softmax over the legal actions. A finite floor keeps 0 · log 0 from being NaN."""
+    return Categorical(nn.log_softmax(logits if mask is None else jnp.where(mask, logits, -1e30)))
+
+
+def actor(cfg: Any, env: Env, params: Any, memory: Array, obs: Any, done: Array, mask: Any) -> Any:
+    """The policy [T, N], and the memories [T, N, H]."""
+    network: Any = Network(cfg.policy.model_cfg, env.num_actions, 0.01)
+    out, memories = network.apply(params["actor"], memory, obs, done)
+    return categorical(out, mask) if env.discrete else Gaussian(out, params["log_std"]), memories
+
+
+def critic(cfg: Any, params: Any, memory: Array, obs: Any, done: Array) -> tuple[Array, Array]:
+    """The values [T, N], and the memories [T, N, H]."""
+    network: Any = Network(cfg.policy.model_cfg, 1, 1.0)
+    out, memories = network.apply(params["critic"], memory, obs, done)
+    return out[..., 0], memories
+
+
+# ---- State ----
+
+
+class Agent(NamedTuple):
+    params: dict[str, Any]
+    opt_state: Any
+    obs_moments: Moments
+    return_moments: Moments  # of the discounted return, which sets the scale of rewards
+
+
+class Worker(NamedTuple):
+    envs: EnvState
+    memory: Array  # [N, 2, H], before `envs.obs`
+    discounted_return: Array  # [N]
+
+
+class Batch(NamedTuple):
+    obs: Any  # [T, N, ...], normalised
+    done: Array  # [T, N]
+    mask: Array | None  # [T, N, A]
+    action: Array  # [T, N] or [T, N, A]
+    log_prob: Array  # [T, N], under π_old
+    advantage: Array  # [T, N]
+    target: Array  # [T, N], for the critic
+
+
+# ---- Mathematics ----
+
+
+def gae(step: Transition, value: Array, next_value: Array, gamma: Any, gae_lambda: Any) -> Array:
+    """Generalised advantage estimation (Schulman et al., 2016, arXiv:1506.02438). All are [T, N].
+
+    δ_t = r_t + γ V(s'_t) - V(s_t), where V(s'_t) is 0 only if the episode really terminated.
+    A_t = δ_t + γ λ A_{t+1} within an episode.
+    """
+    delta = step.reward + gamma * jnp.where(step.terminated, 0.0, next_value) - value
+    decay = jnp.where(step.terminated | step.truncated, 0.0, gamma * gae_lambda)
+
+    def back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        advantage = now[0] + now[1] * later
+        return advantage, advantage
+
+    return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+
+
+def clipped_objective(ratio: Array, advantage: Array, clip_eps: Any) -> Array:
+    """min(r A, clip(r, 1 - ε, 1 + ε) A): equation 7 of the paper. All are [T, N]."""
+    return jnp.minimum(ratio * advantage, ratio.clip(1 - clip_eps, 1 + clip_eps) * advantage)
+
+
+def loss(params: Any, cfg: Any, env: Env, memory: Array, batch: Batch, weight: Array) -> Any:
+    """`memory` [N, 2, H] is what each sequence began with, and `weight` [N] its importance."""
+    options, advantage = cfg.policy, batch.advantage
+    if options.normalize_advantage:
+        advantage -= scanrl.device_mean(advantage.mean())
+        advantage /= jnp.sqrt(scanrl.device_mean((advantage**2).mean())) + 1e-8
+    policy, _ = actor(cfg, env, params, memory[:, ACTOR], batch.obs, batch.done, batch.mask)
+    value, _ = critic(cfg, params, memory[:, CRITIC], batch.obs, batch.done)
+    log_ratio = policy.log_prob(batch.action) - batch.log_prob
+    ratio = jnp.exp(log_ratio)
+    policy_loss = -(weight * clipped_objective(ratio, advantage, options.clip_eps)).mean()
+    value_loss = 0.5 * (weight * (value - batch.target) ** 2).mean()
+    entropy = policy.entropy().mean()
+    total = policy_loss + options.value_coeff * value_loss - options.entropy_coeff * entropy
+    return total, {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "clip_fraction": (jnp.abs(ratio - 1) > options.clip_eps).mean(),
+    }
+
+
+# ---- Training ----
+
+
+def optimiser(cfg: Any, lr: Any) -> optax.GradientTransformation:
+    options = cfg.policy.optim_cfg
+    adam = optax.adam(lr, options.b1, options.b2, options.eps)
+    # Flattened, Adam is a few operations on one vector instead of a few on each array.
+    return optax.flatten(optax.chain(optax.clip_by_global_norm(options.max_grad_norm), adam))
+
+
+def normalised(cfg: Any, agent: Agent, obs: Any) -> Any:
+    return agent.obs_moments.normalise(obs) if cfg.policy.normalize_obs else obs
+
+
+def noise(env: Env, key: Array, shape: tuple[int, ...]) -> Array:
+    draw = jax.random.gumbel if env.discrete else jax.random.normal
+    return draw(key, (*shape, env.num_actions))
+
+
+def initial_memory(cfg: Any) -> Array:
+    return jnp.zeros((2, cfg.policy.model_cfg.memory_size))
+
+
+def init(cfg: Any, env: Env, agent_key: Array, worker_key: Array) -> State:
+    envs, model = env.reset(worker_key), cfg.policy.model_cfg
+    memory = jnp.tile(initial_memory(cfg), (env.num_envs, 1, 1))
+    example = (memory[:, ACTOR], *one_step(envs.obs))
+    actor_key, critic_key = jax.random.split(agent_key)
+    params: dict[str, Any] = {
+        "actor": Network(model, env.num_actions, 0.01).init(actor_key, *example),
+        "critic": Network(model, 1, 1.0).init(critic_key, *example),
+    }
+    if not env.discrete:
+        params["log_std"] = jnp.zeros(env.num_actions)
+    opt_state, returns = optimiser(cfg, cfg.train.lr).init(params), jnp.zeros(env.num_envs)
+    agent = Agent(params, opt_state, Moments.like(envs.obs), Moments.like(returns))
+    return State(agent, Worker(envs, memory, returns))
+
+
+def collect(cfg: Any, env: Env, state: State, key: Array) -> Any:
+    """One rollout: the environments and the actor's memory after it; its steps and log π_old."""
+    (agent, worker), length = state, cfg.train.max_rollout_steps
+
+    def step(carry: tuple[EnvState, Array], drawn: tuple[Array, Array]) -> Any:
+        (envs, memory), (action_noise, step_key) = carry, drawn
+        obs, done = one_step(normalised(cfg, agent, envs.obs))
+        policy, memories = actor(cfg, env, agent.params, memory, obs, done, envs.mask)
+        action = policy.sample(action_noise)
+        envs, transition = env.step(envs, action[0], step_key)
+        memory = forget(memories[0], transition.terminated | transition.truncated)
+        return (envs, memory), (transition, policy.log_prob(action)[0])
+
+    noise_key, env_key = jax.random.split(key)  # drawn for all steps at once, which is faster
+    noises, keys = noise(env, noise_key, (length, env.num_envs)), jax.random.split(env_key, length)
+    return jax.lax.scan(step, (worker.envs, worker.memory[:, ACTOR]), (noises, keys))
+
+
+def scale_rewards(cfg: Any, state: State, steps: Transition) -> tuple[State, Transition]:
+    """Divide rewards by the running standard deviation of the discounted return."""
+
+    def discount(so_far: Array, step: Transition) -> tuple[Array, Array]:
+        so_far = cfg.policy.gamma * so_far + step.reward
+        return jnp.where(step.terminated | step.truncated, 0.0, so_far), so_far
+
+    agent, worker = state
+    latest, returns = jax.lax.scan(discount, worker.discounted_return, steps)
+    agent = agent._replace(return_moments=agent.return_moments.update(returns))
+    steps = steps._replace(reward=steps.reward / agent.return_moments.std)
+    return State(agent, worker._replace(discounted_return=latest)), steps
+
+
+def make_batch(
+    cfg: Any, agent: Agent, memory: Array, steps: Transition, log_prob: Array
+) -> tuple[Batch, Array]:
+    """Score a rollout with the critic, whose memory [N, H] is taken and returned."""
+    obs, done = normalised(cfg, agent, steps.obs), steps.terminated | steps.truncated
+    value, memories = critic(cfg, agent.params, memory, obs, done)
+    # Each s' is scored with the memory of the episode that led to it, also if that was then cut.
+    flat = partial(jax.tree.map, lambda x: x.reshape(-1, *x.shape[2:]))
+    following = one_step(normalised(cfg, agent, flat(steps.next_obs)))
+    next_value = critic(cfg, agent.params, flat(memories), *following)[0].reshape(value.shape)
+    advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda)
+    batch = Batch(obs, done, steps.mask, steps.action, log_prob, advantage, value + advantage)
+    return batch, forget(memories[-1], done[-1])
+
+
+def update(
+    cfg: Any, env: Env, agent: Agent, memory: Array, batch: Batch, key: Array, lr: Array
+) -> tuple[Agent, dict[str, Array]]:
+    """`update_epochs` passes of minibatch gradient descent over the batch's sequences."""
+    swap = partial(jax.tree.map, lambda x: x.swapaxes(0, 1))  # sequences are dealt as [N, T, ...]
+    error, size = jnp.abs(batch.advantage).mean(axis=0), sequences_per_batch(cfg)
+    sequences, deal = scanrl.minibatches(
+        cfg.buffer, (memory, swap(batch)), error, key, size, cfg.policy.update_epochs
+    )
+
+    def step(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, dict[str, Array]]:
+        rows, weight = dealt
+        first, chosen = jax.tree.map(lambda x: x[rows], sequences)
+        gradient = jax.grad(loss, has_aux=True)
+        grads, stats = gradient(agent.params, cfg, env, first, swap(chosen), weight)
+        changes, opt_state = optimiser(cfg, lr).update(scanrl.device_mean(grads), agent.opt_state)
+        params: Any = optax.apply_updates(agent.params, changes)
+        return agent._replace(params=params, opt_state=opt_state), stats
+
+    return jax.lax.scan(step, agent, deal)
+
+
+def epoch(cfg: Any, env: Env, state: State, key: Array, index: Array) -> tuple[State, Metrics]:
+    collect_key, update_key = jax.random.split(key)
+    (envs, actor_memory), (steps, log_prob) = collect(cfg, env, state, collect_key)
+    if cfg.policy.normalize_reward:
+        state, steps = scale_rewards(cfg, state, steps)
+    first = state.worker.memory
+    batch, critic_memory = make_batch(cfg, state.agent, first[:, CRITIC], steps, log_prob)
+    lr = cfg.train.lr * (1 - index / cfg.train.max_epochs if cfg.policy.optim_cfg.anneal_lr else 1)
+    agent, stats = update(cfg, env, state.agent, first, batch, update_key, lr)
+    if cfg.policy.normalize_obs:  # only now, so that the update saw what π_old saw
+        agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
+
+    envs, metrics = env.episode_metrics(envs)
+    metrics |= {name: Mean(values.mean()) for name, values in stats.items()}
+    metrics["explained_variance"] = Mean(1 - batch.advantage.var() / (batch.target.var() + 1e-8))
+    metrics["lr"] = lr
+    memory = jnp.stack([actor_memory, critic_memory], axis=1)
+    return State(agent, state.worker._replace(envs=envs, memory=memory)), metrics
+
+
+def train(cfg: Any, env: Env, state: State, key: Array, start: Any, stop: Any) -> Any:
+    return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
+
+
+# ---- Using the policy ----
+
+
+def act(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: Array, key: Any) -> Any:
+    obs, done = one_step(normalised(cfg, agent, obs))
+    policy, actor_memory = actor(cfg, env, agent.params, memory[:, ACTOR], obs, done, mask)
+    _, critic_memory = critic(cfg, agent.params, memory[:, CRITIC], obs, done)
+    action = policy.mode() if key is None else policy.sample(noise(env, key, done.shape))
+    return action[0], jnp.stack([actor_memory[0], critic_memory[0]], axis=1)
+
+
+def value(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: Array) -> Array:
+    """V, in the environment's own reward. `memory` is from before `obs`, as for `act`."""
+    values, _ = critic(cfg, agent.params, memory[:, CRITIC], *one_step(normalised(cfg, agent, obs)))
+    return values[0] * agent.return_moments.std
+
+
+if __name__ == "__main__":
+    scanrl.main(__file__)

@@ -1,0 +1,2 @@
+backend: gymnax
+task: MemoryChain-bsuite
