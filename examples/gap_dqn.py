@@ -1,0 +1,303 @@
+"""DQN with advantage learning (Bellemare et al., 2016, "Increasing the Action Gap").
+
+    python examples/gap_dqn.py --config examples/gap_dqn.yaml [key=value ...]
+
+This is `scanrl copy dqn gap_dqn.py` with one more option, `action_gap`; the changes are marked
+NEW. An action's target is lowered by a share of its shortfall from the best action. That widens
+the gap between the two, so that errors in Q change the greedy action less often.
+
+The rest is deep Q-learning (Mnih et al., 2015, doi:10.1038/nature14236).
+Options add double Q (van Hasselt et al., 2016, arXiv:1509.06461), a dueling head (Wang et al.,
+2016, arXiv:1511.06581), n-step returns and, with `buffer.sampler.type=prioritized`, prioritised
+replay (Schaul et al., 2016, arXiv:1511.05952).
+
+Where this departs from the paper:
+- An episode that a time limit cuts is bootstrapped from its true last observation.
+- The optimiser is Adam, the gradient's norm is clipped, and the error is squared unless `huber`.
+- Illegal actions count for nothing, in exploration, targets and the dueling mean alike.
+
+Shapes: T steps of a rollout, N environments, B samples, A actions.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+import scanrl
+from scanrl import BaseConfig, Env, EnvState, Mean, Metrics, ReplayBuffer, State, Transition, option
+
+ABOUT = scanrl.About(actions=("discrete",), buffer="ReplayBuffer", default_config="dqn/cartpole")
+
+# ---- Options ----
+
+
+@dataclass
+class ModelConfig(BaseConfig):
+    hidden_sizes: tuple[int, ...] = option((120, 84), "Widths of the dense layers.", ge=1)
+    activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("relu", "Nonlinearity.")
+    encoder: Literal["mlp", "cnn"] = option("mlp", "`cnn` starts with 16 filters of 3×3.")
+
+
+@dataclass
+class OptimConfig(BaseConfig):
+    max_grad_norm: float | None = option(10.0, "Largest norm of a gradient. null: any.", gt=0)
+    anneal_lr: bool = option(False, "Lower the learning rate linearly to 0 over the budget.")
+    b1: float = option(0.9, "Adam's decay of the mean.", ge=0, lt=1)
+    b2: float = option(0.999, "Adam's decay of the variance.", ge=0, lt=1)
+    eps: float = option(1e-8, "Adam's epsilon.", gt=0)
+
+
+@dataclass
+class ExplorationConfig(BaseConfig):
+    type: Literal["EpsilonGreedy"] = option("EpsilonGreedy", "Unless acting at random, be greedy.")
+    initial_epsilon: float = option(1.0, "First chance of acting at random.", ge=0, le=1)
+    final_epsilon: float = option(0.05, "Last chance of acting at random.", ge=0, le=1)
+    epsilon_timesteps: int = option(10_000, "Steps from first to last.", ge=1)
+
+
+@dataclass
+class Config(BaseConfig):
+    gamma: float = option(0.99, "Discount.", ge=0, le=1)
+    learning_starts: int = option(1000, "Steps before the first update.", ge=0, le=2**30)
+    updates_per_epoch: int = option(1, "Gradient steps after each rollout.", ge=1, le=2**30)
+    n_step: int = option(1, "Rewards in a target before it bootstraps.", ge=1, le=1000)
+    target_period: int = option(500, "Environment steps between target syncs.", ge=1, le=2**30)
+    tau: float = option(1.0, "Size of a sync: 1 copies, less is Polyak averaging.", gt=0, le=1)
+    double_q: bool = option(False, "Let the online network choose the target's action.")
+    dueling: bool = option(False, "Build Q from a state value and advantages.")
+    huber: bool = option(False, "Make the loss linear in errors beyond 1.")
+    action_gap: float = option(0.5, "Share of the shortfall to take off.", ge=0, lt=1)  # NEW
+    model_cfg: ModelConfig = option(ModelConfig)
+    optim_cfg: OptimConfig = option(OptimConfig)
+    exploration_config: ExplorationConfig = option(ExplorationConfig)
+
+
+# ---- Networks ----
+
+
+class Network(nn.Module):
+    model: ModelConfig
+    outputs: int
+
+    @nn.compact
+    def __call__(self, obs: Any) -> Array:
+        activation = getattr(nn, self.model.activation)
+        parts = []
+        for x in jax.tree.leaves(obs):  # a dict observation has several
+            x = x.astype(jnp.float32)
+            if self.model.encoder == "cnn" and x.ndim == 4:
+                x = activation(nn.Conv(16, (3, 3), padding="VALID")(x))
+            parts.append(x.reshape(x.shape[0], -1))
+        x = jnp.concatenate(parts, axis=1)
+        for width in self.model.hidden_sizes:
+            x = activation(nn.Dense(width)(x))
+        return nn.Dense(self.outputs)(x)
+
+
+def network(cfg: Any, env: Env) -> Network:
+    return Network(cfg.policy.model_cfg, env.num_actions + (1 if cfg.policy.dueling else 0))
+
+
+def q_values(cfg: Any, env: Env, params: Any, obs: Any, mask: Array | None) -> Array:
+    out: Any = network(cfg, env).apply(params, obs)
+    return dueling(out[:, :1], out[:, 1:], mask) if cfg.policy.dueling else out
+
+
+# ---- State ----
+
+
+class Agent(NamedTuple):
+    params: Any
+    target_params: Any
+    opt_state: Any
+    since_sync: Array  # environment steps; always below `target_period`, so it cannot wrap
+
+
+class Worker(NamedTuple):
+    envs: EnvState
+    buffer: scanrl.BufferState  # of Transitions
+
+
+# ---- Mathematics ----
+
+
+def legal(q: Array, mask: Array | None) -> Array:
+    return jnp.ones(q.shape, bool) if mask is None else mask
+
+
+def pick(q: Array, action: Array) -> Array:
+    """Q(s, a) [B]. Unlike indexing, this has a gradient that needs no scatter."""
+    return jnp.where(action[:, None] == jnp.arange(q.shape[1]), q, 0.0).sum(axis=1)
+
+
+def greedy(q: Array, mask: Array | None) -> Array:
+    return jnp.where(legal(q, mask), q, -jnp.inf).argmax(axis=1)
+
+
+def dueling(value: Array, advantage: Array, mask: Array | None) -> Array:
+    """Q = V + A - the mean of A over the legal actions. V is [B, 1] and A is [B, A]."""
+    mask = legal(advantage, mask)
+    mean = jnp.where(mask, advantage, 0.0).sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
+    return value + advantage - mean[:, None]
+
+
+def best_value(q: Array, chooser: Array, mask: Array | None) -> Array:
+    """`q` of the legal action that `chooser` rates highest, or 0 where no action is legal."""
+    return jnp.where(legal(q, mask).any(axis=1), pick(q, greedy(chooser, mask)), 0.0)
+
+
+def td_target(reward: Array, discount: Array, q: Array, chooser: Array, mask: Any) -> Array:
+    """y = r + γ Q_target(s', argmax_a Q_chooser(s', a)), over the actions legal in s'."""
+    return reward + discount * best_value(q, chooser, mask)
+
+
+def shortfall(q: Array, action: Array, mask: Array | None) -> Array:  # NEW
+    """max_b Q(s, b) - Q(s, a) [B], over the legal actions."""
+    return best_value(q, q, mask) - pick(q, action)
+
+
+def epsilon_greedy(q: Array, mask: Array | None, epsilon: Any, uniform: Array) -> Array:
+    """With probability ε any legal action, or else the greedy one. `uniform` is [2, B]."""
+    counted = jnp.cumsum(legal(q, mask), axis=1)
+    anything = (counted > uniform[1, :, None] * counted[:, -1:]).argmax(axis=1)
+    return jnp.where(uniform[0] < epsilon, anything, greedy(q, mask))
+
+
+def epsilon_at(cfg: Any, epochs: Array) -> Array:
+    """ε after a number of epochs, which may have a fraction."""
+    options = cfg.policy.exploration_config
+    done = jnp.minimum(epochs * (cfg.steps_per_epoch / options.epsilon_timesteps), 1.0)
+    return (1 - done) * options.initial_epsilon + done * options.final_epsilon
+
+
+def sync_target(cfg: Any, agent: Agent, steps: Any) -> Agent:
+    """Let `steps` environment steps pass, and make every sync that falls due in them."""
+    due, since_sync = jnp.divmod(agent.since_sync + steps, cfg.policy.target_period)
+    rate = 1 - (1 - cfg.policy.tau) ** due
+    target_params = optax.incremental_update(agent.params, agent.target_params, rate)
+    return agent._replace(target_params=target_params, since_sync=since_sync)
+
+
+def loss(params: Any, cfg: Any, env: Env, step: Transition, target: Array, weight: Array) -> Any:
+    q = pick(q_values(cfg, env, params, step.obs, step.mask), step.action)
+    losses = optax.huber_loss(q, target) if cfg.policy.huber else optax.l2_loss(q, target)
+    return (weight * losses).mean(), q
+
+
+# ---- Training ----
+
+
+def optimiser(cfg: Any, lr: Any) -> optax.GradientTransformation:
+    options = cfg.policy.optim_cfg
+    limit = options.max_grad_norm
+    clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
+    # Flattened, Adam is a few operations on one vector instead of a few on each array.
+    return optax.flatten(optax.chain(clip, optax.adam(lr, options.b1, options.b2, options.eps)))
+
+
+def init(cfg: Any, env: Env, agent_key: Array, worker_key: Array) -> State:
+    envs = env.reset(worker_key)
+    params = network(cfg, env).init(agent_key, envs.obs)
+    opt_state = optimiser(cfg, cfg.train.lr).init(params)
+    agent = Agent(params, jax.tree.map(jnp.copy, params), opt_state, jnp.zeros((), jnp.int32))
+    obs, mask, flag = jax.tree.map(lambda x: x[0], (envs.obs, envs.mask, jnp.zeros(1, bool)))
+    example = Transition(obs, mask, jnp.int32(0), jnp.float32(0), flag, flag, obs, mask)
+    buffer = ReplayBuffer.from_config(cfg.buffer, env.num_envs).init(example)
+    return State(agent, Worker(envs, buffer))
+
+
+def collect(
+    cfg: Any, env: Env, agent: Agent, envs: EnvState, keys: Array, index: Array
+) -> tuple[EnvState, Transition]:
+    """One rollout, [T, N, ...], from T + 1 keys."""
+    length = cfg.train.max_rollout_steps
+
+    def step(envs: EnvState, drawn: tuple[Array, Array, Array]) -> tuple[EnvState, Transition]:
+        uniform, step_key, epsilon = drawn
+        q = q_values(cfg, env, agent.params, envs.obs, envs.mask)
+        return env.step(envs, epsilon_greedy(q, envs.mask, epsilon, uniform), step_key)
+
+    uniforms = jax.random.uniform(keys[0], (length, 2, env.num_envs))
+    epsilons = epsilon_at(cfg, index + jnp.arange(length) / length)
+    return jax.lax.scan(step, envs, (uniforms, keys[1:], epsilons))
+
+
+def update(cfg: Any, env: Env, state: State, key: Array, lr: Any) -> tuple[State, Metrics]:
+    """One gradient step on a batch from the buffer."""
+    (agent, worker), options = state, cfg.policy
+    replay = ReplayBuffer.from_config(cfg.buffer, env.num_envs)
+    buffer, batch = replay.sample(worker.buffer, key, cfg.train.batch_size // scanrl.device_count())
+    reward, discount, last = replay.n_step(buffer, batch.index, options.n_step, options.gamma)
+    next_q = partial(q_values, cfg, env, obs=last.next_obs, mask=last.next_mask)
+    target_q = next_q(agent.target_params)
+    chooser = next_q(agent.params) if options.double_q else target_q
+    target = td_target(reward, discount, target_q, chooser, last.next_mask)
+    old_q = q_values(cfg, env, agent.target_params, batch.items.obs, batch.items.mask)  # NEW
+    target -= options.action_gap * shortfall(old_q, batch.items.action, batch.items.mask)  # NEW
+
+    (total, q), grads = jax.value_and_grad(loss, has_aux=True)(
+        agent.params, cfg, env, batch.items, target, batch.weight
+    )
+    changes, opt_state = optimiser(cfg, lr).update(scanrl.device_mean(grads), agent.opt_state)
+    agent = agent._replace(params=optax.apply_updates(agent.params, changes), opt_state=opt_state)
+    buffer = replay.update_priorities(buffer, batch.index, q - target)
+    return State(agent, worker._replace(buffer=buffer)), {"loss": total, "q_value": q.mean()}
+
+
+def learn(cfg: Any, env: Env, state: State, keys: Array, lr: Any, count: Array) -> Any:
+    """`count` updates. They share out the epoch's steps, so a sync can fall between two."""
+    share, spare = divmod(cfg.steps_per_epoch, cfg.policy.updates_per_epoch)
+
+    def step(number: Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
+        (agent, worker), stats = update(cfg, env, carry[0], keys[number], lr)
+        agent = sync_target(cfg, agent, share + (number < spare))
+        return State(agent, worker), jax.tree.map(jnp.add, carry[1], stats)
+
+    zeros = dict.fromkeys(("loss", "q_value"), 0.0)
+    state, totals = jax.lax.fori_loop(0, count, step, (state, zeros))
+    return state, {name: Mean(total, count) for name, total in totals.items()}
+
+
+def epoch(cfg: Any, env: Env, state: State, key: Array, index: Array) -> tuple[State, Metrics]:
+    (agent, worker), updates = state, cfg.policy.updates_per_epoch
+    keys = jax.random.split(key, updates + cfg.train.max_rollout_steps + 1)  # one split is faster
+    envs, steps = collect(cfg, env, agent, worker.envs, keys[updates:], index)
+    buffer = ReplayBuffer.from_config(cfg.buffer, env.num_envs).add(worker.buffer, steps)
+    envs, metrics = env.episode_metrics(envs)
+
+    lr = cfg.train.lr * (1 - index / cfg.train.max_epochs if cfg.policy.optim_cfg.anneal_lr else 1)
+    warm_up_epochs = -(-cfg.policy.learning_starts // cfg.steps_per_epoch)
+    count = jnp.where(index + 1 < warm_up_epochs, 0, updates)
+    state, stats = learn(cfg, env, State(agent, Worker(envs, buffer)), keys[:updates], lr, count)
+    return state, metrics | stats | {"lr": lr, "epsilon": epsilon_at(cfg, index + 1)}
+
+
+def train(cfg: Any, env: Env, state: State, key: Array, start: Any, stop: Any) -> Any:
+    return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
+
+
+# ---- Using the policy ----
+
+
+def act(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None, key: Any) -> Any:
+    q = q_values(cfg, env, agent.params, obs, mask)
+    if key is None:
+        return greedy(q, mask), memory
+    epsilon = cfg.policy.exploration_config.final_epsilon
+    return epsilon_greedy(q, mask, epsilon, jax.random.uniform(key, (2, len(q)))), memory
+
+
+def value(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None) -> Array:
+    """The largest Q of a legal action."""
+    q = q_values(cfg, env, agent.params, obs, mask)
+    return best_value(q, q, mask)
+
+
+if __name__ == "__main__":
+    scanrl.main(__file__)
