@@ -1,0 +1,100 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import runs
+from policy_runs import evaluated, quick_compiles, tool, trained  # noqa: F401
+
+import scanrl
+
+CONFIG = "ppo_rnn/memory_chain"
+rnn = scanrl.load_algorithm("ppo_rnn")
+
+
+def chain():
+    """MemoryChain's six observations for each cue, [6, 2, 3]. The cue shows in the first two."""
+    obs = np.zeros((6, 2, 3), np.float32)
+    obs[:, :, 0] = np.array([1, 1, 0.8, 0.6, 0.4, 0.2])[:, None]
+    obs[:2, :, 2] = [-1, 1]
+    return obs
+
+
+def test_it_solves_a_memory_task_that_plain_ppo_cannot(log_dir, tmp_path, capsys):
+    run = trained(log_dir, "memory")
+    assert evaluated(capsys, run)["mean"] == 1
+
+    same = ["env=gymnax/memory_chain", "env.num_envs=32", "policy.model_cfg.hidden_sizes=[32]"]
+    budget = ["train.total_timesteps=15_000", "train.max_rollout_steps=16", "train.lr=3e-3"]
+    place = [f"log.log_dir={tmp_path}", "train.eval_episodes=1000"]
+    plain = runs.summary(scanrl.train("ppo/cartpole", [*same, *budget, *place, *runs.QUIET]))
+    assert plain["steps"] == runs.summary(run)["steps"]
+    assert abs(plain["members"][0]["eval_return"]) < 0.15  # chance is 0, give or take 0.03
+
+
+def test_a_loaded_policy_carries_the_cue(log_dir):
+    policy, memory = scanrl.load_policy(trained(log_dir, "memory")), None
+    for obs in chain():
+        before, (action, memory) = memory, policy.step(obs, memory=memory)
+    assert action.tolist() == [0, 1]
+    np.testing.assert_allclose(policy.value(obs, memory=before), 1, atol=0.15)
+    assert len(set(policy.step(obs)[0].tolist())) == 1  # with no memory, the two look alike
+    with pytest.raises(scanrl.InputError, match="recurrent"):
+        policy(obs)
+
+
+def test_an_exported_policy_carries_the_cue(log_dir, tmp_path):
+    tool("export", trained(log_dir, "memory"), "--out", tmp_path / "policy.jax")
+    policy = jax.export.deserialize((tmp_path / "policy.jax").read_bytes())
+    memory = np.zeros((2, 2, 32), np.float32)
+    for obs in chain():
+        action, memory = policy.call(obs, memory)
+    assert action.tolist() == [0, 1]
+
+
+def test_a_rollout_is_scored_and_replayed_with_each_episodes_own_memory():
+    """Episodes are cut after 3 steps and rollouts after 4, so the second starts mid-episode."""
+    sizes = ["env.num_envs=2", "train.max_rollout_steps=4", "train.batch_size=8"]
+    cfg, env = scanrl.build(CONFIG, [*sizes, "env.max_episode_steps=3", "policy.gae_lambda=0"])
+
+    @jax.jit
+    def second_rollout(key):
+        state = rnn.init(cfg, env, key, key)
+        agent, first = state.agent, state.worker.memory
+        rollouts = []
+        for number in range(2):
+            start = state.worker.memory
+            rollout = rnn.collect(cfg, env, state, jax.random.fold_in(key, number))
+            (envs, actor), (steps, log_prob) = rollout
+            batch, critic = rnn.make_batch(cfg, agent, start[:, 1], steps, log_prob)
+            worker = state.worker._replace(envs=envs, memory=jnp.stack([actor, critic], axis=1))
+            state, rollouts = state._replace(worker=worker), [*rollouts, steps]
+
+        def by_hand(memory, step):
+            _, memory = rnn.act(cfg, env, agent, step.obs, None, memory, None)
+            target = cfg.policy.gamma * rnn.value(cfg, env, agent, step.next_obs, None, memory)
+            return jnp.where(step.truncated[:, None, None], first, memory), target
+
+        both = jax.tree.map(lambda *xs: jnp.concatenate(xs), *rollouts)
+        memory, targets = jax.lax.scan(by_hand, first, both)
+        policy, _ = rnn.actor(cfg, env, agent.params, start[:, 0], batch.obs, batch.done, None)
+        ours = (batch.target, worker.memory, log_prob)
+        return ours, (targets[4:], memory, policy.log_prob(batch.action)), steps.truncated
+
+    ours, expected, truncated = second_rollout(jax.random.key(0))
+    assert truncated[:, 0].tolist() == [False, True, False, False]
+    for got, wanted in zip(ours, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-6)
+
+
+def test_devices_that_share_a_member_agree(log_dir):
+    for name, array in runs.arrays(trained(log_dir, "dial_rnn"), "agent").items():
+        assert array.shape[1] == 1 or runs.same(array[:, 0], array[:, 1]), name
+
+
+def test_a_batch_must_be_whole_sequences_on_every_device(tmp_path):
+    with pytest.raises(scanrl.InputError, match=r"whole number of sequences of 16 .* Use 16"):
+        scanrl.build(CONFIG, ["train.batch_size=8"])
+    split = ["train.batch_size=16", "cluster.train_worker_num=2", f"log.log_dir={tmp_path}"]
+    with pytest.raises(scanrl.InputError, match=r"train.batch_size.* multiple of 32"):
+        scanrl.train(CONFIG, split)
+    assert not list(tmp_path.iterdir())

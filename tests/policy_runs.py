@@ -1,0 +1,106 @@
+"""Tiny runs that the tests of eval, render, export and the examples share, each trained once."""
+
+import json
+
+import jax
+import pytest
+import runs
+
+import scanrl
+from scanrl._cli import dispatch
+
+EXAMPLES = runs.ROOT / "examples"
+
+# A nested dict holds numbers off centre and an index. The action bounds are lopsided.
+DIAL = """
+import jax
+import jax.numpy as jnp
+from gymnax.environments import environment, spaces
+
+class Dial(environment.Environment):
+    @property
+    def default_params(self):
+        return environment.EnvParams(max_steps_in_episode=3)
+
+    def reset_env(self, key, params):
+        x = 2 + jax.random.normal(key, (2,))
+        return {"x": x, "more": {"side": jnp.int32(x[0] > 2)}}, x
+
+    def step_env(self, key, state, action, params):
+        return *self.reset_env(key, params), action[0], False, {}
+
+    def action_space(self, params):
+        return spaces.Box(jnp.array([2.0, -30.0]), jnp.array([3.0, -10.0]), (2,))
+
+    def observation_space(self, params):
+        more = spaces.Dict({"side": spaces.Discrete(2)})
+        return spaces.Dict({"x": spaces.Box(-9, 9, (2,)), "more": more})
+"""
+_SMALL = [
+    "env.num_envs=4",
+    "policy.model_cfg.hidden_sizes=[16]",
+    "train.max_rollout_steps=8",
+    "train.batch_size=16",
+    "train.max_epochs=12",
+    "train.eval_episodes=4",
+]
+_REPLAY = [*_SMALL, "policy.learning_starts=64", "policy.updates_per_epoch=2"]
+_DIAL = ["env.task={dial}:Dial"]
+_NORMALISED = ["policy.normalize_obs=true", "policy.normalize_reward=true"]
+RECIPES = {  # config, algorithm, overrides
+    "memory": ("ppo_rnn/memory_chain", None, ["train.total_timesteps=15_000"]),
+    "knapsack_ppo": (EXAMPLES / "knapsack.yaml", None, _SMALL),
+    "knapsack_rnn": (EXAMPLES / "knapsack.yaml", "ppo_rnn", _SMALL),
+    "knapsack_gap": (EXAMPLES / "gap_dqn.yaml", None, [*_REPLAY, "num_seeds=1"]),
+    "knapsack_dqn": (EXAMPLES / "gap_dqn.yaml", "dqn", [*_REPLAY, "num_seeds=1", "sweep=null"]),
+    "dial_sac": ("sac/pendulum", None, [*_REPLAY, *_DIAL]),
+    "dial_rnn": (
+        "ppo_rnn/memory_chain",
+        None,
+        [*_SMALL, *_DIAL, *_NORMALISED, "cluster.train_worker_num=2"],
+    ),
+}
+MIX = """
+defaults: [/agent: ppo]
+num_seeds: 2
+env:
+  - {name: short, backend: gymnax, task: CartPole-v1, num_envs: 2, max_episode_steps: 5}
+  - {name: long, backend: gymnax, task: CartPole-v1, num_envs: 2, max_episode_steps: 60}
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_compiles():
+    """These programs run for far less time than XLA would spend on optimising them."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+def trained(log_dir, name):
+    folder = log_dir / "policies"
+    if (folder / name).exists():
+        return folder / name
+    folder.mkdir(exist_ok=True)
+    (folder / "dial.py").write_text(DIAL)
+    (folder / "mix.yaml").write_text(MIX)
+    recipes = RECIPES | {"mix": (folder / "mix.yaml", None, _SMALL[1:])}
+    config, algorithm, overrides = recipes[name]
+    overrides = [word.format(dial=folder / "dial.py") for word in overrides]
+    place = [f"log.log_dir={folder}", f"log.name={name}"]
+    return scanrl.train(config, [*overrides, *runs.QUIET, *place], algorithm=algorithm)
+
+
+def tool(*words):
+    """Run `scanrl *words` in this process."""
+    assert dispatch([str(word) for word in words]) == 0
+
+
+def evaluated(capsys, run, *words):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    capsys.readouterr()
+    tool("eval", run, "--json", *words)
+    return json.loads(capsys.readouterr().out, parse_constant=refuse)

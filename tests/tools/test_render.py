@@ -1,0 +1,81 @@
+import base64
+import io
+import json
+import re
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image, ImageSequence
+from policy_runs import quick_compiles, tool, trained  # noqa: F401
+
+import scanrl
+from scanrl._tools import drawing, render
+
+
+def frames_of(suite, task, steps, *overrides):
+    """An episode of a fixed legal action, which needs no training."""
+    words = [f"env.backend={suite}", f"env.task={task}", f"env.max_episode_steps={steps}"]
+    _, env = scanrl.build("ppo/cartpole", [*words, *overrides])
+
+    def act(agent, moment, memory):
+        if moment.mask is not None:
+            return moment.mask.argmax(axis=1), memory
+        return jnp.zeros(1, int) if env.discrete else jnp.ones((1, env.num_actions)), memory
+
+    return env._batches[0], render.episode(env._batches[0], act, None, None)
+
+
+def test_a_run_becomes_a_gif_of_one_episode(log_dir, tmp_path, monkeypatch, capsys):
+    run = trained(log_dir, "mix")
+    monkeypatch.chdir(tmp_path)
+    tool("render", run, "--member", 1)
+    out, err = capsys.readouterr()
+    assert out == "policy.gif\n"
+    assert "Member 1 on short: return 5 in 5 steps." in err
+    with Image.open("policy.gif") as gif:
+        assert (gif.format, gif.n_frames) == ("GIF", 6)
+    with pytest.raises(scanrl.InputError, match=r"must end in \.gif"):
+        tool("render", run, "--out", "film.mp4")
+
+
+def test_a_task_with_no_picture_says_so(log_dir, tmp_path):
+    with pytest.raises(scanrl.InputError, match="Knapsack has no picture"):
+        tool("render", trained(log_dir, "knapsack_ppo"), "--out", tmp_path / "a.gif")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("suite", "task"),
+    [
+        ("gymnax", "Pendulum-v1"),
+        ("gymnax", "Acrobot-v1"),
+        ("gymnax", "MountainCar-v0"),
+        ("gymnax", "MountainCarContinuous-v0"),
+        ("gymnax", "Breakout-MinAtar"),
+        ("pgx", "minatar-breakout"),
+        ("pgx", "2048"),
+    ],
+)
+def test_pictures_move_and_long_episodes_are_cut(suite, task, monkeypatch):
+    monkeypatch.setattr(render, "MOST_STEPS", 5)
+    data, last = render.as_gif(*frames_of(suite, task, 50), drawing.SCENES[task])
+    assert (last.step, last.ended) == (5, False)
+    gif = Image.open(io.BytesIO(data))
+    above_caption = [np.array(x.convert("RGB"))[:-22] for x in ImageSequence.Iterator(gif)]
+    assert len(above_caption) == 6
+    assert (above_caption[0] != above_caption[-1]).any()
+
+
+def test_brax_gets_its_viewer_with_every_pose():
+    kwargs = "env.env_kwargs={backend: spring}"
+    batch, frames = frames_of("brax", "inverted_pendulum", 2, kwargs)
+    page, last = render.as_html(batch, frames)
+    packed = re.search(rb'var system = "(.*?)"', page)[1]
+    system = json.loads(zlib.decompress(base64.b64decode(packed)))
+    poses = system["states"]["x"]
+    assert len(poses) == last.step + 1 > 1
+    assert np.allclose(poses[-1]["pos"], jax.device_get(last.moment.state.pipeline_state.x.pos))
+    assert system["opt"]["timestep"] == pytest.approx(float(batch.task.env.dt))
