@@ -1,0 +1,117 @@
+"""Tiny tasks whose values and best actions are known, for `scanrl check`.
+
+Every probe is the same task with another `Table`. The table may be traced, so one compiled
+program trains on all of them.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from scanrl._spaces import Leaf, Spaces, box_spaces
+from scanrl._task import Moment, Outcome, Task
+
+STATES, CHOICES = 4, 3
+LOW, HIGH = np.array([2.0, -1.0]), np.array([6.0, 0.0])
+END = -1
+
+
+class Row(NamedTuple):
+    """One state. Actions change its reward, but never where it leads."""
+
+    start: bool = True  # whether an episode may start here
+    reward: float = 0.0
+    to: int = END  # the next state
+    cut: float = 0.0  # the chance that the episode is truncated on leaving
+    legal: tuple[bool, ...] = (True,) * CHOICES
+    best: tuple[int, tuple[float, float]] | None = None  # a choice, and a point within the bounds
+    looks_like: int | None = None  # another state, whose observation it shows
+
+
+class Table(NamedTuple):
+    """Rows as arrays, each [STATES, ...]."""
+
+    start: Any
+    reward: Any
+    to: Any
+    cut: Any
+    legal: Any
+    stake: Any  # 1 where the action matters
+    choice: Any
+    point: Any
+    obs: Any
+
+
+# Cuts come at random, so that a recurrent critic also trains on the histories that it is asked
+# to bootstrap from.
+PROBES = {
+    "constant": [Row(reward=1)],
+    "observation": [Row(reward=-1), Row(reward=2)],
+    "discount": [Row(to=1), Row(False, to=2), Row(False, to=3), Row(False, reward=2)],
+    "action": [Row(best=(0, (3.2, -0.7))), Row(best=(2, (4.8, -0.3)))],
+    "time-limit": [Row(reward=1, to=0, cut=0.2)],
+    "last-observation": [Row(to=1, cut=0.5), Row(False, reward=2), Row(reward=-2)],
+    "masks": [
+        Row(to=1, legal=(True, True, False)),
+        Row(False, reward=-5, legal=(False, False, True)),
+    ],
+    "bounds": [Row(best=(0, (2.3, -0.075))), Row(best=(0, (5.7, -0.925)))],
+    "memory": [
+        Row(to=2),
+        Row(to=3),
+        Row(False, best=(0, (3.0, -0.75))),
+        Row(False, best=(2, (5.0, -0.25)), looks_like=2),
+    ],
+}
+
+
+def table(name: str) -> Table:
+    rows = (PROBES[name] + [Row(start=False)] * STATES)[:STATES]
+    best = [row.best or (0, (0.0, 0.0)) for row in rows]
+    shown = [i if row.looks_like is None else row.looks_like for i, row in enumerate(rows)]
+    return Table(
+        start=np.array([row.start for row in rows]),
+        reward=np.array([row.reward for row in rows], np.float32),
+        to=np.array([row.to for row in rows], np.int32),
+        cut=np.array([row.cut for row in rows], np.float32),
+        legal=np.array([row.legal for row in rows]),
+        stake=np.array([row.best is not None for row in rows], np.float32),
+        choice=np.array([choice for choice, _ in best], np.int32),
+        point=np.array([point for _, point in best], np.float32),
+        obs=np.eye(STATES, dtype=np.float32)[shown],
+    )
+
+
+class Probe(Task):
+    """The task that a table describes. A wrong choice costs 1, and a point its squared distance."""
+
+    max_episode_steps = 32
+
+    def __init__(self, table: Table, discrete: bool, masked: bool) -> None:
+        self._table, seen = table, Leaf((STATES,), "float32")
+        self.spaces = (
+            Spaces(seen, CHOICES, masked) if discrete else box_spaces(seen, LOW, HIGH, LOW.shape)
+        )
+
+    def _row(self, state: jax.Array) -> Table:
+        return jax.tree.map(lambda column: jnp.asarray(column)[state], self._table)
+
+    def _moment(self, state: jax.Array) -> Moment:
+        row = self._row(state)
+        return Moment(state, row.obs, row.legal if self.spaces.masked else None)
+
+    def reset(self, key: jax.Array) -> Moment:
+        counted = jnp.cumsum(self._table.start)
+        return self._moment((counted > jax.random.uniform(key) * counted[-1]).argmax())
+
+    def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
+        row = self._row(state)
+        if self.spaces.discrete:
+            cost = action != row.choice
+        else:
+            cost = jnp.sum((2 * (action - row.point) / (HIGH - LOW)) ** 2)
+        moment = self._moment(jnp.where(row.to == END, state, row.to))
+        cut = jax.random.uniform(key) < row.cut
+        return Outcome(moment, row.reward - row.stake * cost, row.to == END, cut)
