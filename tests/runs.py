@@ -110,3 +110,9 @@ def edited(folder, algorithm, *swaps, name="mine.py"):
         source = source.replace(old, new, 1)
     (folder / name).write_text(source)
     return folder / name
+
+
+def own(name, **params):
+    """Overrides that choose a class of tests/tasks.py, with its own time limit."""
+    task = f"env.task={ROOT / 'tests' / 'tasks.py'}:{name}"
+    return [task, "env.max_episode_steps=null", f"env.init_params={json.dumps(params)}"]

@@ -49,6 +49,7 @@ __all__ = [
     "load_policy",
     "main",
     "minibatches",
+    "option",
     "run_epochs",
     "train",
 ]

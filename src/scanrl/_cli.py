@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import shlex
 import signal
@@ -101,6 +102,8 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
 
 
 def _exit(command: Callable[[], int]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # help has symbols that not every locale has
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = command()
         sys.stdout.flush()

@@ -201,8 +201,9 @@ def _advance(
     # Resets are dear, so each environment holds a spare start. All spares are drawn again only
     # when an environment needs one that it has already used: no start ever serves twice.
     def redraw(carry: tuple[Moment, jax.Array]) -> tuple[Moment, jax.Array]:
-        spare = batch.reset(jax.random.fold_in(key, 2 * index + 1), len(done))
-        return spare, jnp.zeros_like(carry[1])
+        # The key depends on the carry only so that XLA cannot lift the reset out of the loop.
+        reset_key = jax.random.fold_in(jax.random.fold_in(key, 2 * index + 1), carry[1].sum())
+        return batch.reset(reset_key, len(done)), jnp.zeros_like(carry[1])
 
     def exhausted(carry: tuple[Moment, jax.Array]) -> jax.Array:
         return (done & carry[1]).any()

@@ -44,10 +44,7 @@ class SavedRun:
             raise InputError(
                 f"{folder} holds no whole checkpoint. Train, or resume, until one is saved."
             )
-        key = jax.eval_shape(jax.random.key, 0)
-        self._like = jax.eval_shape(
-            partial(self.algorithm.init, self._cfg, self.env), key, key
-        ).agent
+        self._like = self._agent_shapes()
         options = dict.fromkeys(options_of(self._cfg), np.float32(0))
         like = {"agent": self._like, "options": options}
         if checkpoint == "last":
@@ -56,6 +53,15 @@ class SavedRun:
             self._stored = checkpoints.read(newest, {"best": like | {"score": np.float32(0)}})[
                 "best"
             ]
+
+    def _agent_shapes(self) -> Any:
+        # With a small buffer, as the run's own may not fit on the machine that loads its policy.
+        cfg, key = self._cfg, jax.eval_shape(jax.random.key, 0)
+        enough = max(
+            cfg.steps_per_epoch, self.env.num_envs * max(self.summary["max_episode_steps"])
+        )
+        cfg = cfg.replace(buffer=cfg.buffer.replace(capacity=min(cfg.buffer.capacity or 1, enough)))
+        return jax.eval_shape(partial(self.algorithm.init, cfg, self.env), key, key).agent
 
     def index(self, member: int | None) -> int:
         """`member`, checked; or for None, the best one."""

@@ -146,7 +146,7 @@ def remove_after(folder: Path, epoch: int) -> None:
 
 
 def read(checkpoint: Path, like: Any) -> Any:
-    """The arrays at the paths of `like`, in numpy, with the leading axes that they were saved with."""
+    """The arrays at the paths of `like`, in numpy, with their leading axes as saved."""
     ocp = _orbax()
     leaves, structure = jax.tree.flatten_with_path(like)
     wanted = {_name(path): ocp.RestoreArgs(restore_type=np.ndarray) for path, x in leaves if x.size}

@@ -1,0 +1,179 @@
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from runs import QUIET, TINY, arrays, cli, edited, rows, same, summary, timeless
+
+import scanrl
+
+pbt = scanrl.load_algorithm("pbt")
+KEY = jax.random.key(0)
+CONFIGS = {"ppo": "pbt/ppo_cartpole", "dqn": "pbt/dqn_cartpole", "sac": "pbt/sac_pendulum"}
+FLAT = "target_workflow.policy.optim_cfg.anneal_lr=false"
+
+
+def small(algorithm):
+    kept = [
+        word for word in TINY[algorithm][1] if "max_epochs" not in word and "eval_int" not in word
+    ]
+    mounted = [word if word.startswith("env.") else f"target_workflow.{word}" for word in kept]
+    return [
+        *mounted,
+        FLAT,
+        "pop_size=4",
+        "num_iters=4",
+        "workflow_steps_per_iter=3",
+        "warmup_steps=2",
+    ]
+
+
+def evolve(folder, algorithm, /, *overrides, **options):
+    place = [f"log.log_dir={folder.parent}", f"log.name={folder.name}"]
+    return scanrl.train(
+        CONFIGS[algorithm], [*small(algorithm), *QUIET, *place, *overrides], **options
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_nan_member_is_replaced_and_never_copied(seed):
+    scores = jnp.array([1, jnp.nan, 3, 2])
+    assert pbt.select(scores, 0.25, 0.25, jax.random.key(seed)).tolist() == [0, 2, 2, 3]
+    mostly_nan = jnp.array([jnp.nan, jnp.nan, -5, jnp.nan])
+    assert pbt.select(mostly_nan, 0.25, 0.75, jax.random.key(seed)).tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(("scores", "parents"), [([1, 2], [1, 1]), ([3, 1, 2], [0, 0, 2])])
+def test_in_a_small_population_one_copies_one(scores, parents):
+    assert pbt.select(jnp.array(scores, float), 0.25, 0.25, KEY).tolist() == parents
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(-3, 3), min_size=8, max_size=8), st.integers(0, 99))
+def test_exactly_the_worst_copy_only_the_best(scores, seed):
+    parent = np.array(pbt.select(jnp.array(scores, float), 0.25, 0.5, jax.random.key(seed)))
+    replaced, scores = parent != np.arange(8), np.array(scores)
+    assert sorted(scores[replaced]) == sorted(scores)[:2]
+    assert (scores[parent[replaced]] >= sorted(scores)[4]).all() and not replaced[parent].any()
+
+
+def test_perturbed_values_stay_in_range_and_a_zero_is_drawn_again():
+    span = pbt.Range(low=0.0, high=1.0)
+    top, middle, zero = (pbt.perturb(jnp.full(1000, x), span, 0.2, KEY) for x in (1.0, 0.5, 0.0))
+    assert 0.8 <= top.min() < 0.81 and top.max() == 1
+    assert 0.4 <= middle.min() < 0.41 and 0.59 < middle.max() <= 0.6
+    assert zero.min() > 0 and zero.mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_log_range_is_drawn_uniformly_in_the_logarithm():
+    drawn = pbt.draw(pbt.Range(low=1e-5, high=1e-1, log=True), KEY, 4000)
+    assert np.allclose(np.histogram(np.log10(drawn), 4, (-5, -1))[0], 1000, atol=100)
+
+
+@pytest.fixture(scope="module")
+def run(log_dir):
+    return evolve(
+        log_dir / "pbt", "ppo", "cluster.num_devices=1", "target_workflow.train.save_interval=6"
+    )
+
+
+def test_nobody_is_replaced_during_warm_up(run):
+    assert [row["iteration"] for row in rows(run, "lineage.jsonl")] == [2, 3, 4]
+    assert {"curves.png", "schedule.csv", "workflow.py"} <= {path.name for path in run.iterdir()}
+
+
+def test_a_clone_trains_with_its_new_rate_and_independent_factors(run):
+    table = {(row["epoch"] // 3, row["member"]): row for row in rows(run)}
+    for copy in rows(run, "lineage.jsonl")[:-1]:
+        parent = table[copy["iteration"], copy["parent"]]
+        assert table[copy["iteration"] + 1, copy["member"]]["lr"] == copy["hyper"]["lr"]
+        factors = [copy["hyper"][n] / parent[f"hyper/{n}"] for n in ("lr", "entropy_coeff")]
+        assert all(0.8 <= f <= 1.2 for f in factors) and abs(factors[0] - factors[1]) > 1e-4
+
+
+def test_a_clone_takes_the_agent_and_keeps_its_own_experience(run):
+    copy = rows(run, "lineage.jsonl")[-1]
+    child, parent = copy["member"], copy["parent"]
+    assert all((x[child] == x[parent]).all() for x in arrays(run, "agent").values())
+    obs = arrays(run, "worker.envs.obs")["worker.envs.obs"]
+    assert (obs[child] != obs[parent]).all()
+
+
+def test_the_winner_is_chosen_by_its_score_and_reported_on_fresh_episodes(tmp_path):
+    run = evolve(tmp_path / "run", "sac")
+    found, scores = summary(run), [row["eval_return"] for row in rows(run)[-4:]]
+    assert found["best"] == np.argmax(scores)
+    assert (
+        found["members"][found["best"]]["eval_return"] == found["best_eval_return"] != max(scores)
+    )
+    assert scanrl.load_policy(run)(np.zeros(3)) == scanrl.load_policy(run, found["best"])(
+        np.zeros(3)
+    )
+
+
+def test_selection_is_the_same_on_several_devices(run, tmp_path):
+    spread = evolve(tmp_path / "run", "ppo", "cluster.num_devices=4")
+    assert summary(spread)["mesh"]["member"] == 4
+    assert rows(spread, "lineage.jsonl") == rows(run, "lineage.jsonl")
+
+
+def test_a_resume_is_exact(run, tmp_path):
+    broken = shutil.copytree(run, tmp_path / "run")
+    shutil.rmtree(broken / "checkpoints" / "12")
+    (broken / "summary.json").write_text(
+        (run / "summary.json").read_text().replace("finished", "running")
+    )
+    scanrl.train(broken / "config.yaml", [f"log.log_dir={tmp_path}", "log.name=run"], resume=True)
+    assert timeless(broken) == timeless(run) and same(arrays(broken), arrays(run))
+    assert rows(broken, "lineage.jsonl") == rows(run, "lineage.jsonl")
+    assert summary(broken)["members"] == summary(run)["members"]
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_the_parents_buffer_is_copied_only_on_request(copied, tmp_path):
+    run = evolve(
+        tmp_path / "run", "dqn", f"copy_buffer={copied}", "pop_size=3", "cluster.num_devices=2"
+    )
+    copy, stored = rows(run, "lineage.jsonl")[-1], arrays(run, "worker.buffer")
+    assert all((x[copy["member"]] == x[copy["parent"]]).all() for x in stored.values()) == copied
+
+
+def test_a_users_option_is_searched_and_a_diverged_member_starts_clean(tmp_path):
+    line = "    agent, stats = update(cfg, env, state.agent, batch, update_key, lr)"
+    file = edited(
+        tmp_path,
+        "ppo",
+        ("class Config(BaseConfig):\n", "class Config(BaseConfig):\n    risk: float = 0.0\n"),
+        (line, f"    lr *= jnp.sqrt(1 - cfg.policy.risk)\n{line}"),
+    )
+    search = ["search_space.risk={low: 0, high: 2}", "perturb_factor.risk=0", "pop_size=8"]
+    run = evolve(tmp_path / "run", "ppo", *search, "num_iters=1", "warmup_steps=0", algorithm=file)
+    diverged = [row["member"] for row in rows(run) if row["hyper/risk"] > 1]
+    assert diverged and all(rows(run)[member]["eval_return"] is None for member in diverged)
+    assert all(
+        m["hyper"]["risk"] < 1 and m["status"] == "finished" for m in summary(run)["members"]
+    )
+    lengths = next(x for name, x in arrays(run, "worker.envs").items() if name.endswith("length"))
+    assert not lengths[diverged].any() and lengths.any()
+
+
+@pytest.mark.parametrize("agent", ["ppo", "my_agent"])
+def test_evorls_command_line_works(agent, tmp_path):
+    folder = tmp_path / "configs" / "agent"
+    folder.mkdir(parents=True)
+    edited(tmp_path, "ppo")
+    (folder / "my_agent.yaml").write_text(
+        "policy: {type: mine.py}\ntrain: {max_rollout_steps: 64}\n"
+    )
+    (folder / "my_pbt.yaml").write_text(
+        f"defaults:\n  - _self_\n  - /agent@target_workflow: {agent}\n"
+        "search_space:\n  lr: {low: 0.0001, high: 0.01}\n"
+    )
+    words = "workflow_cls=evorl.algorithms.meta.pbt.PBTWorkflow +agent=my_pbt.yaml "
+    words += "env=env/brax/walker2d seed=123 recorders=[log] --print-config"
+    printed = cli("train", *words.split(), cwd=tmp_path).stdout
+    assert "task: walker2d" in printed and "seed: 123" in printed
+    assert ("mine.py" in printed) == (agent == "my_agent")

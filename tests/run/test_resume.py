@@ -1,0 +1,246 @@
+"""A run that is stopped in any way ends as the unbroken one does."""
+
+import os
+import random
+import resource
+import shlex
+import shutil
+import signal
+import time
+
+import pytest
+from runs import (
+    ROOT,
+    arrays,
+    cli,
+    command,
+    edited,
+    finish,
+    own,
+    rows,
+    same,
+    start,
+    summary,
+    timeless,
+    train,
+)
+
+import scanrl
+
+LONG = ["train.max_epochs=600", "train.save_interval=60", "train.eval_interval=25"]
+FLAT = ["policy.optim_cfg.anneal_lr=false", "train.save_interval=4"]
+ENDLESS = ["train.max_epochs=null", "train.total_timesteps=3e9", "train.eval_interval=0"]
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def logged(run):
+    path = run / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def assert_same_run(run, unbroken):
+    assert summary(run)["status"] == "finished"
+    assert summary(run)["members"] == summary(unbroken)["members"]
+    assert timeless(run) == timeless(unbroken)
+    assert same(arrays(run), arrays(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "extra"),
+    [
+        ("ppo", ["policy.normalize_obs=true"]),
+        ("dqn", ["buffer.sampler.type=prioritized"]),
+        ("sac", []),
+    ],
+)
+def test_a_killed_run_ends_bit_for_bit_as_the_unbroken_one(algorithm, extra, tmp_path):
+    unbroken, run = tmp_path / "unbroken", tmp_path / "killed"
+    assert cli(*command(unbroken, algorithm, *LONG, *extra)).returncode == 0
+    words, rng = command(run, algorithm, *LONG, *extra, "--resume"), random.Random(algorithm)
+    early, late = rng.randrange(15, 35), rng.randrange(60, 80)
+    for moment in (
+        lambda: logged(run) >= early,
+        lambda: logged(run) > early + 10 and any(run.glob("checkpoints/*-tmp*")),  # during a save
+        lambda: logged(run) >= late,
+    ):
+        process = start("-m", "scanrl", *words)
+        try:
+            wait_for(moment, process)
+        finally:
+            process.kill()
+        assert finish(process).returncode == -signal.SIGKILL
+    assert "from step" in cli(*words).stderr
+    assert_same_run(run, unbroken)
+    assert len(list((run / "checkpoints").iterdir())) == 3
+
+
+def test_each_signal_saves_and_prints_the_command_that_resumes(tmp_path):
+    words = ["-m", "scanrl", *command(tmp_path / "x", "ppo", *ENDLESS, "log.name=null")]
+    steps = 0
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        seen = sum(map(logged, tmp_path.iterdir()))
+        process = start(*words)
+        try:
+            wait_for(lambda seen=seen: sum(map(logged, tmp_path.iterdir())) > seen, process)
+            process.send_signal(number)
+        finally:
+            result = finish(process, 60)
+        (run,) = tmp_path.iterdir()
+        assert result.returncode == 128 + number and "Traceback" not in result.stderr
+        assert summary(run)["status"] == "interrupted" and summary(run)["steps"] > steps
+        steps, words = summary(run)["steps"], shlex.split(result.stderr.splitlines()[-1])[1:]
+    assert [row["epoch"] for row in rows(run)] == [2048 * (i + 1) for i in range(logged(run))]
+
+
+def test_a_second_writer_is_refused_and_a_second_ctrl_c_exits_at_once(tmp_path):
+    run, slow = tmp_path / "run", ["policy.update_epochs=2000", "train.max_rollout_steps=8192"]
+    process = start("-m", "scanrl", *command(run, "ppo", *slow))
+    try:
+        wait_for((run / "metrics.jsonl").exists, process)
+        with pytest.raises(scanrl.InputError, match="another process"):
+            train(run, "ppo", *slow, resume=True)
+        for _ in range(2):
+            process.send_signal(signal.SIGINT)
+            time.sleep(0.3)
+    finally:
+        result = finish(process, 60)
+    assert result.returncode == 130 and not any((run / "checkpoints").iterdir())
+
+
+@pytest.fixture(scope="module")
+def finished(log_dir):
+    return train(log_dir / "resume-finished", "dqn", *FLAT)
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "moved")
+
+
+@pytest.fixture(scope="module")
+def longer(log_dir):
+    return train(log_dir / "resume-longer", "dqn", *FLAT, "train.max_epochs=20")
+
+
+def extend(run):
+    return train(run, "dqn", *FLAT, "train.max_epochs=20", resume=True)
+
+
+def test_resuming_a_finished_run_does_nothing(run):
+    before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    train(run, "dqn", *FLAT, resume=True)
+    assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before
+
+
+def test_a_larger_budget_extends_a_finished_run(run, longer):
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"member": 0, "epo')
+    assert_same_run(extend(run), longer)
+
+
+@pytest.mark.parametrize("damage", ["flip", "delete", "unseal"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, run, longer, capsys):
+    files = [path for path in (run / "checkpoints" / "12").rglob("*") if path.is_file()]
+    largest = max(files, key=lambda path: path.stat().st_size)
+    if damage == "flip":
+        data = bytearray(largest.read_bytes())
+        data[len(data) // 2] ^= 1
+        largest.write_bytes(data)
+    else:
+        (largest if damage == "delete" else run / "checkpoints" / "12" / "seal.json").unlink()
+    assert_same_run(extend(run), longer)
+    assert "12 is damaged" in capsys.readouterr().err
+
+
+def test_a_run_with_no_whole_checkpoint_is_not_started_over(run):
+    for path in run.glob("checkpoints/*/manifest.ocdbt"):
+        path.write_bytes(b"")
+    with pytest.raises(scanrl.InputError, match="no whole checkpoint"):
+        extend(run)
+    assert logged(run) == 12
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("policy.gamma=0.5", r"policy.gamma: was 0.99, is now 0.5"),
+        ("num_seeds=2", "num_seeds: was 1, is now 2"),
+        ("train.max_epochs=8", "already taken 384 steps"),
+        ("cluster.train_worker_num=2", "cannot be dealt again"),
+        ("log.name=null", "needs log.name"),
+    ],
+)
+def test_a_change_to_training_is_refused_with_the_difference(override, message, run):
+    with pytest.raises(scanrl.InputError, match=message):
+        train(run, "dqn", *FLAT, override, resume=True)
+
+
+def test_an_edited_algorithm_is_refused_with_the_difference(run, tmp_path):
+    file = edited(tmp_path, "dqn", ("reward + discount", "reward - discount"))
+    with pytest.raises(scanrl.InputError, match=r"\+ +return reward - discount"):
+        train(run, "dqn", *FLAT, file=file, resume=True)
+
+
+def test_a_full_disk_gives_a_clear_error_and_leaves_checkpoints_whole(tmp_path):
+    run, wide = tmp_path / "run", [*FLAT, "policy.model_cfg.hidden_sizes=[256, 256]"]
+    train(run, "ppo", *wide)
+    before = arrays(run)
+
+    def limit_files():  # past this size, writes fail as they do on a full disk
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    words = command(run, "ppo", *wide, "train.max_epochs=20", "--resume")
+    result = cli(*words, preexec_fn=limit_files, env={"JAX_ENABLE_COMPILATION_CACHE": "false"})
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "a checkpoint cannot be written" in result.stderr
+    assert same(arrays(run), before)
+
+
+def test_a_read_only_folder_gives_a_clear_error(tmp_path):
+    folder = tmp_path / "locked"
+    folder.mkdir(mode=0o555)
+    if os.access(folder, os.W_OK):  # root may write anywhere but in the kernel's own folders
+        folder = tmp_path / "/sys"
+    with pytest.raises(scanrl.ScanrlError, match="cannot be written"):
+        train(folder / "run", "ppo")
+
+
+def test_a_users_task_with_keys_in_its_state_resumes(tmp_path):
+    keyed = [*own("Keyed"), *FLAT, f"train.save_dir={tmp_path / 'elsewhere'}"]
+    run = train(tmp_path / "run", "ppo", *keyed)
+    unbroken = timeless(run)
+    shutil.rmtree(tmp_path / "elsewhere" / "run" / "12")
+    (run / "summary.json").write_text(
+        (run / "summary.json").read_text().replace("finished", "running")
+    )
+    assert timeless(scanrl.train(run / "config.yaml", resume=True)) == unbroken
+    assert (tmp_path / "elsewhere" / "run" / "12").is_dir() and not (run / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "fixtures").glob("format1_*")), ids=str)
+def test_a_stored_run_of_format_1_loads_and_resumes(stored, tmp_path):
+    run = shutil.copytree(stored, tmp_path / "run")
+    steps, before = summary(run)["steps"], rows(run)
+    expected = float((stored / "value_at_zero.txt").read_text())
+    zero = [0.0] * summary(run)["spaces"]["observation"]["shape"][0]
+    assert scanrl.load_policy(run).value(zero) == pytest.approx(expected, abs=1e-5)
+    budget = "num_iters=4" if summary(run)["pbt"] else "train.max_epochs=8"
+    scanrl.train(
+        run / "config.yaml", [f"log.log_dir={tmp_path}", "log.name=run", budget], resume=True
+    )
+    assert summary(run)["steps"] == 2 * steps and rows(run)[: len(before)] == before
+
+
+def test_a_newer_format_is_refused(run):
+    text = (run / "summary.json").read_text()
+    (run / "summary.json").write_text(text.replace('"format": 1', '"format": 2'))
+    for use in (extend, scanrl.load_policy):
+        with pytest.raises(scanrl.InputError, match="format 2"):
+            use(run)
