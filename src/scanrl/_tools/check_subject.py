@@ -36,6 +36,7 @@ _FIXED = [
 _IF_ACCEPTED = [
     f"policy.gamma={GAMMA}",
     "policy.model_cfg.hidden_sizes=[32]",
+    "policy.model_cfg.memory_size=16",
     "policy.optim_cfg.anneal_lr=true",
     "policy.entropy_coeff=1e-3",  # a soft value is then close to the plain one
     "policy.learning_starts=256",
