@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from scanrl._contract import State
@@ -60,7 +61,7 @@ def _actions(subject: Subject, name: str, why: str, cause: str) -> None:
         right, margin = trained.table.choice[states], np.zeros(1)
     else:
         right, margin = trained.table.point[states], _REACH * (probes.HIGH - probes.LOW) / 2
-        got = np.asarray(subject.env(trained.table)._spaces.scale(got))
+        got = np.asarray(subject.env(trained.table)._spaces.scale(jnp.asarray(got)))
     if (np.abs(got - right) > margin).any():
         within = "" if subject.discrete else f" (± {_numbers(margin)})"
         raise Failure(f"the greedy actions {_numbers(right)}{within}, {why}", _numbers(got), cause)

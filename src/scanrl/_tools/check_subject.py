@@ -30,7 +30,7 @@ _FIXED = [
     f"env.num_envs={_NUM_ENVS}",
     "train.max_rollout_steps=8",
     "train.batch_size=64",
-    "train.max_epochs=300",
+    "train.max_epochs=200",
     "train.lr=5e-3",
 ]
 _IF_ACCEPTED = [
@@ -104,7 +104,7 @@ def configure(algorithm: ModuleType, overrides: Sequence[str]) -> Experiment:
     """The file's own defaults, then those of our settings that it accepts, then `overrides`."""
     ours = list(_FIXED)
     if about(algorithm).buffer == "ReplayBuffer":
-        ours.append("buffer.capacity=8192")
+        ours += ["buffer.capacity=8192", "train.max_epochs=400"]
     if "transition" not in about(algorithm).units:
         ours += ["buffer.storage.unit=episode", "buffer.auto_truncate_episode=true"]
 
@@ -116,6 +116,9 @@ def configure(algorithm: ModuleType, overrides: Sequence[str]) -> Experiment:
         with suppress(InputError):
             attempt(setting)
             ours.append(setting)
+    if {"learn_temperature", "entropy_coeff"} <= set(policy := attempt().settings.policy):
+        # A learned one falls to about 0 by itself. Starting there, the tanh can saturate early.
+        ours += ["policy.entropy_coeff=0.1"] if policy["learn_temperature"] else []
     experiment = attempt()
     if experiment.settings.policy.get("gamma", GAMMA) != GAMMA:
         raise InputError(f"policy.gamma: the probes' answers are for {GAMMA}. Let it be that.")
