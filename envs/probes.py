@@ -47,7 +47,8 @@ class Table(NamedTuple):
 # Cuts come at random, so that a recurrent critic also trains on the histories that it is asked
 # to bootstrap from.
 PROBES = {
-    "constant": [Row(reward=1)],
+    # Rewards vary a little, or an algorithm that normalises them would divide by 0.
+    "constant": [Row(reward=0.8), Row(reward=1.2, looks_like=0)],
     "observation": [Row(reward=-1), Row(reward=2)],
     "discount": [Row(to=1), Row(False, to=2), Row(False, to=3), Row(False, reward=2)],
     "action": [Row(best=(0, (3.2, -0.7))), Row(best=(2, (4.8, -0.3)))],

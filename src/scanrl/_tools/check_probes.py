@@ -73,12 +73,12 @@ def _needs_gamma(subject: Subject) -> None:
 
 
 def constant(subject: Subject) -> None:
-    """One step, with a reward of 1."""
+    """One step, with a mean reward of 1."""
     _values(
         train_on(subject, "constant"),
         [1],
         0.2,
-        "for one step with a reward of 1",
+        "for one step with a mean reward of 1",
         "the target bootstraps past `terminated`, or the value loss or the optimiser is wrong, "
         "or `value` is not in the environment's reward.",
     )
