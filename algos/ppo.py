@@ -4,7 +4,8 @@
 
 Where this departs from the paper:
 - An episode that a time limit cuts is bootstrapped from its true last observation.
-- Advantages are normalised in each minibatch, and the gradient's norm is clipped.
+- Advantages are normalised in each minibatch.
+- Actor and critic share no weights, so each has its own loss, gradient clipping and Adam.
 - Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
 - With epsilon exploration, actions come from a behaviour policy μ, not from π_old. Each sample
   and its GAE trace is then weighted by min(1, π_old / μ), after the decoupled objective of
@@ -26,7 +27,7 @@ from jax import Array
 import scanrl
 from scanrl import BaseConfig, Env, EnvState, Mean, Metrics, Moments, State, Transition, option
 
-ABOUT = scanrl.About(buffer="RolloutBuffer", default_config="ppo/cartpole")
+ABOUT = scanrl.About(buffer="RolloutBuffer", side_by_side=True, default_config="ppo/cartpole")
 EPSILON = {"type": ("EpsilonGreedy", "EpsilonSoft")}
 
 # ---- Options ----
@@ -68,7 +69,6 @@ class Config(BaseConfig):
     gae_lambda: float = option(0.95, "GAE's trade of bias (0) against variance (1).", ge=0, le=1)
     clip_eps: float = option(0.2, "How far the probability ratio may usefully move from 1.", gt=0)
     entropy_coeff: float = option(0.01, "Weight of the entropy bonus.", ge=0)
-    value_coeff: float = option(0.5, "Weight of the value loss.", ge=0)
     update_epochs: int = option(4, "Passes over each rollout.", ge=1)
     normalize_advantage: bool = option(True, "Standardise advantages in each minibatch.")
     normalize_obs: bool = option(False, "Standardise observations with running moments.")
@@ -148,21 +148,26 @@ def categorical(logits: Array, mask: Array | None) -> Categorical:
 
 
 def actor(cfg: Any, env: Env, params: Any, obs: Any, mask: Array | None) -> Any:
-    out: Any = Network(cfg.policy.model_cfg, env.num_actions, 0.01).apply(params["actor"], obs)
+    out: Any = Network(cfg.policy.model_cfg, env.num_actions, 0.01).apply(params["network"], obs)
     return categorical(out, mask) if env.discrete else Gaussian(out, params["log_std"])
 
 
 def critic(cfg: Any, params: Any, obs: Any) -> Array:
-    out: Any = Network(cfg.policy.model_cfg, 1, 1.0).apply(params["critic"], obs)
+    out: Any = Network(cfg.policy.model_cfg, 1, 1.0).apply(params, obs)
     return out[:, 0]
 
 
 # ---- State ----
 
 
-class Agent(NamedTuple):
-    params: dict[str, Any]
+class Learner(NamedTuple):
+    params: Any
     opt_state: Any
+
+
+class Agent(NamedTuple):
+    actor: Learner
+    critic: Learner
     obs_moments: Moments
     return_moments: Moments  # of the discounted return, which sets the scale of rewards
 
@@ -224,7 +229,7 @@ def epsilon_at(cfg: Any, epochs: Array) -> Array:
     return (1 - done) * options.initial_epsilon + done * options.final_epsilon
 
 
-def loss(params: Any, cfg: Any, env: Env, batch: Batch) -> tuple[Array, dict[str, Array]]:
+def actor_loss(cfg: Any, env: Env, params: Any, batch: Batch) -> tuple[Array, Metrics]:
     options, advantage = cfg.policy, batch.advantage
     if options.normalize_advantage:
         advantage -= scanrl.device_mean(advantage.mean())
@@ -233,16 +238,18 @@ def loss(params: Any, cfg: Any, env: Env, batch: Batch) -> tuple[Array, dict[str
     log_ratio = policy.log_prob(batch.action) - batch.log_prob
     ratio = jnp.exp(log_ratio)
     policy_loss = -(batch.weight * clipped_objective(ratio, advantage, options.clip_eps)).mean()
-    value_loss = 0.5 * (batch.weight * (critic(cfg, params, batch.obs) - batch.target) ** 2).mean()
     entropy = policy.entropy().mean()
-    total = policy_loss + options.value_coeff * value_loss - options.entropy_coeff * entropy
-    return total, {
+    return policy_loss - options.entropy_coeff * entropy, {
         "policy_loss": policy_loss,
-        "value_loss": value_loss,
         "entropy": entropy,
         "approx_kl": (ratio - 1 - log_ratio).mean(),
         "clip_fraction": (jnp.abs(ratio - 1) > options.clip_eps).mean(),
     }
+
+
+def critic_loss(cfg: Any, params: Any, batch: Batch) -> tuple[Array, Metrics]:
+    value_loss = 0.5 * (batch.weight * (critic(cfg, params, batch.obs) - batch.target) ** 2).mean()
+    return value_loss, {"value_loss": value_loss}
 
 
 # ---- Training ----
@@ -253,6 +260,11 @@ def optimiser(cfg: Any, lr: Any) -> optax.GradientTransformation:
     adam = optax.adam(lr, options.b1, options.b2, options.eps)
     # Flattened, Adam is a few operations on one vector instead of a few on each array.
     return optax.flatten(optax.chain(optax.clip_by_global_norm(options.max_grad_norm), adam))
+
+
+def reward_scale(agent: Agent) -> Array:
+    """The discounted return's deviation, with a floor for returns that hardly vary."""
+    return jnp.maximum(agent.return_moments.std, 0.1 * jnp.abs(agent.return_moments.mean))
 
 
 def normalised(cfg: Any, agent: Agent, obs: Any) -> Any:
@@ -267,14 +279,16 @@ def noise(env: Env, key: Array, shape: tuple[int, ...]) -> Array:
 def init(cfg: Any, env: Env, agent_key: Array, worker_key: Array) -> State:
     envs, model = env.reset(worker_key), cfg.policy.model_cfg
     actor_key, critic_key = jax.random.split(agent_key)
-    params: dict[str, Any] = {
-        "actor": Network(model, env.num_actions, 0.01).init(actor_key, envs.obs),
-        "critic": Network(model, 1, 1.0).init(critic_key, envs.obs),
-    }
+    policy: Any = {"network": Network(model, env.num_actions, 0.01).init(actor_key, envs.obs)}
     if not env.discrete:
-        params["log_std"] = jnp.zeros(env.num_actions)
-    opt_state, returns = optimiser(cfg, cfg.train.lr).init(params), jnp.zeros(env.num_envs)
-    agent = Agent(params, opt_state, Moments.like(envs.obs), Moments.like(returns))
+        policy["log_std"] = jnp.zeros(env.num_actions)
+    values, returns = Network(model, 1, 1.0).init(critic_key, envs.obs), jnp.zeros(env.num_envs)
+    agent = Agent(
+        actor=Learner(policy, optimiser(cfg, cfg.train.lr).init(policy)),
+        critic=Learner(values, optimiser(cfg, cfg.train.lr).init(values)),
+        obs_moments=Moments.like(envs.obs),
+        return_moments=Moments.like(returns),
+    )
     return State(agent, Worker(envs, returns))
 
 
@@ -286,7 +300,7 @@ def collect(
 
     def step(envs: EnvState, drawn: tuple[Array, Array, Array]) -> tuple[EnvState, Any]:
         action_noise, step_key, epsilon = drawn
-        policy = actor(cfg, env, agent.params, normalised(cfg, agent, envs.obs), envs.mask)
+        policy = actor(cfg, env, agent.actor.params, normalised(cfg, agent, envs.obs), envs.mask)
         mu = behaviour(kind, policy, envs.mask, epsilon)
         action = mu.sample(action_noise)
         envs, transition = env.step(envs, action, step_key)
@@ -308,7 +322,7 @@ def scale_rewards(cfg: Any, state: State, steps: Transition) -> tuple[State, Tra
     agent, worker = state
     latest, returns = jax.lax.scan(discount, worker.discounted_return, steps)
     agent = agent._replace(return_moments=agent.return_moments.update(returns))
-    steps = steps._replace(reward=steps.reward / agent.return_moments.std)
+    steps = steps._replace(reward=steps.reward / reward_scale(agent))
     return State(agent, worker._replace(discounted_return=latest)), steps
 
 
@@ -317,32 +331,39 @@ def make_batch(cfg: Any, agent: Agent, steps: Transition, log_pi: Array, log_mu:
     flat = partial(jax.tree.map, lambda x: x.reshape(-1, *x.shape[2:]))
     obs = normalised(cfg, agent, flat(steps.obs))
     next_obs = normalised(cfg, agent, flat(steps.next_obs))
-    value = critic(cfg, agent.params, obs).reshape(log_pi.shape)
-    next_value = critic(cfg, agent.params, next_obs).reshape(log_pi.shape)
+    value = critic(cfg, agent.critic.params, obs).reshape(log_pi.shape)
+    next_value = critic(cfg, agent.critic.params, next_obs).reshape(log_pi.shape)
     weight = jnp.exp(jnp.minimum(log_pi - log_mu, 0.0))
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda * weight)
     rest = (steps.mask, steps.action, log_pi, weight, advantage, value + advantage)
     return Batch(obs, *flat(rest))
 
 
-def update(
-    cfg: Any, env: Env, agent: Agent, batch: Batch, key: Array, lr: Array
-) -> tuple[Agent, dict[str, Array]]:
-    """`update_epochs` passes of minibatch gradient descent over the batch."""
-    batch, deal = scanrl.minibatches(
-        cfg.buffer, batch, batch.advantage, key, cfg.train.batch_size, cfg.policy.update_epochs
-    )
+def descend(cfg: Any, lr: Array, batch: Batch, deal: Any, loss: Any, learner: Learner) -> Any:
+    """A gradient step on `loss` for each minibatch that was dealt."""
 
-    def step(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, dict[str, Array]]:
+    def step(learner: Learner, dealt: tuple[Array, Array]) -> tuple[Learner, Metrics]:
         rows, importance = dealt
         minibatch = jax.tree.map(lambda x: x[rows], batch)
         minibatch = minibatch._replace(weight=minibatch.weight * importance)
-        grads, stats = jax.grad(loss, has_aux=True)(agent.params, cfg, env, minibatch)
-        changes, opt_state = optimiser(cfg, lr).update(scanrl.device_mean(grads), agent.opt_state)
-        params: Any = optax.apply_updates(agent.params, changes)
-        return agent._replace(params=params, opt_state=opt_state), stats
+        grads, stats = jax.grad(loss, has_aux=True)(learner.params, minibatch)
+        changes, opt_state = optimiser(cfg, lr).update(scanrl.device_mean(grads), learner.opt_state)
+        return Learner(optax.apply_updates(learner.params, changes), opt_state), stats
 
-    return jax.lax.scan(step, agent, deal)
+    return jax.lax.scan(step, learner, deal)
+
+
+def update(cfg: Any, env: Env, agent: Agent, batch: Batch, key: Array, lr: Array) -> Any:
+    """`update_epochs` passes over the batch, for each network."""
+    batch, deal = scanrl.minibatches(
+        cfg.buffer, batch, batch.advantage, key, cfg.train.batch_size, cfg.policy.update_epochs
+    )
+    # The two learn apart, so a spare core can take one of them.
+    (new_actor, actor_stats), (new_critic, critic_stats) = scanrl.side_by_side(
+        lambda: descend(cfg, lr, batch, deal, partial(actor_loss, cfg, env), agent.actor),
+        lambda: descend(cfg, lr, batch, deal, partial(critic_loss, cfg), agent.critic),
+    )
+    return agent._replace(actor=new_actor, critic=new_critic), actor_stats | critic_stats
 
 
 def epoch(cfg: Any, env: Env, state: State, key: Array, index: Array) -> tuple[State, Metrics]:
@@ -374,14 +395,14 @@ def train(cfg: Any, env: Env, state: State, key: Array, start: Any, stop: Any) -
 
 
 def act(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None, key: Any) -> Any:
-    policy = actor(cfg, env, agent.params, normalised(cfg, agent, obs), mask)
+    policy = actor(cfg, env, agent.actor.params, normalised(cfg, agent, obs), mask)
     greedy = policy.mode()
     return greedy if key is None else policy.sample(noise(env, key, greedy.shape[:1])), memory
 
 
 def value(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None) -> Array:
     """V, in the environment's own reward."""
-    return critic(cfg, agent.params, normalised(cfg, agent, obs)) * agent.return_moments.std
+    return critic(cfg, agent.critic.params, normalised(cfg, agent, obs)) * reward_scale(agent)
 
 
 if __name__ == "__main__":

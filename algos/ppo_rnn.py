@@ -272,6 +272,11 @@ def optimiser(cfg: Any, lr: Any) -> optax.GradientTransformation:
     return optax.flatten(optax.chain(optax.clip_by_global_norm(options.max_grad_norm), adam))
 
 
+def reward_scale(agent: Agent) -> Array:
+    """The discounted return's deviation, with a floor for returns that hardly vary."""
+    return jnp.maximum(agent.return_moments.std, 0.1 * jnp.abs(agent.return_moments.mean))
+
+
 def normalised(cfg: Any, agent: Agent, obs: Any) -> Any:
     return agent.obs_moments.normalise(obs) if cfg.policy.normalize_obs else obs
 
@@ -329,7 +334,7 @@ def scale_rewards(cfg: Any, state: State, steps: Transition) -> tuple[State, Tra
     agent, worker = state
     latest, returns = jax.lax.scan(discount, worker.discounted_return, steps)
     agent = agent._replace(return_moments=agent.return_moments.update(returns))
-    steps = steps._replace(reward=steps.reward / agent.return_moments.std)
+    steps = steps._replace(reward=steps.reward / reward_scale(agent))
     return State(agent, worker._replace(discounted_return=latest)), steps
 
 
@@ -408,7 +413,7 @@ def act(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: Array, ke
 def value(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: Array) -> Array:
     """V, in the environment's own reward. `memory` is from before `obs`, as for `act`."""
     values, _ = critic(cfg, agent.params, memory[:, CRITIC], *one_step(normalised(cfg, agent, obs)))
-    return values[0] * agent.return_moments.std
+    return values[0] * reward_scale(agent)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,18 @@
+import os
+
+# Tests run for less time than XLA would spend optimising them. Subprocesses inherit these.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["PJRT_NPROC"] = "1"
+
 import jax
 import pytest
 from hypothesis import settings
 
 from scanrl._run import devices
 
-jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+jax.devices()  # now, so that no test's config chooses another number
 devices.use_compilation_cache()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,3 +22,11 @@ settings.load_profile("seeded")
 def log_dir(tmp_path_factory):
     """A folder for runs that several tests share."""
     return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture
+def optimised():
+    """For a test that trains for long enough to repay a full compilation."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

@@ -2,8 +2,6 @@
 
 import json
 
-import jax
-import pytest
 import runs
 
 import scanrl
@@ -67,15 +65,6 @@ env:
   - {name: short, backend: gymnax, task: CartPole-v1, num_envs: 2, max_episode_steps: 5}
   - {name: long, backend: gymnax, task: CartPole-v1, num_envs: 2, max_episode_steps: 60}
 """
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiles():
-    """These programs run for far less time than XLA would spend on optimising them."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def trained(log_dir, name):

@@ -116,3 +116,11 @@ class Keyed(Clock):
 
     def see(self, state, params):
         return jax.random.uniform(jax.random.fold_in(state.start[0], state.time), (2,))
+
+
+class Pictured(Clock):
+    def see(self, state, params):
+        return jnp.full((4, 4, 1), state.start)
+
+    def action_space(self, params):
+        return spaces.Box(-1, 1, (1,))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import runs
-from policy_runs import EXAMPLES, quick_compiles, trained  # noqa: F401
+from policy_runs import EXAMPLES, trained
 
 import scanrl
 

@@ -1,10 +1,11 @@
 defaults: [/agent: dqn, /env: gymnax/cartpole]
 env: {num_envs: 4}
 policy:
-  n_step: 5
+  n_step: 10
   double_q: true
-  updates_per_epoch: 16
+  updates_per_epoch: 8
   target_period: 256
+  model_cfg: {hidden_sizes: [64, 64]}
   optim_cfg: {anneal_lr: true}
-  exploration_config: {epsilon_timesteps: 10_000}
-train: {total_timesteps: 50_000, lr: 2e-3, eval_interval: 50}
+  exploration_config: {final_epsilon: 0.1, epsilon_timesteps: 10_000}
+train: {total_timesteps: 100_000, lr: 2e-3, eval_interval: 100}

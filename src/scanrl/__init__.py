@@ -12,6 +12,7 @@ from scanrl._contract import (
     device_count,
     device_mean,
     run_epochs,
+    side_by_side,
 )
 from scanrl._env import Env, EnvState, Transition
 from scanrl._episodes import EpisodeBuffer
@@ -51,5 +52,6 @@ __all__ = [
     "minibatches",
     "option",
     "run_epochs",
+    "side_by_side",
     "train",
 ]

@@ -6,9 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
 DATA = "data"  # the mesh axis along which one member is split
 MEMBER = "member"
+LANE = "lane"  # two cores that hold the same state, and part only inside `side_by_side`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,7 @@ class About:
     actions: tuple[Literal["discrete", "continuous"], ...] = ("discrete", "continuous")
     buffer: Literal["RolloutBuffer", "ReplayBuffer"] = "RolloutBuffer"
     units: tuple[Literal["transition", "episode"], ...] = ("transition",)  # of buffer.storage
+    side_by_side: bool = False  # whether it calls `side_by_side`, and so can use a spare core
     default_config: str | None = None  # run when there is no --config
 
 
@@ -46,12 +49,16 @@ class Total(NamedTuple):
 Metrics = dict[str, Any]  # any scalar that is not a Mean or a Total keeps its last value
 
 
-def device_count() -> int:
-    """How many devices share this member: 1 outside a mesh."""
+def _axis_size(name: str) -> int:
     try:
-        return jax.lax.axis_size(DATA)
+        return jax.lax.axis_size(name)
     except NameError:
         return 1
+
+
+def device_count() -> int:
+    """How many devices share this member: 1 outside a mesh."""
+    return _axis_size(DATA)
 
 
 def device_mean(tree: Any) -> Any:
@@ -62,6 +69,24 @@ def device_mean(tree: Any) -> Any:
 def device_gather(tree: Any, axis: int = 0) -> Any:
     """Join the arrays of this member's devices along `axis`: the identity outside a mesh."""
     return jax.lax.all_gather(tree, DATA, axis=axis, tiled=True) if device_count() > 1 else tree
+
+
+def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
+    """`first(), second()`, computed on two cores at once if the member has a spare one."""
+    if _axis_size(LANE) == 1:
+        return first(), second()
+    one, other = jax.jit(first), jax.jit(second)
+    shapes = (one.eval_shape(), other.eval_shape())
+    if any(x.dtype.itemsize != 4 for x in jax.tree.leaves(shapes)):
+        return one(), other()
+    blank = jax.tree.map(jnp.zeros_like, shapes)
+    mine = jax.lax.cond(
+        jax.lax.axis_index(LANE) == 0, lambda: (one(), blank[1]), lambda: (blank[0], other())
+    )
+    # Cores are slow to meet, so all goes in one exchange: as bits, which adding zero leaves exact.
+    bits, unravel = ravel_pytree(jax.tree.map(lambda x: x.view(jnp.uint32), mine))
+    both = unravel(jax.lax.psum(bits, LANE))
+    return jax.tree.map(lambda x, like: x.view(like.dtype), both, shapes)
 
 
 def accumulate(so_far: Metrics, new: Metrics) -> Metrics:

@@ -118,7 +118,7 @@ def test_samples_are_weighted_by_the_truncated_ratio():
 
 def test_epsilon_soft_without_exploration_is_plain_ppo():
     off = "policy.exploration_config={type: EpsilonSoft, initial_epsilon: 0, final_epsilon: 0}"
-    plain, soft = (run(*build(*extra), 0, 3)[0].agent.params for extra in ([], [off]))
+    plain, soft = (run(*build(*extra), 0, 3)[0].agent.actor.params for extra in ([], [off]))
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), plain, soft)
 
 
@@ -152,10 +152,17 @@ def test_a_value_is_in_the_environments_reward_when_rewards_are_scaled():
     np.testing.assert_allclose(values, [190, 100], rtol=0.03)
 
 
+def test_constant_returns_do_not_blow_rewards_up():
+    moments = scanrl.Moments.like(jnp.ones(8)).update(jnp.ones(8))
+    assert ppo.reward_scale(ppo.Agent(None, None, None, moments)) == pytest.approx(0.1)
+
+
 def test_a_batch_of_configs_maps_without_the_runner():
     cfg, env, state = build()
     still = cfg.replace(train=cfg.train.replace(lr=0.0))
     both = jax.tree.map(lambda *xs: jnp.array(xs), still, cfg)
-    params = jax.jit(jax.vmap(lambda c: ppo.train(c, env, state, KEY, 0, 1)[0].agent.params))(both)
+    params = jax.jit(jax.vmap(lambda c: ppo.train(c, env, state, KEY, 0, 1)[0].agent.actor.params))(
+        both
+    )
     first, second = (jax.tree.map(lambda x, i=i: x[i], params) for i in range(2))
-    assert same(first, state.agent.params) and not same(second, first)
+    assert same(first, state.agent.actor.params) and not same(second, first)

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import runs
-from policy_runs import evaluated, quick_compiles, tool, trained  # noqa: F401
+from policy_runs import evaluated, tool, trained
 
 import scanrl
 

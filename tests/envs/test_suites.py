@@ -10,7 +10,6 @@ import scanrl
 from scanrl._suites import adapter
 
 GYMNAX = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]  # a download
-QUICK_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 def build(suite, task, *overrides):
@@ -28,7 +27,7 @@ def rollout(env, steps):
         keys = jax.random.split(jax.random.key(0), steps + 1)
         return jax.lax.scan(step, env.reset(keys[0]), keys[1:])[1]
 
-    return jax.jit(run, compiler_options=QUICK_COMPILE)
+    return jax.jit(run)
 
 
 def assert_steps(env):

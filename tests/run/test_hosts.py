@@ -35,7 +35,7 @@ def test_a_member_split_over_two_processes_matches_one_process(tmp_path):
 
 
 def test_an_interrupt_on_one_process_stops_both_and_the_run_resumes(tmp_path):
-    run, words = tmp_path / "run", ["num_seeds=3", "train.eval_interval=100"]
+    run, words = tmp_path / "run", ["num_seeds=2", "train.eval_interval=100"]
     processes = both(run, *words, "train.max_epochs=1_000_000")
     try:
         while not (run / "metrics.jsonl").exists() or not (run / "metrics.jsonl").stat().st_size:
@@ -49,7 +49,7 @@ def test_an_interrupt_on_one_process_stops_both_and_the_run_resumes(tmp_path):
     last = summary(run)["epoch"] + 3
     resumed = [finish(p) for p in both(run, *words, f"train.max_epochs={last}", "--resume")]
     assert [result.returncode for result in resumed] == [0, 0], resumed[0].stderr
-    assert [row["epoch"] for row in rows(run)[-3:]] == [last] * 3
+    assert [row["epoch"] for row in rows(run)[-2:]] == [last] * 2
 
 
 def test_a_missing_process_is_an_error_not_a_hang(tmp_path):
@@ -57,3 +57,12 @@ def test_a_missing_process_is_an_error_not_a_hang(tmp_path):
     result = finish(start("-m", "scanrl", *words), 90)
     assert result.returncode == 1 and "within 5 s" in result.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_the_deterministic_switch_reaches_xla():
+    script = (
+        "import os; from scanrl._config.resolve import load; from scanrl._run import devices;"
+        "devices.start(load('ppo/cartpole', ['cluster.deterministic=true']).settings, 1);"
+        "print(os.environ['XLA_FLAGS'])"
+    )
+    assert "--xla_gpu_deterministic_ops" in finish(start("-c", script)).stdout

@@ -20,7 +20,7 @@ FLAT = "policy.optim_cfg.anneal_lr=false"
 
 
 def weights(run, member):
-    stored = arrays(run, "agent.params")
+    stored = arrays(run, "agent.actor.params")
     return np.concatenate([stored[name][member, 0].ravel() for name in sorted(stored)])
 
 
@@ -65,7 +65,8 @@ def test_a_split_batch_gives_the_one_device_update(count):
 
     def update(batch):  # after one step, Adam's state holds the gradient itself
         moments = agent.obs_moments.update(batch.obs)
-        return ppo.update(cfg, env, agent, batch, key, 0.1)[0].opt_state, moments
+        learned = ppo.update(cfg, env, agent, batch, key, 0.1)[0]
+        return learned.actor.opt_state, learned.critic.opt_state, moments
 
     mesh, rows_split = Mesh(np.array(jax.devices()[:count]), ("data",)), PartitionSpec("data")
     split = jax.shard_map(
@@ -188,3 +189,20 @@ def test_training_lowers_for_accelerators(config, monkeypatch):
     step = jax.jit(lambda state, stop: algorithm.train(cfg, env, state, key, 0, stop))
     exported = jax.export.export(step, platforms=["cuda", "tpu"])(state, jnp.int32(1))
     assert exported.platforms == ("cuda", "tpu") and "callback" not in exported.mlir_module()
+
+
+def test_a_spare_core_changes_nothing_but_the_speed(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "usable_cores", lambda: 2)
+    paired, alone = (
+        train(
+            tmp_path / str(count),
+            "ppo",
+            "train.max_rollout_steps=64",
+            f"cluster.num_devices={count}",
+        )
+        for count in (2, 1)
+    )
+    assert [len(summary(run)["devices"]) for run in (paired, alone)] == [2, 1]
+    assert summary(paired)["mesh"] == {"member": 1, "data": 1}
+    for name, x in arrays(alone, "agent").items():
+        np.testing.assert_allclose(arrays(paired, name)[name], x, atol=1e-4)

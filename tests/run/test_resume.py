@@ -224,7 +224,9 @@ def test_a_users_task_with_keys_in_its_state_resumes(tmp_path):
     assert (tmp_path / "elsewhere" / "run" / "12").is_dir() and not (run / "checkpoints").exists()
 
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "fixtures").glob("format1_*")), ids=str)
+@pytest.mark.parametrize(
+    "stored", sorted((ROOT / "tests" / "fixtures").glob("format1_*")), ids=lambda path: path.name
+)
 def test_a_stored_run_of_format_1_loads_and_resumes(stored, tmp_path):
     run = shutil.copytree(stored, tmp_path / "run")
     steps, before = summary(run)["steps"], rows(run)

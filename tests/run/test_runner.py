@@ -82,7 +82,10 @@ def test_a_copy_runs_with_its_edit_and_its_own_option(tmp_path, base):
         tmp_path,
         "ppo",
         ("class Config(BaseConfig):\n", "class Config(BaseConfig):\n    keep: float = 1.0\n"),
-        ("    return total, {", "    return options.keep * total, {"),
+        (
+            "    return policy_loss - options.entropy_coeff * entropy",
+            "    return options.keep * policy_loss",
+        ),
     )
     run = train(tmp_path / "run", "ppo", "sweep={keep: [0, 1]}", file=file)
     frozen, moving = ([row["approx_kl"] for row in rows(run)[i::2]] for i in range(2))

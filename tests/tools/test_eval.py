@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import runs
-from policy_runs import evaluated, quick_compiles, tool, trained  # noqa: F401
+from policy_runs import evaluated, tool, trained
 from scipy import stats
 
 import scanrl

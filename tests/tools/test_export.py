@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 import runs
-from policy_runs import quick_compiles, tool, trained  # noqa: F401
+from policy_runs import tool, trained
 
 import scanrl
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
-from policy_runs import quick_compiles, tool, trained  # noqa: F401
+from policy_runs import tool, trained
 
 import scanrl
 from scanrl._tools import drawing, render

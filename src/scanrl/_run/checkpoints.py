@@ -6,10 +6,12 @@ written last and lists a checksum for every other file.
 
 import contextlib
 import copy
+import functools
 import json
 import logging
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,10 +31,19 @@ SEAL = "seal.json"
 _PARTIAL = "*.orbax-checkpoint-tmp*"
 
 
+@functools.cache
 def _orbax() -> Any:
     import orbax.checkpoint  # only now, so that a mistake in a config is reported sooner
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # its failures reach us as exceptions
+    show = sys.excepthook
+
+    def show_unless_late(kind: Any, error: BaseException, trace: Any) -> None:
+        # After one write fails, tensorstore prints this for each of the others as it ends.
+        if (kind, error.args) != (RuntimeError, ("Event loop is closed",)):
+            show(kind, error, trace)
+
+    sys.excepthook = show_unless_late
     return orbax.checkpoint
 
 

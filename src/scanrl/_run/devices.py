@@ -11,7 +11,7 @@ from jax._src import xla_bridge
 from jax.sharding import Mesh
 
 from scanrl._config.schema import Settings
-from scanrl._contract import DATA, MEMBER
+from scanrl._contract import DATA, LANE, MEMBER
 from scanrl._errors import InputError
 from scanrl._run import hosts
 
@@ -56,9 +56,10 @@ def start(settings: Settings, members: int) -> None:
     if cluster.deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops"
     cores, split = usable_cores(), cluster.train_worker_num
-    if cluster.num_devices != "auto":
-        jax.config.update("jax_num_cpu_devices", cluster.num_devices)
-    elif jax.config.values["jax_num_cpu_devices"] < 0 and not _has_flag("platform_device_count"):
+    preset = jax.config.values["jax_num_cpu_devices"] > 0 or _has_flag("platform_device_count")
+    if cluster.num_devices != "auto":  # at least one a core, for later runs in this process
+        jax.config.update("jax_num_cpu_devices", max(cores, cluster.num_devices))
+    elif not preset:
         needed = 1 if split == "auto" else math.ceil(split / (cluster.num_processes or 1))
         jax.config.update("jax_num_cpu_devices", max(cores, needed))
     # Handing a small product to a thread pool costs more than it saves, and so does a pool on
@@ -105,8 +106,11 @@ def available(settings: Settings) -> list[Any]:
     return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:count]]
 
 
-def make_mesh(devices: list[Any], members: int, split: int) -> Mesh:
-    """A (member, data) mesh in which `split` devices share each member."""
+def make_mesh(devices: list[Any], members: int, split: int, paired: bool) -> Mesh:
+    """A (member, data) mesh in which `split` devices share each member.
+
+    With `paired`, each member gets two lanes if there are cores to spare.
+    """
     several = jax.process_count() > 1
     if split > len(devices) or (several and len(devices) % split):
         fits = [n for n in range(1, len(devices) + 1) if not several or len(devices) % n == 0]
@@ -114,14 +118,23 @@ def make_mesh(devices: list[Any], members: int, split: int) -> Mesh:
             f"cluster.train_worker_num: {split} devices cannot share a member when there are "
             f"{len(devices)}. Use {' or '.join(map(str, fits[-2:]))}, or raise cluster.num_devices."
         )
+    spare = 2 * members <= min(len(devices), usable_cores()) and jax.default_backend() == "cpu"
+    if paired and spare and split == 1 and not several:
+        return Mesh(np.array(devices[: 2 * members]).reshape(members, 1, 2), (MEMBER, DATA, LANE))
     rows = len(devices) // split
     if not several:  # with several processes, each must keep a place in the mesh
         rows = math.ceil(members / math.ceil(members / rows))
     return Mesh(np.array(devices[: rows * split]).reshape(rows, split), (MEMBER, DATA))
 
 
-def compiler_options() -> dict[str, Any]:
-    """XLA settings for this backend."""
+def compiler_options(once: bool = False) -> dict[str, Any]:
+    """XLA settings for this backend. A program that runs `once` is not worth optimising."""
     if jax.default_backend() != "cpu":
         return {}
-    return {"xla_cpu_prefer_vector_width": 512}
+    if once:
+        return {"xla_backend_optimization_level": 0}
+    # Operations are too small to hand to other threads, so order them for the cache instead.
+    return {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    }

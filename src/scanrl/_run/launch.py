@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from scanrl._config.checks import about
 from scanrl._config.resolve import Experiment
 from scanrl._config.sizes import split_problems
 from scanrl._contract import DATA
@@ -22,6 +23,8 @@ from scanrl._run.recorder import Recorder, new_summary
 from scanrl._run.runner import Diverged, Runner
 from scanrl._suites import make_env
 
+_PAIR_WORTHY = 256  # steps in an epoch; with fewer, two cores spend their gain on meeting
+
 
 def launch(experiment: Experiment, resume: bool, own_process: bool) -> Path:
     """Train, or go on training. Nothing is written until the run is known to be possible."""
@@ -31,7 +34,7 @@ def launch(experiment: Experiment, resume: bool, own_process: bool) -> Path:
     directory = RunDirectory(experiment, resume)
     devices.start(settings, len(experiment.members()))
     earlier = hosts.together(directory.earlier)
-    population = build_population(experiment, earlier and earlier["mesh"][DATA])
+    population = build_population(experiment, earlier["mesh"][DATA] if earlier else None)
     if earlier and _nothing_left(earlier, population, directory.path):
         log.info(f"{directory.path} has already finished.")
         return directory.path
@@ -51,7 +54,7 @@ def launch(experiment: Experiment, resume: bool, own_process: bool) -> Path:
             lambda: _open(experiment, population, directory)
         )
         summary["timing"]["compile_s"] += compile_s
-        hosts.together(lambda: hosts.is_leader() and _rewind(directory, summary, sizes))
+        hosts.together(lambda: _rewind(directory, summary, sizes))
         log.info(_announcement(summary, directory.path))
         recorder = Recorder(experiment, population, directory, summary, earlier is not None)
         folder = checkpoint_folder(directory.path, summary)
@@ -86,7 +89,8 @@ def build_population(experiment: Experiment, earlier_split: int | None = None) -
             f"{earlier_split} device(s), and they cannot be dealt again. Resume with "
             f"cluster.train_worker_num={earlier_split}, on at least that many devices."
         )
-    mesh = devices.make_mesh(usable, len(seeds), split)
+    paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= _PAIR_WORTHY
+    mesh = devices.make_mesh(usable, len(seeds), split, paired)
     return Population(experiment.algorithm, cfg, env, mesh, seeds)
 
 
@@ -129,6 +133,8 @@ def _open(
 
 
 def _rewind(directory: RunDirectory, summary: dict[str, Any], sizes: dict[str, int]) -> None:
+    if not hosts.is_leader():
+        return
     directory.write_summary(summary)
     directory.write_inputs()
     directory.rewind(sizes)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import psutil
 
+from scanrl._contract import LANE
 from scanrl._errors import InputError
 from scanrl._run.devices import CGROUP
 
@@ -28,8 +29,11 @@ def check_fits(shapes: Any, members: int, mesh: Any, scratch: int = 0) -> None:
     limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
     if limit:
         needed, limit = state + scratch * mesh.size, limit * mesh.size
-    else:  # on a CPU, a checkpoint that is being written holds a second copy of the state
-        needed, limit = 2 * state + scratch * mesh.size, host_bytes() * jax.process_count()
+    else:  # on a CPU, a checkpoint that is being written holds one more copy of the state
+        needed, limit = (
+            (1 + mesh.shape.get(LANE, 1)) * state + scratch * mesh.size,
+            host_bytes() * jax.process_count(),
+        )
     if needed <= limit:
         return
     fit = int(members * limit / needed)

@@ -24,7 +24,7 @@ from scanrl._replay import BufferState
 
 Options = dict[str, jax.Array]
 _SPREAD = PartitionSpec(MEMBER, DATA)
-_CPU_GROUP = 8  # members that a core trains in step; more would not fit in its cache
+_CPU_GROUP = 4  # members that a core trains in step; more would not fit in its cache
 
 
 class Stream(IntEnum):

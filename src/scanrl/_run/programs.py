@@ -1,7 +1,6 @@
 """The few compiled programs of a run, and the arrays that pass between them."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -61,7 +60,7 @@ class Programs:
         if self._workflow:
             self._trace("train", self._round, (self._layout, everywhere), self.shapes, _INT)
         else:
-            self._trace("train", self._train, (self._layout, spread), self.shapes, _INT, _INT)
+            self._trace("train", self._train, (self._layout, spread), self.shapes, *[_INT] * 3)
         self._trace("evaluate", self._evaluate, (self._layout, spread), self.shapes, _INT, _INT)
 
     def _trace(self, name: str, program: Callable[..., Any], out: Any, *args: Any) -> Any:
@@ -74,13 +73,9 @@ class Programs:
         return self._traced[name]
 
     def compile(self) -> None:
-        options = devices.compiler_options()
-        with ThreadPoolExecutor() as pool:  # XLA compiles one while Python lowers the next
-            pending = {
-                name: pool.submit(self._traced.pop(name).lower().compile, options)
-                for name in ("train", "evaluate", "init")
-            }
-        self._compiled = {name: job.result() for name, job in pending.items()}
+        for name in list(self._traced):  # in turn: at once, they would peak at far more memory
+            options = devices.compiler_options(once=name == "init")
+            self._compiled[name] = self._traced.pop(name).lower().compile(options)
 
     def scratch_bytes(self) -> int:
         """The most that a program needs on one device, beyond its arguments."""
@@ -88,14 +83,15 @@ class Programs:
         return max((a.temp_size_in_bytes for a in analyses if a), default=0)
 
     def init(self) -> Carry:
-        return self.clear_metrics(self._compiled["init"](self._seeds, self._options))
-
-    def clear_metrics(self, carry: Carry) -> Carry:
+        carry = self._compiled["init"](self._seeds, self._options)
         return carry._replace(metrics=jax.tree.map(_zeros, self.shapes.metrics))
 
-    def train(self, carry: Carry, start: int, stop: int) -> tuple[Carry, jax.Array]:
-        """Also returns whether each agent is still finite, [slots, data]."""
-        return self._compiled["train"](self._seeds, carry, np.int32(start), np.int32(stop))
+    def train(
+        self, carry: Carry, start: int, stop: int, ends_row: bool
+    ) -> tuple[Carry, tuple[Metrics, jax.Array]]:
+        """Also returns the row's metrics so far, and whether each agent is finite, [slots, data]."""
+        numbers = map(np.int32, (start, stop, ends_row))
+        return self._compiled["train"](self._seeds, carry, *numbers)
 
     def round(self, carry: Carry, index: int) -> tuple[Carry, tuple[jax.Array, jax.Array]]:
         """One round of a workflow. Also returns each member's score and parent."""
@@ -114,11 +110,14 @@ class Programs:
         best = Best(agent, *_per_slot(population, (options, lowest, jnp.zeros_like(lowest, int))))
         return Carry(agent, worker, options, best, {})
 
-    def _train(self, population: Population, carry: Carry, start: Any, stop: Any) -> Any:
+    def _train(
+        self, population: Population, carry: Carry, start: Any, stop: Any, ends_row: Any
+    ) -> Any:
         state = State(carry.agent, carry.worker)
         state, metrics = population._advance(state, carry.metrics, carry.options, start, stop)
-        carry = carry._replace(agent=state.agent, worker=state.worker, metrics=metrics)
-        return carry, population._finite(state.agent, carry.options)
+        kept = jax.tree.map(lambda x: jnp.where(ends_row, 0.0, x), metrics)
+        carry = carry._replace(agent=state.agent, worker=state.worker, metrics=kept)
+        return carry, (metrics, population._finite(state.agent, carry.options))
 
     def _round(self, population: Population, carry: Carry, index: jax.Array) -> Any:
         pbt: Any = self._pbt

@@ -11,7 +11,7 @@ import numpy as np
 
 from scanrl._config.resolve import Experiment
 from scanrl._config.tunable import options_of
-from scanrl._contract import Mean, Metrics, Total
+from scanrl._contract import DATA, MEMBER, Mean, Metrics, Total
 from scanrl._run import hosts, records
 from scanrl._run.directory import RunDirectory, task_label
 from scanrl._run.files import append_rows, number
@@ -53,7 +53,7 @@ def new_summary(experiment: Experiment, population: Population, name: str) -> di
         "timing": dict.fromkeys(
             ("compile_s", "train_s", "steps_per_s", "eval_s", "log_s", "save_s"), 0.0
         ),
-        "mesh": dict(population._mesh.shape),
+        "mesh": {axis: population._mesh.shape[axis] for axis in (MEMBER, DATA)},
         "checkpoint_dir": str(Path(save_dir).expanduser().resolve() / name)
         if save_dir
         else "checkpoints",
@@ -80,7 +80,8 @@ class Recorder:
         settings, cfg = experiment.settings, population._cfg
         self._members, self._steps_per_epoch = summary["members"], cfg.steps_per_epoch
         self._tasks = [batch.name for batch in population._env._batches]
-        self._leader, self._clock, self._written = hosts.is_leader(), None, 0.0
+        self._leader, self._written = hosts.is_leader(), 0.0
+        self._clock: float | None = None
         self._loggers = self._leader and Loggers(
             settings.log,
             directory.path,
@@ -148,7 +149,7 @@ class Recorder:
     def _write_rows(self, epoch: int, columns: dict[str, np.ndarray], finite: np.ndarray) -> None:
         step, seconds, rows = epoch * self._steps_per_epoch, round(self._seconds(), 3), []
         for index, member in enumerate(self._members):
-            row = {"member": index, "epoch": epoch, "step": step, "time": seconds}
+            row: dict[str, Any] = {"member": index, "epoch": epoch, "step": step, "time": seconds}
             row |= {"episode_return": None, "episode_length": None}
             rows.append(row | {name: number(values[index]) for name, values in columns.items()})
             member["eval_return"] = rows[-1].get("eval_return", member["eval_return"])

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanrl._config.resolve import Experiment
+from scanrl._contract import Metrics
 from scanrl._errors import ScanrlError
 from scanrl._run import checkpoints, debug, hosts, records
 from scanrl._run.files import number
@@ -45,8 +47,9 @@ class Runner:
         self._row_every = max(1, min(self._last // _ROWS, _ROW_STEPS // cfg.steps_per_epoch))
         self._round = pbt["workflow_steps_per_iter"] if pbt else 0
         self._epoch = self._saved = self._summary["epoch"]
-        self._chunk = 1
+        self._chunk, self._alive = 1, True
         self._carry: Carry
+        self._unwritten: Callable[[], None] | None = None
 
     def run(self, checkpoint: Path | None, stop: Request) -> int:
         """Train to the end of the budget. Returns the signal that cut it short, or 0."""
@@ -94,27 +97,36 @@ class Runner:
         multiples = [(self._epoch // n + 1) * n for n in (*intervals, self._save_every) if n]
         return min(*multiples, self._last)
 
-    def _is_due(self, interval: int) -> bool:
-        return self._epoch == self._last or (interval > 0 and self._epoch % interval == 0)
+    def _is_due(self, epoch: int, interval: int) -> bool:
+        return epoch == self._last or (interval > 0 and epoch % interval == 0)
 
     def _train(self, stop: int) -> None:
         debugging, began = self._experiment.settings.debug, time.perf_counter()
         before = jax.tree.map(jnp.copy, self._carry) if debugging else self._carry
-        self._carry, finite = self._programs.train(self._carry, self._epoch, stop)
-        finite = hosts.fetch(finite)[: self._size].all(axis=1)
+        start, evaluating = self._epoch, self._is_due(stop, self._eval_every)
+        ends_row = evaluating or self._is_due(stop, self._row_every)
+        self._carry, (metrics, flags) = self._programs.train(self._carry, start, stop, ends_row)
+        self._write_rows()  # those of the last chunk, while the devices are busy with this one
+        finite, self._epoch = hosts.fetch(flags)[: self._size].all(axis=1), stop
+        self._alive = finite.any()  # or else a save would push out the last good checkpoint
         if debugging:
-            self._stop_at_nan(before, finite, self._epoch)
+            self._stop_at_nan(before, metrics, finite, range(start, stop))
         else:
-            pace = (time.perf_counter() - began) / (stop - self._epoch)
+            pace = (time.perf_counter() - began) / (stop - start)
             self._chunk = max(1, min(int(CHUNK_S / pace), 2**30))
-        self._epoch = stop
-        evaluating = self._is_due(self._eval_every)
-        if evaluating or self._is_due(self._row_every):
+        if ends_row:
             returns = self._evaluate(Stream.EVALUATE) if evaluating else None
+            self._unwritten = lambda: self._recorder.log(
+                stop, hosts.fetch(metrics), finite, returns
+            )
+            if stop == self._last or not self._alive:
+                self._write_rows()
+
+    def _write_rows(self) -> None:
+        write, self._unwritten = self._unwritten, None
+        if write:
             with self._timed("log_s"):
-                metrics = hosts.fetch(self._carry.metrics)
-                self._carry = self._programs.clear_metrics(self._carry)
-                hosts.together(lambda: self._recorder.log(stop, metrics, finite, returns))
+                hosts.together(write)
 
     def _play_round(self) -> None:
         index, used = self._epoch // self._round, hosts.fetch(self._carry.options)
@@ -124,22 +136,23 @@ class Runner:
         (scores, parent), metrics, options = hosts.fetch(
             (outcome, self._carry.metrics, self._carry.options)
         )
+        start, self._epoch = self._epoch, self._epoch + self._round
         if debugging:
-            self._stop_at_nan(before, ~np.isnan(scores), self._epoch, self._round)
-        self._epoch += self._round
-        with self._timed("log_s"):
-            hosts.together(
-                lambda: self._recorder.log_round(
-                    self._epoch, metrics, scores, parent, used, options
-                )
+            self._stop_at_nan(
+                before, self._carry.metrics, ~np.isnan(scores), range(start, self._epoch)
             )
+        self._unwritten = partial(
+            self._recorder.log_round, self._epoch, metrics, scores, parent, used, options
+        )
+        self._write_rows()
 
-    def _stop_at_nan(self, before: Carry, finite: np.ndarray, start: int, epochs: int = 1) -> None:
-        if (count := self._carry.metrics.get("nan_episodes")) is not None:
+    def _stop_at_nan(
+        self, before: Carry, metrics: Metrics, finite: np.ndarray, epochs: range
+    ) -> None:
+        if (count := metrics.get("nan_episodes")) is not None:
             finite = finite & (hosts.fetch(count.value)[: self._size].sum(axis=1) == 0)
         if not finite.all():
-            member = int(finite.argmin())
-            raise debug.explain(self._population, before, member, range(start, start + epochs))
+            raise debug.explain(self._population, before, int(finite.argmin()), epochs)
 
     def _evaluate(self, stream: Stream) -> np.ndarray:
         with self._timed("eval_s"):
@@ -158,7 +171,8 @@ class Runner:
                 member["eval_return"] = score
 
     def _save(self) -> None:
-        if self._epoch == self._saved:
+        self._write_rows()
+        if self._epoch == self._saved or not self._alive:
             return
         with self._timed("save_s"):
             if self._population._mesh.devices.shape[1] > 1 and not _agree(self._carry.agent):

@@ -1,0 +1,67 @@
+"""Train the shipped configs on several seeds, and tabulate their final evaluation returns.
+
+python -m benchmarks.scores [NAME ...]
+
+Names that already have a result are skipped, so the command can be stopped and given again.
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.measure import HERE, Results, print_table, train
+from scanrl._tools.statistics import t_interval
+
+
+class Entry(NamedTuple):
+    config: str
+    seeds: int  # from 0. Configs were tuned on seeds from 100.
+    overrides: tuple[str, ...] = ()
+
+
+def exploring(config: str, seeds: int, kind: str, steps: int) -> Entry:
+    schedule = f"{{type: {kind}, final_epsilon: 0.05, epsilon_timesteps: {steps}}}"
+    return Entry(config, seeds, (f"policy.exploration_config={schedule}",))
+
+
+ENTRIES = {
+    "ppo/cartpole": Entry("ppo/cartpole", 8),
+    "ppo/pendulum": Entry("ppo/pendulum", 8),
+    "dqn/cartpole": Entry("dqn/cartpole", 8),
+    "sac/pendulum": Entry("sac/pendulum", 8),
+    "ppo/inverted_pendulum": Entry("ppo/inverted_pendulum", 2),
+    "sac/hopper": Entry("sac/hopper", 2),
+    "dqn/breakout": Entry("dqn/breakout", 2),
+    "ppo/2048": Entry("ppo/2048", 2),
+    "dqn/2048": Entry("dqn/2048", 2),
+    "ppo/cartpole, EpsilonGreedy": exploring("ppo/cartpole", 4, "EpsilonGreedy", 100_000),
+    "ppo/cartpole, EpsilonSoft": exploring("ppo/cartpole", 4, "EpsilonSoft", 100_000),
+    "ppo/2048, EpsilonGreedy": exploring("ppo/2048", 2, "EpsilonGreedy", 100_000),
+    "ppo/2048, EpsilonSoft": exploring("ppo/2048", 2, "EpsilonSoft", 100_000),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help="default: all")
+    parser.add_argument("--again", action="store_true", help="replace results that exist")
+    parser.add_argument("--out", type=Path, default=HERE / "results" / "scores.json")
+    args = parser.parse_args()
+    if unknown := set(args.names) - ENTRIES.keys():
+        parser.error(f"no entry {', '.join(unknown)}; choose from {'; '.join(ENTRIES)}")
+    results, rows = Results(args.out), []
+    for name in args.names or ENTRIES:
+        config, seeds, overrides = ENTRIES[name]
+        if args.again or name not in results.entries:
+            result = train(config, f"num_seeds={seeds}", "train.eval_episodes=100", *overrides)
+            results.put(name, {"steps": result["steps"] // seeds, "returns": result["returns"]})
+        steps, returns = results.entries[name]["steps"], results.entries[name]["returns"]
+        spread = f" ± {t_interval(returns)[1]:.1f}" if len(returns) > 2 else ""
+        mean, span = statistics.fmean(returns), f"{min(returns):.1f} to {max(returns):.1f}"
+        rows.append([f"`{name}`", f"{steps:,}", len(returns), f"{mean:.1f}{spread}", span])
+    print_table(["Config", "Steps", "Seeds", "Mean return", "Range"], rows)
+
+
+if __name__ == "__main__":
+    main()

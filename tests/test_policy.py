@@ -1,0 +1,83 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from runs import arrays, finish, own, rows, start, train
+
+import scanrl
+
+OBS = np.random.default_rng(0).normal(50, 3, (6, 2)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def run(log_dir):
+    options = ["policy.normalize_obs=true", "train.lr=3e-2", "train.eval_interval=1"]
+    return train(log_dir / "policy", "ppo", *own("Lopsided"), *options)
+
+
+def test_a_moved_run_acts_alike_in_a_new_process_that_builds_no_environment(run, tmp_path):
+    moved = shutil.copytree(run, tmp_path / "moved")
+    (moved / "tasks.py").write_text("raise SystemExit('the environment was loaded')")
+    script = (
+        f"import sys, scanrl; print(scanrl.load_policy({str(moved)!r})({OBS.tolist()}).tolist());"
+        "assert 'gymnax' not in sys.modules"
+    )
+    result = finish(start("-c", script))
+    assert result.returncode == 0, result.stderr
+    np.testing.assert_allclose(json.loads(result.stdout), scanrl.load_policy(run)(OBS), atol=1e-5)
+
+
+def test_the_policy_normalises_and_scales(run):
+    stored, obs = arrays(run, "agent"), np.array([4.0, -0.5], np.float32)
+
+    def get(name):
+        return stored[f"agent.{name}"][0, 0]
+
+    x = (obs - get("obs_moments.mean")) / np.sqrt(get("obs_moments.var"))
+    layers = [
+        [get(f"actor.params.network.params.Dense_{i}.{p}") for p in ("kernel", "bias")]
+        for i in (0, 1)
+    ]
+    mean = np.tanh(x @ layers[0][0] + layers[0][1]) @ layers[1][0] + layers[1][1]
+    expected = np.clip([4, -0.5] + mean * [2, 0.5], [2, -1], [6, 0])
+    np.testing.assert_allclose(scanrl.load_policy(run)(obs), expected, atol=1e-4)
+
+
+def test_one_observation_or_a_batch(run):
+    policy = scanrl.load_policy(run)
+    assert policy(OBS).shape == (6, 2) and policy.value(OBS).shape == (6,)
+    action, memory = policy.step(OBS[3].tolist())
+    assert memory is None and np.allclose(action, policy(OBS)[3], atol=1e-5)
+    assert policy.value(OBS[3]).shape == ()
+
+
+def test_the_best_checkpoint_is_the_agent_at_its_highest_evaluation(run):
+    best = max(reversed(rows(run)), key=lambda row: row["eval_return"])
+    assert arrays(run, "best.epoch")["best.epoch"].item() == best["epoch"] < 12
+    assert scanrl.load_policy(run, checkpoint="best").value(OBS[0]) != scanrl.load_policy(
+        run
+    ).value(OBS[0])
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_no_illegal_action_in_training_evaluation_or_a_loaded_policy(algorithm, tmp_path):
+    run = train(tmp_path / "run", algorithm, *own("Masked"))
+    assert {row[key] for row in rows(run) for key in row if key.endswith("return")} == {5}
+    assert scanrl.load_policy(run)(OBS[:3], np.eye(3)).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda run: scanrl.load_policy(run, 1), "from 0 to 0"),
+        (lambda run: scanrl.load_policy(run / "checkpoints"), "not a run directory"),
+        (lambda run: scanrl.load_policy(run)(np.zeros(5)), r"shape \(5,\)"),
+        (lambda run: scanrl.load_policy(run)({"x": 1}), "form"),
+        (lambda run: scanrl.load_policy(run)(OBS, [1, 0]), "continuous"),
+        (lambda run: scanrl.train("ppo/cartpole", "seed=1"), "list of strings"),
+    ],
+)
+def test_mistakes_are_named(use, message, run):
+    with pytest.raises(scanrl.InputError, match=message):
+        use(run)
