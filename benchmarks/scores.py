@@ -8,9 +8,14 @@ Names that already have a result are skipped, so the command can be stopped and 
 import argparse
 import statistics
 from pathlib import Path
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import jax
+
+import scanrl
 from benchmarks.measure import HERE, Results, print_table, train
+from scanrl._evaluation import evaluate
 from scanrl._tools.statistics import t_interval
 
 
@@ -40,6 +45,22 @@ ENTRIES = {
     "ppo/2048, EpsilonGreedy": exploring("ppo/2048", 2, "EpsilonGreedy", 100_000),
     "ppo/2048, EpsilonSoft": exploring("ppo/2048", 2, "EpsilonSoft", 100_000),
 }
+_BASELINED = ("sac/hopper", "dqn/breakout", "ppo/2048")  # random play is measured beside these
+
+
+def random_play(config: str) -> float:
+    """The mean return of 1,000 episodes of uniformly random legal actions."""
+
+    def act(cfg: Any, env: Any, agent: Any, obs: Any, mask: Any, memory: Any, key: Any) -> Any:
+        count = len(obs)
+        if not env.discrete:
+            return jax.random.uniform(key, (count, env.num_actions), minval=-1), None
+        noise = jax.random.uniform(key, (count, env.num_actions), minval=1, maxval=2)
+        return (noise if mask is None else noise * mask).argmax(axis=1), None
+
+    player, (cfg, env) = SimpleNamespace(act=act), scanrl.build(config)
+    play = jax.jit(lambda key: evaluate(player, cfg, env, None, key, 1000, greedy=False))
+    return float(play(jax.random.key(0)).returns.mean())
 
 
 def main() -> None:
@@ -55,12 +76,16 @@ def main() -> None:
         config, seeds, overrides = ENTRIES[name]
         if args.again or name not in results.entries:
             result = train(config, f"num_seeds={seeds}", "train.eval_episodes=100", *overrides)
-            results.put(name, {"steps": result["steps"] // seeds, "returns": result["returns"]})
+            kept = {"steps": result["steps"] // seeds, "returns": result["returns"]}
+            results.put(
+                name, kept | ({"random": random_play(config)} if name in _BASELINED else {})
+            )
         steps, returns = results.entries[name]["steps"], results.entries[name]["returns"]
         spread = f" ± {t_interval(returns)[1]:.1f}" if len(returns) > 2 else ""
         mean, span = statistics.fmean(returns), f"{min(returns):.1f} to {max(returns):.1f}"
-        rows.append([f"`{name}`", f"{steps:,}", len(returns), f"{mean:.1f}{spread}", span])
-    print_table(["Config", "Steps", "Seeds", "Mean return", "Range"], rows)
+        random = "{random:.1f}".format(**results.entries[name]) if name in _BASELINED else ""
+        rows.append([f"`{name}`", f"{steps:,}", len(returns), f"{mean:.1f}{spread}", span, random])
+    print_table(["Config", "Steps", "Seeds", "Mean return", "Range", "Random play"], rows)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ _NO_LIMIT = 2**31 - 1
 
 
 def _import_gymnax() -> Any:
-    """gymnax imports seaborn to draw Pong, at over a second and 100 MiB. Put that off until used."""
+    """gymnax imports seaborn to draw Pong, at a second and 100 MiB. Put that off until used."""
     if "seaborn" in sys.modules:
         return importlib.import_module("gymnax")
 
@@ -123,9 +123,9 @@ class GymnaxTask(Task):
 
 def _describe(leaf: Any, declared: Any, binary: bool) -> Any:
     """Shapes and dtypes come from a real observation, as several tasks declare wrong ones."""
-    children = getattr(declared, "spaces", None)
+    children: Any = getattr(declared, "spaces", None)
     if isinstance(leaf, dict):
-        known = children if hasattr(children, "get") else {}
+        known: Any = children if hasattr(children, "get") else {}
         return {name: _describe(x, known.get(name), binary) for name, x in leaf.items()}
     if isinstance(leaf, tuple):
         known = children if isinstance(children, list | tuple) else [None] * len(leaf)

@@ -40,6 +40,7 @@ def test_the_wheel_holds_one_package_and_trains_from_any_folder(tmp_path):
         assert all(
             (site / "scanrl" / inside / p.relative_to(source / folder)).exists() for p in files
         )
-    script = f"import scanrl; scanrl.train('ppo/cartpole', {TINY['ppo'][1]}); print(scanrl.load_algorithm('ppo').__file__)"
+    script = f"import scanrl; scanrl.train('ppo/cartpole', {TINY['ppo'][1]});"
+    script += "print(scanrl.load_algorithm('ppo').__file__)"
     result = finish(start("-c", script, cwd=tmp_path, env={"PYTHONPATH": str(site)}))
     assert result.stdout.strip() == str(site / "scanrl" / "algos" / "ppo.py"), result.stderr

@@ -138,7 +138,8 @@ class Policy:
 
     def _checked_obs(self, obs: Any) -> tuple[Any, tuple[int, ...]]:
         """`obs` as arrays, and its batch shape: () or (B,)."""
-        leaves, structure = jax.tree.flatten(self._spaces.observation)
+        structure: Any = jax.tree.structure(self._spaces.observation)
+        leaves = jax.tree.leaves(self._spaces.observation)
         shapes = jax.tree.map(lambda leaf: list(leaf.shape), self._spaces.observation)
         try:
             given = structure.flatten_up_to(plain(obs))

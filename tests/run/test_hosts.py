@@ -35,8 +35,8 @@ def test_a_member_split_over_two_processes_matches_one_process(tmp_path):
 
 
 def test_an_interrupt_on_one_process_stops_both_and_the_run_resumes(tmp_path):
-    run, words = tmp_path / "run", ["num_seeds=2", "train.eval_interval=100"]
-    processes = both(run, *words, "train.max_epochs=1_000_000")
+    run, words = tmp_path / "run", ["num_seeds=2", "train.eval_interval=300"]
+    processes = both(run, *words, "train.max_epochs=3000")
     try:
         while not (run / "metrics.jsonl").exists() or not (run / "metrics.jsonl").stat().st_size:
             assert all(process.poll() is None for process in processes)
@@ -46,10 +46,9 @@ def test_an_interrupt_on_one_process_stops_both_and_the_run_resumes(tmp_path):
         results = [finish(process, 60) for process in processes]
     assert [result.returncode for result in results] == [143, 143]
     assert summary(run)["status"] == "interrupted" and summary(run)["mesh"]["member"] == 2
-    last = summary(run)["epoch"] + 3
-    resumed = [finish(p) for p in both(run, *words, f"train.max_epochs={last}", "--resume")]
+    resumed = [finish(p) for p in both(run, *words, "train.max_epochs=3000", "--resume")]
     assert [result.returncode for result in resumed] == [0, 0], resumed[0].stderr
-    assert [row["epoch"] for row in rows(run)[-2:]] == [last] * 2
+    assert [row["epoch"] for row in rows(run)[::2]] == list(range(30, 3001, 30))
 
 
 def test_a_missing_process_is_an_error_not_a_hang(tmp_path):

@@ -45,8 +45,11 @@ def use_compilation_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def start(settings: Settings, members: int) -> None:
-    """Set up the backend for this run. One that is already running is taken as it is."""
+def start(settings: Settings, members: int, lanes: int | None = None) -> None:
+    """Set up the backend for this run. One that is already running is taken as it is.
+
+    `lanes` is how many cores a member can use. With None, later runs may want all the cores.
+    """
     cluster = settings.cluster
     use_compilation_cache()
     if xla_bridge.backends_are_initialized():
@@ -56,15 +59,17 @@ def start(settings: Settings, members: int) -> None:
     if cluster.deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops"
     cores, split = usable_cores(), cluster.train_worker_num
+    busy = cores if split == "auto" else members * split
     preset = jax.config.values["jax_num_cpu_devices"] > 0 or _has_flag("platform_device_count")
-    if cluster.num_devices != "auto":  # at least one a core, for later runs in this process
-        jax.config.update("jax_num_cpu_devices", max(cores, cluster.num_devices))
+    if cluster.num_devices != "auto":
+        jax.config.update("jax_num_cpu_devices", max(cluster.num_devices, 0 if lanes else cores))
     elif not preset:
+        # XLA keeps a thread for each device and hands work to idle ones, so make none to spare.
+        useful = min(cores, max(busy, members * lanes)) if lanes else cores
         needed = 1 if split == "auto" else math.ceil(split / (cluster.num_processes or 1))
-        jax.config.update("jax_num_cpu_devices", max(cores, needed))
+        jax.config.update("jax_num_cpu_devices", max(useful, needed))
     # Handing a small product to a thread pool costs more than it saves, and so does a pool on
     # cores that members already fill.
-    busy = cores if split == "auto" else members * split
     threads = cores if busy < cores and _largest_product(settings) >= _POOL_WORTHY else 1
     ours = "PJRT_NPROC" not in os.environ
     os.environ.setdefault("PJRT_NPROC", str(threads))

@@ -32,7 +32,8 @@ def launch(experiment: Experiment, resume: bool, own_process: bool) -> Path:
     set_level(settings.log.level)
     check_loggers(settings.log)
     directory = RunDirectory(experiment, resume)
-    devices.start(settings, len(experiment.members()))
+    lanes = 2 if about(experiment.algorithm).side_by_side else 1
+    devices.start(settings, len(experiment.members()), lanes if own_process else None)
     earlier = hosts.together(directory.earlier)
     population = build_population(experiment, earlier["mesh"][DATA] if earlier else None)
     if earlier and _nothing_left(earlier, population, directory.path):
@@ -96,10 +97,10 @@ def build_population(experiment: Experiment, earlier_split: int | None = None) -
 
 def _nothing_left(earlier: dict[str, Any], population: Population, run: Path) -> bool:
     budget = population._cfg.train.total_timesteps or 0
-    if budget < earlier["steps"]:
+    if budget < earlier["budget"]:
         raise InputError(
-            f"{run} has already taken {earlier['steps']:,} steps, more than the budget of "
-            f"{budget:,}. Give a budget at least that large."
+            f"{run} cannot be resumed with a smaller budget: it was {earlier['budget']:,} steps, "
+            f"and is now {budget:,}. Give one at least as large."
         )
     return earlier["status"] == "finished" and budget == earlier["steps"]
 

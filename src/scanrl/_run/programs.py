@@ -89,7 +89,7 @@ class Programs:
     def train(
         self, carry: Carry, start: int, stop: int, ends_row: bool
     ) -> tuple[Carry, tuple[Metrics, jax.Array]]:
-        """Also returns the row's metrics so far, and whether each agent is finite, [slots, data]."""
+        """Also returns the row's metrics so far and whether each agent is finite: [slots, data]."""
         numbers = map(np.int32, (start, stop, ends_row))
         return self._compiled["train"](self._seeds, carry, *numbers)
 

@@ -36,6 +36,7 @@ def new_summary(experiment: Experiment, population: Population, name: str) -> di
         "task": task_label(experiment),
         "steps": 0,
         "epoch": 0,
+        "budget": cfg.train.total_timesteps,
         "best": None,
         "best_eval_return": None,
         "varied": list(pbt["search_space"] if pbt else settings.sweep),
