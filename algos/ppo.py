@@ -235,7 +235,8 @@ def actor_loss(cfg: Any, env: Env, params: Any, batch: Batch) -> tuple[Array, Me
         advantage -= scanrl.device_mean(advantage.mean())
         advantage /= jnp.sqrt(scanrl.device_mean((advantage**2).mean())) + 1e-8
     policy = actor(cfg, env, params, batch.obs, batch.mask)
-    log_ratio = policy.log_prob(batch.action) - batch.log_prob
+    # Exploration can take an action that π_old all but ruled out, whose ratio would overflow.
+    log_ratio = (policy.log_prob(batch.action) - batch.log_prob).clip(max=20.0)
     ratio = jnp.exp(log_ratio)
     policy_loss = -(batch.weight * clipped_objective(ratio, advantage, options.clip_eps)).mean()
     entropy = policy.entropy().mean()

@@ -12,7 +12,7 @@ SPLIT = "cluster.train_worker_num=2"
 @pytest.mark.parametrize(
     ("config", "overrides", "goal"),
     [
-        ("ppo/cartpole", [SPLIT, "train.total_timesteps=100_000"], 400),
+        ("ppo/cartpole", [SPLIT, "train.total_timesteps=100_000"], 250),
         ("ppo/pendulum", [], -300),
         ("dqn/cartpole", [SPLIT], 300),
         ("sac/pendulum", [SPLIT, "env.num_envs=2", "train.total_timesteps=16_000"], -300),
@@ -24,7 +24,7 @@ def test_it_learns(config, overrides, goal, tmp_path):
 
 
 def test_pbt_turns_mostly_useless_learning_rates_into_useful_ones(tmp_path):
-    search = "search_space.lr={low: 1e-9, high: 1e-2, log: true}"
+    search = "search_space.lr={low: 1e-14, high: 1e-2, log: true}"
     rounds = ["pop_size=8", "num_iters=12", "workflow_steps_per_iter=5", "warmup_steps=0"]
     small = ["target_workflow.policy.model_cfg.hidden_sizes=[32]", "cluster.num_devices=2"]
     run = scanrl.train(

@@ -116,6 +116,16 @@ def test_samples_are_weighted_by_the_truncated_ratio():
     )
 
 
+def test_an_action_that_the_old_policy_ruled_out_gives_a_finite_gradient():
+    cfg, env, (agent, _) = build()
+    zeros, action = jnp.zeros(2), jnp.array([0, 1])
+    batch = ppo.Batch(jnp.ones((2, 4)), None, action, zeros - 200, zeros, action - 0.5, zeros)
+    grads, stats = jax.grad(partial(ppo.actor_loss, cfg, env), has_aux=True)(
+        agent.actor.params, batch
+    )
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves((grads, stats)))
+
+
 def test_epsilon_soft_without_exploration_is_plain_ppo():
     off = "policy.exploration_config={type: EpsilonSoft, initial_epsilon: 0, final_epsilon: 0}"
     plain, soft = (run(*build(*extra), 0, 3)[0].agent.actor.params for extra in ([], [off]))

@@ -45,14 +45,19 @@ def test_every_gymnax_task_steps(task):
     assert_steps(build("gymnax", task, "env.max_episode_steps=3"))
 
 
-@pytest.mark.parametrize("task", adapter("brax").tasks())
+def tasks_of(suite, *quick):
+    names = adapter(suite).tasks()
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("task", tasks_of("brax", "fast", "inverted_pendulum"))
 def test_every_brax_task_steps(task):
     physics = [] if task == "fast" else ["env.env_kwargs.backend=spring"]
     steps = assert_steps(build("brax", task, "env.max_episode_steps=3", *physics))
     assert task == "fast" or not np.array_equal(steps.obs[0], steps.obs[3])  # a fresh start
 
 
-@pytest.mark.parametrize("task", adapter("pgx").tasks())
+@pytest.mark.parametrize("task", tasks_of("pgx", "2048", "minatar-breakout"))
 def test_every_pgx_game_steps(task):
     assert assert_steps(build("pgx", task, "env.max_episode_steps=3")).mask.any(axis=-1).all()
 

@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import shlex
 import shutil
 import signal
@@ -192,12 +191,12 @@ def test_a_full_disk_gives_a_clear_error_and_leaves_checkpoints_whole(tmp_path):
     run, wide = tmp_path / "run", [*FLAT, "policy.model_cfg.hidden_sizes=[256, 256]"]
     train(run, "ppo", *wide)
     before = arrays(run)
-
-    def limit_files():  # past this size, writes fail as they do on a full disk
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
+    script = (  # past this size, writes fail as they do on a full disk
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000));"
+        "import scanrl.__main__"
+    )
     words = command(run, "ppo", *wide, "train.max_epochs=20", "--resume")
-    result = cli(*words, preexec_fn=limit_files, env={"JAX_ENABLE_COMPILATION_CACHE": "false"})
+    result = finish(start("-c", script, *words, env={"JAX_ENABLE_COMPILATION_CACHE": "false"}))
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "a checkpoint cannot be written" in result.stderr
     assert same(arrays(run), before)

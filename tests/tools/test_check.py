@@ -97,7 +97,14 @@ def check(capsys, *words):
     return status, capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_algorithms() if name != "pbt"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "ppo_rnn"))
+        for name in shipped_algorithms()
+        if name != "pbt"
+    ],
+)
 def test_shipped_files_pass(name, capsys):
     status, out = check(capsys, ROOT / "algos" / f"{name}.py")
     assert status == 0, out

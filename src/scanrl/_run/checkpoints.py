@@ -36,14 +36,14 @@ def _orbax() -> Any:
     import orbax.checkpoint  # only now, so that a mistake in a config is reported sooner
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # its failures reach us as exceptions
-    show = sys.excepthook
+    show = sys.unraisablehook
 
-    def show_unless_late(kind: Any, error: BaseException, trace: Any) -> None:
-        # After one write fails, tensorstore prints this for each of the others as it ends.
-        if (kind, error.args) != (RuntimeError, ("Event loop is closed",)):
-            show(kind, error, trace)
+    def show_unless_late(event: Any) -> None:
+        # After one write fails, tensorstore reports this for each of the others as it ends.
+        if str(event.exc_value) != "Event loop is closed":
+            show(event)
 
-    sys.excepthook = show_unless_late
+    sys.unraisablehook = show_unless_late
     return orbax.checkpoint
 
 
