@@ -42,8 +42,8 @@ ENTRIES = {
     "dqn/2048": Entry("dqn/2048", 2),
     "ppo/cartpole, EpsilonGreedy": exploring("ppo/cartpole", 4, "EpsilonGreedy", 100_000),
     "ppo/cartpole, EpsilonSoft": exploring("ppo/cartpole", 4, "EpsilonSoft", 100_000),
-    "ppo/2048, EpsilonGreedy": exploring("ppo/2048", 2, "EpsilonGreedy", 100_000),
-    "ppo/2048, EpsilonSoft": exploring("ppo/2048", 2, "EpsilonSoft", 100_000),
+    "ppo/2048, EpsilonGreedy": exploring("ppo/2048", 2, "EpsilonGreedy", 50_000),
+    "ppo/2048, EpsilonSoft": exploring("ppo/2048", 2, "EpsilonSoft", 50_000),
 }
 _BASELINED = ("sac/hopper", "dqn/breakout", "ppo/2048")  # random play is measured beside these
 

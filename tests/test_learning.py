@@ -13,7 +13,7 @@ SPLIT = "cluster.train_worker_num=2"
     ("config", "overrides", "goal"),
     [
         ("ppo/cartpole", [SPLIT, "train.total_timesteps=100_000"], 250),
-        ("ppo/pendulum", [], -300),
+        ("ppo/pendulum", ["train.total_timesteps=100_000"], -300),
         ("dqn/cartpole", [SPLIT], 300),
         ("sac/pendulum", [SPLIT, "env.num_envs=2", "train.total_timesteps=16_000"], -300),
     ],

@@ -7,5 +7,5 @@ policy:
   target_period: 4000
   model_cfg: {encoder: cnn, hidden_sizes: [128]}
   optim_cfg: {anneal_lr: true}
-  exploration_config: {final_epsilon: 0.01, epsilon_timesteps: 100_000}
-train: {total_timesteps: 500_000, max_rollout_steps: 4}
+  exploration_config: {final_epsilon: 0.01, epsilon_timesteps: 50_000}
+train: {total_timesteps: 250_000, max_rollout_steps: 4}

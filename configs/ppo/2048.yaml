@@ -5,4 +5,4 @@ policy:
   gae_lambda: 0.8
   update_epochs: 2
   model_cfg: {hidden_sizes: [128, 128], activation: relu}
-train: {total_timesteps: 1_000_000, max_rollout_steps: 32, batch_size: 256, lr: 1e-3, eval_interval: 50, save_interval: 250}
+train: {total_timesteps: 150_000, max_rollout_steps: 32, batch_size: 256, lr: 1e-3, eval_interval: 25, save_interval: 250}
