@@ -47,6 +47,7 @@ def train(config: str | Path, *overrides: str, env: Mapping[str, str] | None = N
         "steps": summary["steps"] * len(returns),
         "returns": returns,
         "best_return": summary["best_eval_return"],
+        "best_lr": summary["members"][summary["best"]]["hyper"]["lr"],
     }
 
 

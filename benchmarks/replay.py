@@ -1,6 +1,6 @@
 """Time one add and one sample of the replay buffer, at a small and a large capacity.
 
-python benchmarks/replay.py [--steps N] [--json PATH]
+python -m benchmarks.replay [--steps N] [--json PATH]
 """
 
 import argparse
