@@ -17,12 +17,16 @@ from scanrl._config.tunable import options_of, with_options
 
 KEY = jax.random.key(0)
 PRIORITIZED = "buffer.sampler.type=prioritized"
+SHORT_DECAY = "policy.exploration_config.epsilon_timesteps=100"
 IMAGES = ["env.task=Breakout-MinAtar"]
 # With these, every option of the algorithm is in play.
 BASES = {
     "ppo": ("ppo/cartpole", ["policy.exploration_config.type=EpsilonSoft", PRIORITIZED]),
     "ppo_rnn": ("ppo_rnn/memory_chain", ["env=gymnax/cartpole", PRIORITIZED]),
-    "dqn": ("dqn/cartpole", ["policy.target_period=40", "policy.n_step=2", PRIORITIZED]),
+    "dqn": (
+        "dqn/cartpole",
+        ["policy.target_period=40", "policy.n_step=2", SHORT_DECAY, PRIORITIZED],
+    ),
     "sac": ("sac/pendulum", ["policy.target_entropy=-1", PRIORITIZED]),
 }
 # Another value for each static option that is neither a number nor a flag, and what it needs.
