@@ -48,7 +48,7 @@ def test_an_interrupt_on_one_process_stops_both_and_the_run_resumes(tmp_path):
     assert summary(run)["status"] == "interrupted" and summary(run)["mesh"]["member"] == 2
     resumed = [finish(p) for p in both(run, *words, "train.max_epochs=3000", "--resume")]
     assert [result.returncode for result in resumed] == [0, 0], resumed[0].stderr
-    assert [row["epoch"] for row in rows(run)[::2]] == list(range(30, 3001, 30))
+    assert [row["epoch"] for row in rows(run)[::2]] == list(range(60, 3001, 60))
 
 
 def test_a_missing_process_is_an_error_not_a_hang(tmp_path):

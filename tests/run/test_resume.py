@@ -26,7 +26,7 @@ from runs import (
 
 import scanrl
 
-LONG = ["train.max_epochs=600", "train.save_interval=60", "train.eval_interval=25"]
+LONG = ["train.max_epochs=600", "train.save_interval=60", "train.eval_interval=10"]
 FLAT = ["policy.optim_cfg.anneal_lr=false", "train.save_interval=4"]
 ENDLESS = ["train.max_epochs=null", "train.total_timesteps=3e9", "train.eval_interval=0"]
 

@@ -56,6 +56,14 @@ def _is_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def _new_saver() -> Any:
+    ocp = _orbax()
+    # Sharing out the writing of a replicated array would compile a slice for each one.
+    arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+    return ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+
+
 class Writer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -67,7 +75,7 @@ class Writer:
         """Start saving. `tree` is copied before this returns, so it may then be donated."""
         self.wait()
         ocp, path = _orbax(), self._folder / str(epoch)
-        self._saver = self._saver or ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        self._saver = self._saver or _new_saver()
         arrays = {
             _name(where): jax.random.key_data(x) if _is_key(x) else x
             for where, x in jax.tree.leaves_with_path(tree)

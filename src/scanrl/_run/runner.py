@@ -23,7 +23,7 @@ from scanrl._run.recorder import Recorder
 from scanrl._run.signals import Request
 
 CHUNK_S = 1.0  # the aim for a chunk, and so for the wait after a signal
-_ROWS = 100  # logging points in a short run; a longer one has one every _ROW_STEPS
+_ROWS = 50  # logging points in a short run; a longer one has one every _ROW_STEPS
 _ROW_STEPS = 65_536
 
 
@@ -47,7 +47,8 @@ class Runner:
         self._row_every = max(1, min(self._last // _ROWS, _ROW_STEPS // cfg.steps_per_epoch))
         self._round = pbt["workflow_steps_per_iter"] if pbt else 0
         self._epoch = self._saved = self._summary["epoch"]
-        self._chunk, self._alive = 1, True
+        self._chunk = 1
+        self._flags: jax.Array | None = None  # whether each agent is finite, after the last chunk
         self._carry: Carry
         self._unwritten: Callable[[], None] | None = None
 
@@ -81,7 +82,8 @@ class Runner:
         if self._round:
             self._play_round()
         else:
-            self._train(min(start + chunk, self._next(self._row_every, self._eval_every)))
+            stop = min(start + chunk, self._next(self._row_every, self._eval_every))
+            self._train(stop, brief=10 * (stop - start) < chunk)
         self._recorder.reached(self._epoch)
         if all(member["status"] == "diverged" for member in self._summary["members"]):
             raise Diverged(
@@ -100,31 +102,36 @@ class Runner:
     def _is_due(self, epoch: int, interval: int) -> bool:
         return epoch == self._last or (interval > 0 and epoch % interval == 0)
 
-    def _train(self, stop: int) -> None:
+    def _train(self, stop: int, brief: bool) -> None:
         debugging, began = self._experiment.settings.debug, time.perf_counter()
         before = jax.tree.map(jnp.copy, self._carry) if debugging else self._carry
         start, evaluating = self._epoch, self._is_due(stop, self._eval_every)
         ends_row = evaluating or self._is_due(stop, self._row_every)
         self._carry, (metrics, flags) = self._programs.train(self._carry, start, stop, ends_row)
         self._write_rows()  # those of the last chunk, while the devices are busy with this one
-        finite, self._epoch = hosts.fetch(flags)[: self._size].all(axis=1), stop
-        self._alive = finite.any()  # or else a save would push out the last good checkpoint
+        self._epoch = stop
         if debugging:
-            self._stop_at_nan(before, metrics, finite, range(start, stop))
-        else:
+            self._stop_at_nan(before, metrics, self._finite(flags), range(start, stop))
+        elif not brief:  # after a brief chunk, queue the next without waiting: no device idles
+            jax.block_until_ready(flags)
             pace = (time.perf_counter() - began) / (stop - start)
             self._chunk = max(1, min(int(CHUNK_S / pace), 2**30))
+        self._flags = flags
         if ends_row:
             returns = self._evaluate(Stream.EVALUATE) if evaluating else None
             self._unwritten = lambda: self._recorder.log(
-                stop, hosts.fetch(metrics), finite, returns
+                stop, hosts.fetch(metrics), self._finite(flags), returns
             )
-            if stop == self._last or not self._alive:
+            if stop == self._last:
                 self._write_rows()
+
+    def _finite(self, flags: jax.Array) -> np.ndarray:
+        return hosts.fetch(flags)[: self._size].all(axis=1)
 
     def _write_rows(self) -> None:
         write, self._unwritten = self._unwritten, None
         if write:
+            jax.block_until_ready(self._flags)
             with self._timed("log_s"):
                 hosts.together(write)
 
@@ -155,6 +162,7 @@ class Runner:
             raise debug.explain(self._population, before, int(finite.argmin()), epochs)
 
     def _evaluate(self, stream: Stream) -> np.ndarray:
+        jax.block_until_ready(self._flags)  # so that training is not counted as evaluation
         with self._timed("eval_s"):
             self._carry, returns = self._programs.evaluate(self._carry, stream, self._epoch)
             return hosts.fetch(returns)[: self._size, 0]
@@ -172,7 +180,8 @@ class Runner:
 
     def _save(self) -> None:
         self._write_rows()
-        if self._epoch == self._saved or not self._alive:
+        all_diverged = self._flags is not None and not self._finite(self._flags).any()
+        if self._epoch == self._saved or all_diverged:  # which would push out the last good one
             return
         with self._timed("save_s"):
             if self._population._mesh.devices.shape[1] > 1 and not _agree(self._carry.agent):
