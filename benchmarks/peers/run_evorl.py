@@ -7,11 +7,21 @@ from typing import Any
 
 import jax
 import numpy as np
-from evorl.algorithms.meta.pbt import PBTWorkflow
 from omegaconf import OmegaConf
 
 
+_shard_map = jax.shard_map
+
+
+def shard_map(*args: Any, check_rep: bool = True, **kwargs: Any) -> Any:
+    """EvoRL passes `check_rep`, which JAX has renamed."""
+    return _shard_map(*args, **{"check_vma": check_rep, **kwargs})
+
+
 def main(first_seed: int, config: dict[str, Any]) -> None:
+    jax.shard_map = shard_map  # type: ignore[assignment]
+    from evorl.algorithms.meta.pbt import PBTWorkflow
+
     workflow = PBTWorkflow.build_from_config(OmegaConf.create(config))
     began = time.perf_counter()
     state = workflow.init(jax.random.PRNGKey(first_seed))
