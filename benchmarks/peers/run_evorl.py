@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from omegaconf import OmegaConf
 
-
 _shard_map = jax.shard_map
 
 
