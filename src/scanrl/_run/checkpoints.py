@@ -12,6 +12,7 @@ import logging
 import re
 import shutil
 import sys
+import traceback
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -31,11 +32,18 @@ SEAL = "seal.json"
 _PARTIAL = "*.orbax-checkpoint-tmp*"
 
 
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
+    places = [str(record.msg), *(frame.filename for frame in frames)]
+    return not any("orbax" in place for place in places)
+
+
 @functools.cache
 def _orbax() -> Any:
     import orbax.checkpoint  # only now, so that a mistake in a config is reported sooner
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # its failures reach us as exceptions
+    logging.getLogger("asyncio").addFilter(_is_not_from_orbax)  # it repeats them, with tracebacks
     show = sys.unraisablehook
 
     def show_unless_late(event: Any) -> None:
