@@ -89,6 +89,8 @@ def problems(cfg: Any, env: Env | None) -> dict[str, str]:
 
 
 class Network(nn.Module):
+    """`scanrl.Dense` and `scanrl.Conv` are flax's layers, arranged to run faster on a CPU."""
+
     model: ModelConfig
     outputs: int
     gain: float  # of the last layer's initial weights
@@ -101,12 +103,12 @@ class Network(nn.Module):
         for x in jax.tree.leaves(obs):  # a dict observation has several
             x = x.astype(jnp.float32)
             if self.model.encoder == "cnn" and x.ndim == 4:
-                x = activation(nn.Conv(16, (3, 3), padding="VALID", kernel_init=hidden_init)(x))
+                x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=hidden_init)(x))
             parts.append(x.reshape(x.shape[0], -1))
         x = jnp.concatenate(parts, axis=1)
         for width in self.model.hidden_sizes:
-            x = activation(nn.Dense(width, kernel_init=hidden_init)(x))
-        return nn.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.gain))(x)
+            x = activation(scanrl.Dense(width, kernel_init=hidden_init)(x))
+        return scanrl.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.gain))(x)
 
 
 class Categorical(NamedTuple):

@@ -95,6 +95,8 @@ def sequences_per_batch(cfg: Any) -> int:
 
 
 class Network(nn.Module):
+    """`scanrl.Dense` and `scanrl.Conv` are flax's layers, arranged to run faster on a CPU."""
+
     model: ModelConfig
     outputs: int
     gain: float  # of the last layer's initial weights
@@ -111,11 +113,11 @@ class Network(nn.Module):
         for x in jax.tree.leaves(obs):  # a dict observation has several
             x = x.astype(jnp.float32)
             if self.model.encoder == "cnn" and x.ndim == 5:
-                x = activation(nn.Conv(16, (3, 3), padding="VALID", kernel_init=hidden_init)(x))
+                x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=hidden_init)(x))
             parts.append(x.reshape(*done.shape, -1))
         x = jnp.concatenate(parts, axis=-1)
         for width in self.model.hidden_sizes:
-            x = activation(nn.Dense(width, kernel_init=hidden_init)(x))
+            x = activation(scanrl.Dense(width, kernel_init=hidden_init)(x))
 
         def step(cell: nn.GRUCell, memory: Array, x: Array, done: Array) -> tuple[Array, Array]:
             memory, _ = cell(memory, x)
@@ -123,7 +125,7 @@ class Network(nn.Module):
 
         unroll = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
         _, memories = unroll(nn.GRUCell(self.model.memory_size), memory, x, done)
-        head = nn.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.gain))
+        head = scanrl.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.gain))
         return head(jnp.concatenate([x, memories], axis=-1)), memories
 
 

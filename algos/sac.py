@@ -80,6 +80,8 @@ def fixed_options(cfg: Any) -> dict[str, str]:
 
 
 class Network(nn.Module):
+    """`scanrl.Dense` and `scanrl.Conv` are flax's layers, arranged to run faster on a CPU."""
+
     model: ModelConfig
     outputs: int
 
@@ -90,12 +92,12 @@ class Network(nn.Module):
         for x in jax.tree.leaves(inputs):  # an observation's parts, and a critic's action
             x = x.astype(jnp.float32)
             if self.model.encoder == "cnn" and x.ndim == 4:
-                x = activation(nn.Conv(16, (3, 3), padding="VALID")(x))
+                x = activation(scanrl.Conv(16, (3, 3), padding="VALID")(x))
             parts.append(x.reshape(x.shape[0], -1))
         x = jnp.concatenate(parts, axis=1)
         for width in self.model.hidden_sizes:
-            x = activation(nn.Dense(width)(x))
-        return nn.Dense(self.outputs)(x)
+            x = activation(scanrl.Dense(width)(x))
+        return scanrl.Dense(self.outputs)(x)
 
 
 def actor(cfg: Any, env: Env, params: Any, obs: Any) -> tuple[Array, Array]:

@@ -10,9 +10,10 @@ from runs import ROOT, TINY, finish, start
 import scanrl
 
 RELEASED = (
-    "About BaseConfig BufferState Env EnvState EpisodeBuffer InputError Mean Metrics Moments "
-    "Policy Population ReplayBuffer Round ScanrlError State Total Transition build device_count "
-    "device_mean load_algorithm load_policy main minibatches option run_epochs side_by_side train"
+    "About BaseConfig BufferState Conv Dense Env EnvState EpisodeBuffer InputError Mean Metrics "
+    "Moments Policy Population ReplayBuffer Round ScanrlError State Total Transition build "
+    "device_count device_mean load_algorithm load_policy main minibatches option run_epochs "
+    "side_by_side train"
 )
 
 

@@ -17,6 +17,7 @@ from scanrl._contract import (
 from scanrl._env import Env, EnvState, Transition
 from scanrl._episodes import EpisodeBuffer
 from scanrl._errors import InputError, ScanrlError
+from scanrl._layers import Conv, Dense
 from scanrl._modules import load_algorithm
 from scanrl._moments import Moments
 from scanrl._policy import Policy, load_policy
@@ -28,6 +29,8 @@ __all__ = [
     "About",
     "BaseConfig",
     "BufferState",
+    "Conv",
+    "Dense",
     "Env",
     "EnvState",
     "EpisodeBuffer",

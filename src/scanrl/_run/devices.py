@@ -17,6 +17,9 @@ from scanrl._run import hosts
 
 CGROUP = Path("/sys/fs/cgroup")
 _POOL_WORTHY = 2**22  # multiplications in one matrix product
+# On a CPU, XLA makes one kernel of a loop whose body touches fewer bytes than this and calls no
+# library. Its own limit, 1 KiB, leaves a rollout as thousands of operations, dispatched one by one.
+_ONE_KERNEL = f"xla_cpu_small_while_loop_byte_threshold={2**20}"
 
 
 def usable_cores(cgroup: Path = CGROUP) -> int:
@@ -55,9 +58,16 @@ def start(settings: Settings, members: int, lanes: int | None = None) -> None:
     if xla_bridge.backends_are_initialized():
         if cluster.deterministic and jax.default_backend() == "gpu" and not _has_flag("determin"):
             raise InputError("cluster.deterministic: JAX has already started. Use a new process.")
+        if cluster.coordinator_address and not jax.distributed.is_initialized():
+            raise InputError(
+                "cluster.coordinator_address: JAX has already started, alone. Use a new process, "
+                "or call jax.distributed.initialize first."
+            )
         return
     if cluster.deterministic:
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops"
+        _add_flag("--xla_gpu_deterministic_ops")
+    if not _has_flag("backend_extra_options"):  # XLA takes this one only from the environment
+        _add_flag(f"--xla_backend_extra_options={_ONE_KERNEL}")
     cores, split = usable_cores(), cluster.train_worker_num
     busy = cores if split == "auto" else members * split
     preset = jax.config.values["jax_num_cpu_devices"] > 0 or _has_flag("platform_device_count")
@@ -81,6 +91,10 @@ def start(settings: Settings, members: int, lanes: int | None = None) -> None:
 
 def _has_flag(text: str) -> bool:
     return text in os.environ.get("XLA_FLAGS", "")
+
+
+def _add_flag(flag: str) -> None:
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
 
 
 def _largest_product(settings: Settings) -> float:
