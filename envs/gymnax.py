@@ -67,6 +67,8 @@ class GymnaxTask(Task):
         limit = config.max_episode_steps or own_limit
         if limit is None:
             raise InputError("its parameters have no time limit. Set env.max_episode_steps.")
+        if limit < 1:
+            raise InputError(f"its max_steps_in_episode is {limit}. Give 1 or more.")
         self.max_episode_steps = int(limit)
 
         # A class in the style of gymnax 0.0.x folds its time limit into `done`. To tell the two

@@ -1,7 +1,8 @@
 """Tiny runs that the tests of eval, render, export and the examples share, each trained once."""
 
-import json
+import os
 
+import filelock
 import runs
 
 import scanrl
@@ -51,7 +52,7 @@ RECIPES = {  # config, algorithm, overrides
     "knapsack_rnn": (EXAMPLES / "knapsack.yaml", "ppo_rnn", _SMALL),
     "knapsack_gap": (EXAMPLES / "gap_dqn.yaml", None, [*_REPLAY, "num_seeds=1"]),
     "knapsack_dqn": (EXAMPLES / "gap_dqn.yaml", "dqn", [*_REPLAY, "num_seeds=1", "sweep=null"]),
-    "dial_sac": ("sac/pendulum", None, [*_REPLAY, *_DIAL]),
+    "dial_sac": (runs.SAC, None, [*_REPLAY, *_DIAL]),
     "dial_rnn": (
         "ppo_rnn/memory_chain",
         None,
@@ -68,15 +69,20 @@ env:
 
 
 def trained(log_dir, name):
-    folder = log_dir / "policies"
-    if (folder / name).exists():
-        return folder / name
-    folder.mkdir(exist_ok=True)
-    (folder / "dial.py").write_text(DIAL)
-    (folder / "mix.yaml").write_text(MIX)
-    recipes = RECIPES | {"mix": (folder / "mix.yaml", None, _SMALL[1:])}
+    """The run is shared with the other test processes too, so it must not be changed."""
+    folder = (log_dir.parents[1] if "PYTEST_XDIST_WORKER" in os.environ else log_dir) / "policies"
+    with filelock.FileLock(folder / f"{name}.lock"):
+        return folder / name if (folder / name).exists() else _train(folder, name)
+
+
+def _train(folder, name):
+    inputs = folder / f"{name}-inputs"
+    inputs.mkdir()
+    (inputs / "dial.py").write_text(DIAL)
+    (inputs / "mix.yaml").write_text(MIX)
+    recipes = RECIPES | {"mix": (inputs / "mix.yaml", None, _SMALL[1:])}
     config, algorithm, overrides = recipes[name]
-    overrides = [word.format(dial=folder / "dial.py") for word in overrides]
+    overrides = [word.format(dial=inputs / "dial.py") for word in overrides]
     place = [f"log.log_dir={folder}", f"log.name={name}"]
     return scanrl.train(config, [*overrides, *runs.QUIET, *place], algorithm=algorithm)
 
@@ -87,9 +93,6 @@ def tool(*words):
 
 
 def evaluated(capsys, run, *words):
-    def refuse(constant):
-        raise AssertionError(f"{constant} is not strict JSON")
-
     capsys.readouterr()
     tool("eval", run, "--json", *words)
-    return json.loads(capsys.readouterr().out, parse_constant=refuse)
+    return runs.strict_json(capsys.readouterr().out)

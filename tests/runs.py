@@ -1,10 +1,12 @@
 """Starting real runs from tests, and reading them back."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -27,18 +29,17 @@ _SMALL = [
     "train.save_interval=0",
 ]
 _REPLAY = ["policy.learning_starts=64", "policy.updates_per_epoch=2", "buffer.capacity=200"]
-TINY = {
-    "ppo": ("ppo/cartpole", _SMALL),
-    "dqn": ("dqn/cartpole", _SMALL + _REPLAY),
-    "sac": ("sac/pendulum", _SMALL + _REPLAY),
-}
+# The tests' own configs, so that tuning a shipped one changes no test.
+PPO, DQN, SAC = (str(ROOT / "tests" / "configs" / f"{name}.yaml") for name in ("ppo", "dqn", "sac"))
+TINY = {"ppo": (PPO, _SMALL), "dqn": (DQN, _SMALL + _REPLAY), "sac": (SAC, _SMALL + _REPLAY)}
 
 
-def train(folder, algorithm, *overrides, file=None, resume=False):
+def train(folder, algorithm, *overrides, file=None, resume=False, curves=False):
     """Train a tiny run in this process. `folder` becomes the run directory."""
     config, small = TINY[algorithm]
-    place = [f"log.log_dir={folder.parent}", f"log.name={folder.name}"]
-    return scanrl.train(config, [*small, *QUIET, *place, *overrides], algorithm=file, resume=resume)
+    words = [*small, *QUIET, f"log.log_dir={folder.parent}", f"log.name={folder.name}", *overrides]
+    with contextlib.nullcontext() if curves else mock.patch("scanrl._tools.plot.write_curves"):
+        return scanrl.train(config, words, algorithm=file, resume=resume)
 
 
 def command(folder, algorithm, *words):
@@ -72,12 +73,15 @@ def summary(run):
     return json.loads((run / "summary.json").read_text())
 
 
-def rows(run, name="metrics.jsonl"):
+def strict_json(text):
     def refuse(constant):
         raise AssertionError(f"{constant} is not strict JSON")
 
-    lines = (run / name).read_text().splitlines()
-    return [json.loads(line, parse_constant=refuse) for line in lines]
+    return json.loads(text, parse_constant=refuse)
+
+
+def rows(run, name="metrics.jsonl"):
+    return [strict_json(line) for line in (run / name).read_text().splitlines()]
 
 
 def timeless(run):
@@ -100,6 +104,10 @@ def arrays(run, prefix=""):
 def same(a, b):
     """Whether two pytrees are equal bit for bit."""
     return jax.tree.all(jax.tree.map(lambda x, y: np.array_equal(x, y, equal_nan=True), a, b))
+
+
+def assert_close(a, b):
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-4), a, b)
 
 
 def edited(folder, algorithm, *swaps, name="mine.py"):

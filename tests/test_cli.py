@@ -34,18 +34,16 @@ def test_a_terminal_gets_a_bar(tmp_path):
     assert "\x1b[" in shown and "100%" in shown and "steps/s" in shown
 
 
-@pytest.mark.parametrize(
-    ("override", "hint"),
-    [
-        ("train.learning_rat=1", "train.learning_rat"),
-        ("policy.gama=0.9", "gamma"),
-        ("env.num_envs=many", "env.num_envs"),
-        ("env.task=Cartpole-v0", "CartPole-v1"),
-    ],
-)
-def test_bad_input_exits_2_before_anything_is_written(override, hint, tmp_path):
-    result = finish(start(ROOT / "algos" / "ppo.py", override, cwd=tmp_path))
-    assert result.returncode == 2 and hint in result.stderr and "Traceback" not in result.stderr
+def test_bad_input_exits_2_before_anything_is_written(tmp_path):
+    hints = {
+        "train.learning_rat=1": "train.learning_rat",
+        "policy.gama=0.9": "gamma",
+        "env.num_envs=many": "env.num_envs",
+        "env.task=Cartpole-v0": "CartPole-v1",
+    }
+    result = finish(start(ROOT / "algos" / "ppo.py", *hints, cwd=tmp_path))
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert [hint for hint in hints.values() if hint not in result.stderr] == []
     assert not any(tmp_path.iterdir())
 
 
@@ -55,6 +53,12 @@ def test_help_lists_a_users_option_in_any_locale(tmp_path):
     result = finish(start(file, "--help", env={"PYTHONIOENCODING": "ascii"}))
     assert result.returncode == 0
     assert all(text in result.stdout for text in ("zest", "How lively.", "--resume", "batch_size"))
+
+
+def test_help_on_a_pbt_config_has_the_workflows_options_and_the_algorithms(capsys):
+    assert dispatch(["train", "--config", "pbt/ppo_cartpole", "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert "pop_size" in shown and "gae_lambda" in shown
 
 
 def test_an_if_on_a_tunable_option_gets_a_hint(tmp_path):

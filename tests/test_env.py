@@ -109,6 +109,8 @@ def test_a_mix_steps_each_task_with_its_own_settings():
         ("ppo/cartpole", own("Params"), "not a subclass of gymnax's Environment"),
         ("ppo/cartpole", ["env.init_params.gravty=1"], "Did you mean 'gravity'"),
         ("ppo/cartpole", ["env.init_params.gravity=low"], "like 9.8"),
+        ("ppo/cartpole", ["env.init_params.max_steps_in_episode=0"], "1 or more"),
+        ("sac/pendulum", ["sweep={entropy_coeff: [1, 0]}"], "must start above 0"),
         ("ppo/cartpole", [*own("Clock"), "env.env_kwargs.bonsu=1"], "Did you mean 'bonus'"),
         ("ppo/cartpole", ["policy.model_cfg.encoder=cnn"], "cnn"),
         ("ppo/pendulum", ["policy.exploration_config.type=EpsilonSoft"], "discrete"),

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from jax.interpreters import partial_eval
-from runs import ROOT, TINY, edited, same
+from runs import DQN, PPO, ROOT, SAC, TINY, edited, same
 
 import scanrl
 from scanrl._config.schema import EnvConfig, Settings
@@ -21,13 +21,13 @@ SHORT_DECAY = "policy.exploration_config.epsilon_timesteps=100"
 IMAGES = ["env.task=Breakout-MinAtar"]
 # With these, every option of the algorithm is in play.
 BASES = {
-    "ppo": ("ppo/cartpole", ["policy.exploration_config.type=EpsilonSoft", PRIORITIZED]),
+    "ppo": (PPO, ["policy.exploration_config.type=EpsilonSoft", PRIORITIZED]),
     "ppo_rnn": ("ppo_rnn/memory_chain", ["env=gymnax/cartpole", PRIORITIZED]),
     "dqn": (
-        "dqn/cartpole",
+        DQN,
         ["policy.target_period=40", "policy.n_step=2", SHORT_DECAY, PRIORITIZED],
     ),
-    "sac": ("sac/pendulum", ["policy.target_entropy=-1", PRIORITIZED]),
+    "sac": (SAC, ["policy.target_entropy=-1", PRIORITIZED]),
 }
 # Another value for each static option that is neither a number nor a flag, and what it needs.
 OTHER = {
@@ -75,7 +75,7 @@ ELSEWHERE = {
     "test_the_deterministic_switch_reaches_xla": "cluster.deterministic",
     "test_nobody_is_replaced_during_warm_up": "pop_size num_iters workflow_steps_per_iter "
     "warmup_steps",
-    "test_exactly_the_worst_copy_only_the_best": "bottom_ratio top_ratio",
+    "test_the_ratios_reach_the_selection": "bottom_ratio top_ratio",
     "test_a_users_option_is_searched_and_a_diverged_member_starts_clean": "search_space "
     "perturb_factor",
     "test_the_parents_buffer_is_copied_only_on_request": "copy_buffer",
@@ -167,10 +167,10 @@ def test_an_algorithm_may_ask_for_episodes(closing, tmp_path):
         "buffer.storage.unit=episode",
         f"buffer.auto_truncate_episode={closing}",
     ]
-    cfg, _ = scanrl.build("dqn/cartpole", words, algorithm=file)
+    cfg, _ = scanrl.build(DQN, words, algorithm=file)
     buffer = scanrl.EpisodeBuffer.from_config(cfg.buffer, 1, 5)
     steps = {"terminated": np.array([[False], [True]]), "truncated": np.zeros((2, 1), bool)}
     assert buffer.add(buffer.init({"terminated": False, "truncated": False}), steps).size == closing
     for refused in (words, ["buffer.type=RolloutBuffer"]):
         with pytest.raises(scanrl.InputError, match="buffer"):
-            scanrl.build("dqn/cartpole", refused)
+            scanrl.build(DQN, refused)

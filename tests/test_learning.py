@@ -12,14 +12,16 @@ SPLIT = "cluster.train_worker_num=2"
 @pytest.mark.parametrize(
     ("config", "overrides", "goal"),
     [
-        ("ppo/cartpole", [SPLIT, "train.total_timesteps=100_000"], 250),
-        ("ppo/pendulum", ["train.total_timesteps=100_000"], -300),
+        ("ppo/cartpole", [SPLIT], 400),
+        ("ppo/pendulum", [], -300),
         ("dqn/cartpole", [SPLIT], 300),
         ("sac/pendulum", [SPLIT, "env.num_envs=2", "train.total_timesteps=16_000"], -300),
     ],
 )
 def test_it_learns(config, overrides, goal, tmp_path):
-    run = scanrl.train(config, [*overrides, *QUIET, f"log.log_dir={tmp_path}"])
+    run = scanrl.train(
+        config, [*overrides, "train.eval_interval=0", *QUIET, f"log.log_dir={tmp_path}"]
+    )
     assert summary(run)["members"][0]["eval_return"] > goal
 
 

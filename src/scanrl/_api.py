@@ -14,9 +14,10 @@ from scanrl._suites import make_env
 def _load(
     config: str | Path | None, overrides: Sequence[str], file: str | Path | None
 ) -> Experiment:
-    if isinstance(overrides, str) or not all(isinstance(item, str) for item in overrides):
+    items = list(overrides or ())
+    if isinstance(overrides, str) or not all(isinstance(item, str) for item in items):
         raise InputError('overrides must be a list of strings, such as ["train.lr=1e-3"].')
-    return load(config, list(overrides), algorithm_path(file) if file else None)
+    return load(config, items, algorithm_path(file) if file else None)
 
 
 def train(

@@ -1,6 +1,7 @@
 """The command line: `scanrl ...`, and `python algos/ppo.py ...`."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -73,8 +74,11 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
     if args.help:
         from scanrl._config.reference import help_text
 
-        named = load(args.config, args.overrides).algorithm if args.config and not file else None
-        print(parser.format_help(), help_text(load_algorithm(file) if file else named), sep="\n")
+        modules = [load_algorithm(file)] if file else []
+        if args.config and not file:
+            named = load(args.config, args.overrides)
+            modules = [module for module in (named.workflow, named.algorithm) if module]
+        print(parser.format_help(), help_text(*modules), sep="\n")
         return 0
     experiment = load(args.config, args.overrides, file)
     if args.print_config:
@@ -104,6 +108,9 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
 def _exit(command: Callable[[], int]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # help has symbols that not every locale has
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Importing and tracing make millions of objects that live on. Looking for garbage among them
+    # at Python's usual pace, and again on exit, takes over a second.
+    gc.set_threshold(100_000)
     try:
         status = command()
         sys.stdout.flush()
@@ -118,4 +125,5 @@ def _exit(command: Callable[[], int]) -> NoReturn:
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError):
         print(traceback.format_exc(), _TRACED_OPTION, file=sys.stderr)
         status = 1
+    gc.freeze()
     sys.exit(status)

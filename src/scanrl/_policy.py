@@ -79,6 +79,11 @@ class SavedRun:
     def member(self, member: int | None) -> tuple[RunConfig, Any]:
         """One member's `cfg` and `agent`."""
         index = self.index(member)
+        # NaN weights would still pick actions.
+        if "score" not in self._stored and self.summary["members"][index]["status"] == "diverged":
+            raise InputError(
+                f"{self.path}: member {index} diverged. Choose another, or its `best` checkpoint."
+            )
         if "score" in self._stored and self._stored["score"][index, 0] == -np.inf:
             raise InputError(
                 f"{self.path}: member {index} has not been evaluated, so it has no best."

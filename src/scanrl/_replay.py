@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from scanrl._config.schema import BufferConfig
+from scanrl._config.sizes import REPLAY_CAPACITY
 from scanrl._contract import DATA, device_count, device_gather
 from scanrl._errors import InputError, suggest
 from scanrl._sampling import PRIORITY_FLOOR, importance, shuffled, sum_tree, tree_draw, tree_set
 
-DEFAULT_CAPACITY = 100_000
 _MAX_SLOTS = 2**29  # so that every index, the sum tree's too, fits in an int32
 
 
@@ -275,7 +275,7 @@ def settings(config: BufferConfig, unit: str) -> dict[str, Any]:
         )
     unified = config.storage.type == "unified"
     return {
-        "capacity": (config.capacity or DEFAULT_CAPACITY) // (1 if unified else device_count()),
+        "capacity": (config.capacity or REPLAY_CAPACITY) // (1 if unified else device_count()),
         "sampler": config.sampler.type or "uniform",
         "mode": config.storage.mode,
         "alpha": config.sampler.alpha,

@@ -60,6 +60,12 @@ def test_exactly_the_worst_copy_only_the_best(scores, seed):
     assert (scores[parent[replaced]] >= sorted(scores)[4]).all() and not replaced[parent].any()
 
 
+def test_the_ratios_reach_the_selection(tmp_path):
+    words = ["pop_size=8", "num_iters=1", "warmup_steps=0", "bottom_ratio=0.5", "top_ratio=0.125"]
+    copies = rows(evolve(tmp_path / "run", "ppo", *words), "lineage.jsonl")
+    assert len(copies) == 4 and len({copy["parent"] for copy in copies}) == 1
+
+
 def test_perturbed_values_stay_in_range_and_a_zero_is_drawn_again():
     span = pbt.Range(low=0.0, high=1.0)
     top, middle, zero = (pbt.perturb(jnp.full(1000, x), span, 0.2, KEY) for x in (1.0, 0.5, 0.0))

@@ -9,7 +9,7 @@ import pytest
 import rlax
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import TINY, own, same
+from runs import PPO, TINY, own, same
 
 import scanrl
 
@@ -19,7 +19,7 @@ seeds = st.integers(0, 2**32 - 1)
 
 
 def build(*overrides):
-    cfg, env = scanrl.build("ppo/cartpole", [*TINY["ppo"][1], *overrides])
+    cfg, env = scanrl.build(PPO, [*TINY["ppo"][1], *overrides])
     return cfg, env, jax.jit(partial(ppo.init, cfg, env))(KEY, KEY)
 
 
@@ -143,7 +143,7 @@ def test_training_takes_no_illegal_action_and_survives_having_none(kind):
 def test_epsilon_follows_environment_steps(num_envs):
     schedule = "{type: EpsilonGreedy, epsilon_timesteps: 1000, final_epsilon: 0.01}"
     sizes = [f"env.num_envs={num_envs}", "train.max_rollout_steps=10", "train.batch_size=10"]
-    cfg, _ = scanrl.build("ppo/cartpole", [f"policy.exploration_config={schedule}", *sizes])
+    cfg, _ = scanrl.build(PPO, [f"policy.exploration_config={schedule}", *sizes])
     assert ppo.epsilon_at(cfg, jnp.int32(50 // num_envs)) == pytest.approx(0.505)
 
 

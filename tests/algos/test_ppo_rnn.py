@@ -26,7 +26,7 @@ def test_it_solves_a_memory_task_that_plain_ppo_cannot(log_dir, tmp_path, capsys
     same = ["env=gymnax/memory_chain", "env.num_envs=32", "policy.model_cfg.hidden_sizes=[32]"]
     budget = ["train.total_timesteps=15_000", "train.max_rollout_steps=16", "train.lr=3e-3"]
     place = [f"log.log_dir={tmp_path}", "train.eval_episodes=1000"]
-    plain = runs.summary(scanrl.train("ppo/cartpole", [*same, *budget, *place, *runs.QUIET]))
+    plain = runs.summary(scanrl.train(runs.PPO, [*same, *budget, *place, *runs.QUIET]))
     assert plain["steps"] == runs.summary(run)["steps"]
     assert abs(plain["members"][0]["eval_return"]) < 0.15  # chance is 0, give or take 0.03
 

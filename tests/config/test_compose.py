@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from scanrl._config.resolve import load
+from scanrl._errors import InputError
 from scanrl._modules import shipped_algorithms
 
 SHIPPED = shipped_algorithms()
@@ -37,6 +38,8 @@ def test_a_config_builds_on_another(main, write):
     path = write("own/b.yaml", "defaults: [main, override /agent: other]\nseed: 3")
     got = load(path).settings
     assert (got.seed, got.policy.gamma, got.env[0].num_envs) == (3, 0.6, 8)
+    with pytest.raises(InputError, match="no agnet to override"):
+        load(write("own/typo.yaml", "defaults: [main, override /agnet: other]"))
     shipped = load(write("c.yaml", "defaults: [/ppo/cartpole]"))
     assert shipped.settings == load("ppo/cartpole").settings
 

@@ -14,5 +14,5 @@ def test_help_lists_a_users_option(write):
     extra = '    bonus: int = option(3, "My own.", ge=1)\n    gamma: float'
     mine = load_algorithm(write("mine.py", source.replace("    gamma: float", extra, 1)))
     assert "  policy.bonus=3  [integer ≥ 1]\n      My own.\n" in help_text(mine)
-    assert "train.lr=0.0003" in help_text(None)
+    assert "train.lr=0.0003" in help_text()
     assert "search_space.NAME.low (required)" in help_text(load_algorithm("pbt"))

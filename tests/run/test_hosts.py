@@ -4,8 +4,10 @@ import signal
 import socket
 import time
 
-import numpy as np
-from runs import arrays, command, finish, rows, start, summary, train
+import pytest
+from runs import arrays, assert_close, command, finish, rows, start, summary, train
+
+import scanrl
 
 SPLIT = ["cluster.train_worker_num=2", "policy.optim_cfg.anneal_lr=false"]
 
@@ -28,8 +30,7 @@ def test_a_member_split_over_two_processes_matches_one_process(tmp_path):
     assert "finished" in leader.stdout and "finished" not in other.stdout
     one, two = train(tmp_path / "one", "ppo", *SPLIT), tmp_path / "two"
     assert len(rows(two)) == len(rows(one))
-    for name, x in arrays(one).items():
-        np.testing.assert_allclose(arrays(two, name)[name], x, atol=1e-4)
+    assert_close(arrays(two), arrays(one))
     refused = [finish(process) for process in both(two, *SPLIT)]
     assert [result.returncode for result in refused] == [2, 2]
 
@@ -56,6 +57,11 @@ def test_a_missing_process_is_an_error_not_a_hang(tmp_path):
     result = finish(start("-m", "scanrl", *words), 90)
     assert result.returncode == 1 and "within 5 s" in result.stderr
     assert not any(tmp_path.iterdir())
+
+
+def test_a_process_that_has_started_alone_does_not_train_as_if_it_had_joined(tmp_path):
+    with pytest.raises(scanrl.InputError, match="already started"):
+        train(tmp_path / "run", "ppo", *cluster(0)[0])
 
 
 def test_the_deterministic_switch_reaches_xla():

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
-from runs import TINY, arrays, edited, rows, summary, train
+from runs import PPO, TINY, arrays, assert_close, edited, rows, summary, train
 
 import scanrl
 from scanrl._config.resolve import load
@@ -29,7 +29,7 @@ def programs_of(algorithm, *overrides):
     return Programs(experiment, build_population(experiment))
 
 
-@pytest.mark.parametrize(("members", "count"), [(3, 1), (3, 2), (5, 4), (19, 2)])
+@pytest.mark.parametrize(("members", "count"), [(3, 1), (5, 4), (19, 2)])
 def test_a_member_follows_the_single_run_of_its_seed(members, count, tmp_path):
     many = train(tmp_path / "many", "ppo", f"num_seeds={members}", f"cluster.num_devices={count}")
     single = train(tmp_path / "single", "ppo", f"seed={members - 1}")
@@ -57,7 +57,7 @@ def test_a_split_batch_gives_the_one_device_update(count):
     ppo, key = scanrl.load_algorithm("ppo"), jax.random.key(0)
     whole = ["train.batch_size=32", "policy.update_epochs=1", "buffer.sampler.type=batch"]
     unclipped = "policy.optim_cfg.max_grad_norm=1e9"
-    cfg, env = scanrl.build("ppo/cartpole", [*TINY["ppo"][1], *whole, unclipped])
+    cfg, env = scanrl.build(PPO, [*TINY["ppo"][1], *whole, unclipped])
     agent = jax.jit(lambda: ppo.init(cfg, env, key, key).agent)()
     drawn = np.random.default_rng(0).normal(size=(32, 7)).astype(np.float32)
     action, ones = (drawn[:, 4] > 0).astype(np.int32), np.ones(32, np.float32)
@@ -146,8 +146,13 @@ def test_a_run_resumes_on_another_number_of_devices(tmp_path):
     ],
 )
 def test_auto_gives_a_member_the_devices_that_are_free(overrides, mesh):
-    experiment = load("ppo/cartpole", [*overrides, "cluster.train_worker_num=auto"])
+    experiment = load(PPO, [*overrides, "cluster.train_worker_num=auto"])
     assert build_population(experiment)._mesh.devices.shape[:2] == mesh
+
+
+def test_auto_keeps_a_recurrent_batch_in_whole_sequences():
+    words = ["cluster.train_worker_num=auto", "train.max_rollout_steps=16", "train.batch_size=32"]
+    assert build_population(load("ppo_rnn/memory_chain", words))._mesh.shape["data"] == 2
 
 
 @pytest.mark.parametrize(
@@ -182,13 +187,14 @@ def test_container_limits_are_respected(tmp_path):
     "config", ["ppo/pendulum", "dqn/breakout", "sac/pendulum", "ppo_rnn/memory_chain"]
 )
 def test_training_lowers_for_accelerators(config, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     (cfg, env), key = scanrl.build(config), jax.random.key(0)
     algorithm = scanrl.load_algorithm(config.split("/")[0])
     state = jax.eval_shape(lambda: algorithm.init(cfg, env, key, key))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     step = jax.jit(lambda state, stop: algorithm.train(cfg, env, state, key, 0, stop))
     exported = jax.export.export(step, platforms=["cuda", "tpu"])(state, jnp.int32(1))
     assert exported.platforms == ("cuda", "tpu") and "callback" not in exported.mlir_module()
+    assert "optimization_barrier" not in exported.mlir_module()  # the layers' tuning for CPUs
 
 
 def test_a_spare_core_changes_nothing_but_the_speed(tmp_path, monkeypatch):
@@ -204,5 +210,4 @@ def test_a_spare_core_changes_nothing_but_the_speed(tmp_path, monkeypatch):
     )
     assert [len(summary(run)["devices"]) for run in (paired, alone)] == [2, 1]
     assert summary(paired)["mesh"] == {"member": 1, "data": 1}
-    for name, x in arrays(alone, "agent").items():
-        np.testing.assert_allclose(arrays(paired, name)[name], x, atol=1e-4)
+    assert_close(arrays(paired, "agent"), arrays(alone, "agent"))

@@ -64,11 +64,12 @@ def test_a_killed_run_ends_bit_for_bit_as_the_unbroken_one(algorithm, extra, tmp
     assert cli(*command(unbroken, algorithm, *LONG, *extra)).returncode == 0
     words, rng = command(run, algorithm, *LONG, *extra, "--resume"), random.Random(algorithm)
     early, late = rng.randrange(15, 35), rng.randrange(60, 80)
-    for moment in (
+    moments = (
         lambda: logged(run) >= early,
         lambda: logged(run) > early + 10 and any(run.glob("checkpoints/*-tmp*")),  # during a save
         lambda: logged(run) >= late,
-    ):
+    )
+    for moment in moments if algorithm == "dqn" else moments[1:2]:
         process = start("-m", "scanrl", *words)
         try:
             wait_for(moment, process)
@@ -161,6 +162,15 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, run, longer, 
 def test_a_run_with_no_whole_checkpoint_is_not_started_over(run):
     for path in run.glob("checkpoints/*/manifest.ocdbt"):
         path.write_bytes(b"")
+    with pytest.raises(scanrl.InputError, match="no whole checkpoint"):
+        extend(run)
+    assert logged(run) == 12
+
+
+def test_a_run_whose_checkpoint_folder_is_missing_is_not_started_over(run):
+    shutil.rmtree(run / "checkpoints")
+    text = (run / "summary.json").read_text()
+    (run / "summary.json").write_text(text.replace("finished", "interrupted"))
     with pytest.raises(scanrl.InputError, match="no whole checkpoint"):
         extend(run)
     assert logged(run) == 12

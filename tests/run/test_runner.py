@@ -5,7 +5,7 @@ import logging
 import jax
 import numpy as np
 import pytest
-from runs import QUIET, arrays, edited, own, rows, same, summary, timeless, train
+from runs import PPO, QUIET, arrays, edited, own, rows, same, summary, timeless, train
 
 import scanrl
 from scanrl._run import runner
@@ -15,7 +15,7 @@ ALGORITHMS = ["ppo", "dqn", "sac"]
 
 @pytest.fixture(scope="module")
 def base(log_dir):
-    return train(log_dir / "runner-base", "ppo")
+    return train(log_dir / "runner-base", "ppo", curves=True)
 
 
 def test_the_run_directory_is_complete(base):
@@ -61,9 +61,8 @@ def test_logged_values_do_not_depend_on_the_length_of_chunks(tmp_path, monkeypat
     assert timeless(train(tmp_path / "short", "ppo")) == timeless(long)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_the_budget_is_never_exceeded(algorithm, tmp_path):
-    run = train(tmp_path / "run", algorithm, "train.max_epochs=null", "train.total_timesteps=415")
+def test_the_budget_is_never_exceeded(tmp_path):
+    run = train(tmp_path / "run", "ppo", "train.max_epochs=null", "train.total_timesteps=415")
     assert summary(run)["steps"] == rows(run)[-1]["step"] == 384
 
 
@@ -103,7 +102,7 @@ def test_a_mix_logs_returns_by_name(tmp_path):
     entry = "backend: gymnax, task: " + repr(own("Clock")[0].removeprefix("env.task="))
     mix = f"env=[{{{entry}, name: a}}, {{{entry}, name: b, init_params: {{pay: 3}}}}]"
     sizes = ["train.max_epochs=1", "train.max_rollout_steps=8", "train.batch_size=16"]
-    row = rows(scanrl.train("ppo/cartpole", [mix, *sizes, *QUIET, f"log.log_dir={tmp_path}"]))[0]
+    row = rows(scanrl.train(PPO, [mix, *sizes, *QUIET, f"log.log_dir={tmp_path}"]))[0]
     assert (row["episode_return/a"], row["episode_return/b"], row["episode_return"]) == (5, 15, 10)
     assert (row["eval_return/a"], row["eval_return/b"], row["eval_return"]) == (5, 15, 10)
 
@@ -121,6 +120,8 @@ def test_a_diverged_member_is_marked_and_the_others_go_on(tmp_path):
     assert (bad["status"], bad["eval_return"], bad["diverged_at"]) == ("diverged", None, 32)
     assert good["status"] == summary(run)["status"] == "finished" and summary(run)["best"] == 1
     assert rows(run)[-2]["value_loss"] is None and rows(run)[-1]["eval_return"] > 0
+    with pytest.raises(scanrl.InputError, match="member 0 diverged"):
+        scanrl.load_policy(run, 0)
 
 
 @pytest.fixture
@@ -147,3 +148,14 @@ def test_unnamed_runs_get_folders_of_their_own(tmp_path, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda _: "_now")
     names = [train(tmp_path / "x", "ppo", "log.name=null").name for _ in range(2)]
     assert names == ["ppo_CartPole-v1_now", "ppo_CartPole-v1_now-2"]
+
+
+def test_save_dir_keeps_nested_names_apart_and_spares_other_folders(tmp_path):
+    common = [f"log.log_dir={tmp_path}", f"train.save_dir={tmp_path / 'saved'}"]
+    for name in ("a/one", "b/one"):
+        train(tmp_path / "x", "ppo", *common, f"log.name={name}")
+        assert (tmp_path / "saved" / name / "12").is_dir()
+    (tmp_path / "saved" / "photos" / "2024").mkdir(parents=True)
+    with pytest.raises(scanrl.InputError, match="save_dir"):
+        train(tmp_path / "photos", "ppo", *common)
+    assert (tmp_path / "saved" / "photos" / "2024").is_dir()

@@ -121,9 +121,11 @@ class _Composer:
         """Apply an `env=` or `agent=` that met no entry of `defaults`."""
         had_config = bool(layers)
         for key, choice in list(self.swaps.items()):
-            if key in self.swapped or choice.group not in BLOCKS:
-                continue
-            if choice.group == "agent" and had_config:
+            if key in self.swapped or (choice.group not in BLOCKS and choice.folder is None):
+                continue  # on the command line, that is a plain key
+            if choice.group not in BLOCKS:
+                self.fail(choice.origin, f"`defaults` has no {key} to override. Check its name.")
+            elif choice.group == "agent" and had_config:
                 self.fail(choice.origin, f"`defaults` has no {key} to swap. Add one with +{key}=")
             else:
                 layers = self.swap(key, choice, (), ()) + layers

@@ -13,6 +13,7 @@ from scanrl._config.files import written_name
 from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems
 from scanrl._config.schema import RunConfig, Settings
 from scanrl._config.sizes import check_sizes, sized
+from scanrl._config.tunable import with_options
 from scanrl._env import Env
 from scanrl._errors import InputError
 from scanrl._modules import describe
@@ -37,9 +38,18 @@ class Experiment:
         cfg = sized(self.settings, self.pbt, time_limit)
         problems.add_all(space_problems(cfg, env, about(self.algorithm), self.algorithm_name))
         check_sizes(self.settings, self.pbt, cfg, problems)
-        problems.add_all(ask(self.algorithm, "problems", cfg, env))
+        problems.add_all(self.algorithm_problems(cfg, env))
         problems.raise_any()
         return cfg
+
+    def algorithm_problems(self, cfg: RunConfig, env: Env | None) -> dict[str, str]:
+        """What the algorithm's `problems` finds in `cfg`, or with any swept value put in it."""
+        first = {name: values[0] for name, values in self.settings.sweep.items()}
+        each = [{name: x} for name, values in self.settings.sweep.items() for x in values[1:]]
+        found: dict[str, str] = {}
+        for change in ({}, *each):
+            found |= ask(self.algorithm, "problems", with_options(cfg, first | change), env)
+        return found
 
     def members(self) -> list[tuple[int, dict[str, float]]]:
         """Each member's seed and swept values. Seeds vary fastest."""

@@ -45,11 +45,9 @@ _WORKFLOW_ROWS = [
 ]
 
 
-def help_text(algorithm: ModuleType | None) -> str:
-    """The options of an algorithm or workflow file, if one is given, and of the harness."""
-    sections = _harness()
-    if algorithm is not None:
-        sections = {Path(str(algorithm.__file__)).name: _own(algorithm), **sections}
+def help_text(*modules: ModuleType) -> str:
+    """The options of the given algorithm and workflow files, and of the harness."""
+    sections = {Path(str(module.__file__)).name: _own(module) for module in modules} | _harness()
     lines = ["options, set as key=value:"]
     for title, rows in sections.items():
         lines += ["", f"{title}:"]

@@ -183,7 +183,7 @@ def _check(experiment: Experiment, problems: Problems) -> None:
     cfg = sized(settings, pbt, max(limits) if limits and all(limits) else None)
     check_sizes(settings, pbt, cfg, problems)
     if problems.sound("env", *AGENT_GROUPS):
-        problems.add_all(ask(algorithm, "problems", cfg, None))
+        problems.add_all(experiment.algorithm_problems(cfg, None))
     problems.add_all(_member_problems(settings, pbt, problems.mounted))
     if pbt is not None:
         fixed = ask(algorithm, "fixed_options", cfg)

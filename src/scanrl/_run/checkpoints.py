@@ -137,19 +137,19 @@ def _crc(path: Path) -> int:
     return value
 
 
-def _numbered(folder: Path) -> list[Path]:
+def numbered(folder: Path) -> list[Path]:
     """Newest first."""
     found = [path for path in folder.glob("*") if path.name.isdecimal() and path.is_dir()]
     return sorted(found, key=lambda path: -int(path.name))
 
 
 def _sealed(folder: Path) -> list[Path]:
-    return [path for path in _numbered(folder) if (path / SEAL).exists()]
+    return [path for path in numbered(folder) if (path / SEAL).exists()]
 
 
 def whole_ones(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Each undamaged checkpoint and its notes, newest first."""
-    for path in _numbered(folder):
+    for path in numbered(folder):
         try:
             notes = json.loads((path / SEAL).read_bytes())
             whole = all(_crc(path / name) == value for name, value in notes["files"].items())
@@ -167,7 +167,7 @@ def any_sealed(folder: Path) -> bool:
 
 def remove_after(folder: Path, epoch: int) -> None:
     """Clear away what a killed process left, and damaged checkpoints that will be made again."""
-    later = [path for path in _numbered(folder) if int(path.name) > epoch]
+    later = [path for path in numbered(folder) if int(path.name) > epoch]
     for path in [*later, *folder.glob(_PARTIAL)]:
         shutil.rmtree(path)
 

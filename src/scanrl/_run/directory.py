@@ -45,6 +45,11 @@ class RunDirectory:
         self._resume, self._lock = resume, None
         self._named = log.name is not None
 
+    @property
+    def name(self) -> str:
+        """The run's `log.name`, given or made up."""
+        return self._experiment.settings.log.name or self.path.name
+
     def _fresh_name(self) -> str:
         words = [self._experiment.algorithm_name, task_label(self._experiment)[:60]]
         name = "_".join(["pbt"] * bool(self._experiment.workflow) + words)
@@ -54,9 +59,10 @@ class RunDirectory:
         """The summary of the run to resume, if there is one. Nothing is written."""
         if not self._named:
             return None
-        if blocker := next((p for p in (self.path, *self.path.parents) if p.is_file()), None):
+        # Unlike pathlib, os.path does not raise on a folder that cannot be entered.
+        if blocker := next(filter(os.path.isfile, (self.path, *self.path.parents)), None):
             raise InputError(f"{blocker} is a file. Choose another log.name or log.log_dir.")
-        if not any((self.path / name).exists() for name in _OURS):
+        if not any(os.path.exists(self.path / name) for name in _OURS):
             return None
         if not self._resume:
             raise InputError(
@@ -163,9 +169,16 @@ def _sources(experiment: Experiment) -> dict[str, bytes]:
     modules = filter(None, (experiment.algorithm, experiment.workflow))
     loaded = {module.__file__: module for module in modules}
     return {
-        name: loaded[path].__source__ if path in loaded else Path(path).read_bytes()
+        name: loaded[path].__source__ if path in loaded else _read(Path(path))
         for path, name in _copy_names(experiment).items()
     }
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Restore it from a copy.") from None
 
 
 def _flat(tree: Any, prefix: str = "") -> dict[str, Any]:

@@ -9,6 +9,7 @@ import jax
 
 from scanrl._config.checks import about
 from scanrl._config.resolve import Experiment
+from scanrl._config.schema import RunConfig
 from scanrl._config.sizes import split_problems
 from scanrl._contract import DATA
 from scanrl._errors import InputError, ScanrlError
@@ -72,7 +73,7 @@ def launch(experiment: Experiment, resume: bool, own_process: bool) -> Path:
             raise
         _conclude(recorder, directory.path, "interrupted" if signal else "finished")
     if signal:
-        raise signals.Interrupted(signal, directory.path.name)
+        raise signals.Interrupted(signal, directory.name)
     return directory.path
 
 
@@ -81,9 +82,7 @@ def build_population(experiment: Experiment, earlier_split: int | None = None) -
     usable, env = devices.available(settings), make_env(settings.env)
     cfg, split = experiment.run_config(env), settings.cluster.train_worker_num
     if split == "auto":
-        free = max(1, len(usable) // len(seeds)) if settings.train.parallel else 1
-        fitting = (n for n in range(free, 0, -1) if not split_problems(settings, n))
-        split = earlier_split or next(fitting)
+        split = earlier_split or _widest_split(experiment, cfg, len(usable))
     if earlier_split and (split != earlier_split or split > len(usable)):
         raise InputError(
             f"cluster.train_worker_num: this run split each member's environments and buffer over "
@@ -93,6 +92,17 @@ def build_population(experiment: Experiment, earlier_split: int | None = None) -
     paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= _PAIR_WORTHY
     mesh = devices.make_mesh(usable, len(seeds), split, paired)
     return Population(experiment.algorithm, cfg, env, mesh, seeds)
+
+
+def _widest_split(experiment: Experiment, cfg: RunConfig, count: int) -> int:
+    """The most of `count` devices that each member can have."""
+    settings = experiment.settings
+    free = max(1, count // len(experiment.members())) if settings.train.parallel else 1
+    sizes = [count] if jax.process_count() > 1 else []  # every process must have a place
+    if hasattr(experiment.algorithm, "initial_memory") and cfg.buffer.type == "RolloutBuffer":
+        sizes.append(cfg.train.batch_size // cfg.train.max_rollout_steps)  # whole sequences
+    fitting = (n for n in range(free, 0, -1) if all(size % n == 0 for size in sizes))
+    return next(n for n in fitting if not split_problems(settings, n))
 
 
 def _nothing_left(earlier: dict[str, Any], population: Population, run: Path) -> bool:
@@ -112,25 +122,28 @@ def _open(
     if hosts.is_leader():
         directory.claim()
     earlier = directory.earlier()  # again, as another process may have written since
-    summary = new_summary(experiment, population, directory.path.name)
+    summary = new_summary(experiment, population, directory.name)
     if earlier:
         summary |= {key: earlier[key] for key in ("id", "algorithm", "checkpoint_dir")}
     folder = checkpoint_folder(directory.path, summary)
-    if not earlier and checkpoints.any_sealed(folder):
+    if not earlier and checkpoints.numbered(folder):
         raise InputError(
-            f"{folder} holds another run's checkpoints. Choose another train.save_dir."
+            f"{folder} holds another run's checkpoints, or folders numbered like them. "
+            "Choose another train.save_dir."
         )
     checkpoint, notes = next(checkpoints.whole_ones(folder), (None, {}))
-    if (
-        earlier
-        and not checkpoint
-        and (checkpoints.any_sealed(folder) or earlier["status"] == "finished")
-    ):
+    if earlier and not checkpoint and _had_checkpoints(earlier, folder):
         raise InputError(
             f"{folder} holds no whole checkpoint, so the run cannot be resumed. "
             "Restore one from a copy, or start again under another log.name."
         )
     return summary | notes.get("summary", {}), checkpoint, notes.get("journals", {})
+
+
+def _had_checkpoints(earlier: dict[str, Any], folder: Path) -> bool:
+    """False for a run that was killed before its first save, which may start again."""
+    is_lost = earlier["steps"] > 0 and not folder.is_dir()
+    return is_lost or checkpoints.any_sealed(folder) or earlier["status"] == "finished"
 
 
 def _rewind(directory: RunDirectory, summary: dict[str, Any], sizes: dict[str, int]) -> None:
@@ -158,6 +171,8 @@ def _conclude(recorder: Recorder, run: Path, status: str) -> None:
 
     if hosts.is_leader() and status != "interrupted":  # a signal should not wait for a picture
         recorder.write_summary()
-        with writing(run / "curves.png"):
+        try:
             write_curves(run)
+        except InputError as error:  # the weights are safe, and `scanrl plot` can draw it later
+            log.warning(str(error))
     recorder.conclude(status)

@@ -173,7 +173,7 @@ class Population:
             state = self._algorithm.init(
                 cfg, self._env, agent_key, jax.random.fold_in(worker_key, salt)
             )
-            return State(*jax.tree.map(_strong, state))
+            return State(*strong(state))
 
         # One at a time: a batched QR, as in an orthogonal initialiser, can deadlock on a CPU.
         return self._over(init, options, None, jnp.asarray(salt, jnp.uint32), group=1)
@@ -223,7 +223,7 @@ def _first(tree: Any) -> Any:
     return jax.tree.map(lambda x: x[0], tree)
 
 
-def _strong(x: Any) -> jax.Array:
-    """`x` without a weak type, which would differ between a new state and a restored one."""
-    x = jnp.asarray(x)
-    return jnp.asarray(x, x.dtype) if x.weak_type else x
+def strong(tree: Any) -> Any:
+    """Arrays without weak types, which would differ between a new state and a restored one."""
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, arrays)

@@ -45,7 +45,7 @@ def new_summary(experiment: Experiment, population: Population, name: str) -> di
         "members": [
             {
                 "seed": seed,
-                "hyper": options_of(cfg) | swept,
+                "hyper": {name: number(x) for name, x in (options_of(cfg) | swept).items()},
                 "eval_return": None,
                 "status": "running",
             }

@@ -107,9 +107,14 @@ def iter_metrics(run: Path, summary: Summary) -> Iterator[Row]:
         yield row
 
 
+def swept_names(summary: Summary) -> list[str]:
+    """The options that tell a run's settings apart. Those that PBT varies do not."""
+    return [] if summary.get("pbt") else summary["varied"]
+
+
 def settings_of(summary: Summary) -> list[list[int]]:
     """Member indices, grouped by their swept values. A PBT population is one group."""
-    names = [] if summary.get("pbt") else summary["varied"]
+    names = swept_names(summary)
     groups: dict[tuple[float, ...], list[int]] = {}
     for index, member in enumerate(summary["members"]):
         groups.setdefault(tuple(member["hyper"][name] for name in names), []).append(index)

@@ -17,7 +17,7 @@ from scanrl._contract import Metrics, State
 from scanrl._env import Batch, Env, EnvState, Transition
 from scanrl._errors import InputError
 from scanrl._evaluation import first_memory
-from scanrl._run.population import Stream, key_for
+from scanrl._run.population import Stream, key_for, strong
 
 probes: Any = importlib.import_module("scanrl.envs.probes")
 
@@ -143,10 +143,10 @@ class Subject:
         algorithm = self.algorithm
 
         def init(cfg: Any, table: Any, agent_key: jax.Array, worker_key: jax.Array) -> Any:
-            return _strong(algorithm.init(cfg, self.env(table, masked), agent_key, worker_key))
+            return strong(algorithm.init(cfg, self.env(table, masked), agent_key, worker_key))
 
         def train(cfg: Any, table: Any, state: State, key: jax.Array, start: Any, stop: Any) -> Any:
-            return _strong(algorithm.train(cfg, self.env(table, masked), state, key, start, stop))
+            return strong(algorithm.train(cfg, self.env(table, masked), state, key, start, stop))
 
         def look(cfg: Any, table: Any, agent: Any, key: jax.Array, place: Any, memory: Any) -> Any:
             """`act` without a key, `act` with one, and `value`, in the state `place`."""
@@ -162,7 +162,7 @@ class Subject:
         return key_for(self.seed, stream, number)
 
     def memory(self) -> Any:
-        return _strong(first_memory(self.algorithm, self.cfg, COPIES))
+        return strong(first_memory(self.algorithm, self.cfg, COPIES))
 
     def start(self, table: Any, agent: int = 0, worker: int = 0) -> State:
         keys = self.key(Stream.AGENT, agent), self.key(Stream.WORKER, worker)
@@ -175,9 +175,3 @@ class Subject:
         return State(
             *self.train(cfg or self.cfg, table, state, self.key(Stream.TRAIN, key), *span)[0]
         )
-
-
-def _strong(tree: Any) -> Any:
-    """Without weak types, as the runner keeps a state."""
-    arrays = jax.tree.map(jnp.asarray, tree)
-    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, arrays)

@@ -14,8 +14,9 @@ from scanrl._env import Env
 from scanrl._errors import InputError, ScanrlError
 from scanrl._evaluation import evaluate
 from scanrl._policy import SavedRun
+from scanrl._run import records
 from scanrl._tools.formats import Cell, Table, as_text, emit
-from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
+from scanrl._tools.saved import add_policy_arguments, live_env, open_run
 from scanrl._tools.statistics import Estimate, t_estimate
 
 AT_ONCE = 256  # episodes played together, which bounds the memory
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     play, results = _player(saved, env, args), []
     for index in indices:
         try:
-            member = sound_member(saved, index, args.checkpoint)
+            member = saved.member(index)
         except InputError as error:
             if not everyone:
                 raise
@@ -105,7 +106,7 @@ def _result(saved: SavedRun, index: int, returns: np.ndarray, args: argparse.Nam
 
 
 def _table(saved: SavedRun, results: list[Result], args: argparse.Namespace) -> Table:
-    varied = [] if saved.summary.get("pbt") else saved.summary["varied"]
+    varied = records.swept_names(saved.summary)
 
     def row(result: Result) -> list[Cell]:
         member = saved.summary["members"][result["member"]]

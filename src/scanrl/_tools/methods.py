@@ -56,7 +56,7 @@ def _entries(run: Path, summary: Summary, depth: int) -> list[Entry]:
     name = summary["algorithm"] + (" PBT" if summary.get("pbt") else "")
     if depth:
         name = Path(*run.resolve().parts[-depth:]).as_posix()
-    swept = [] if summary.get("pbt") else summary["varied"]
+    swept = records.swept_names(summary)
     settings = records.ranked_settings(summary)
     hypers = [summary["members"][setting[0]]["hyper"] for setting in settings]
     for spec in ("g", ""):  # six digits, unless it takes more to tell two settings apart

@@ -37,7 +37,9 @@ def _winner(summary: Summary) -> str:
     member, fresh = summary["members"][best], summary.get("best_eval_return")
     options = "".join(f", {name}={member['hyper'][name]:g}" for name in summary["varied"])
     score = f"{show(member['eval_return'])} on the episodes that chose it"
-    if fresh is not None:
+    if fresh is not None and summary.get("pbt"):  # its members' scores were all made again
+        score = f"{show(fresh)} on fresh episodes"
+    elif fresh is not None:
         score = f"{show(fresh)} on fresh episodes ({score})"
     return printable(f"Best: member {best} (seed {member['seed']}{options}), return {score}.")
 
