@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from scanrl import _batch_last
 from scanrl._contract import Mean, Metrics, Total, device_count
 from scanrl._spaces import plain
 from scanrl._task import Moment, Outcome, Task
@@ -102,7 +103,8 @@ class Batch:
 
         count = len(action)
         action = self.task.spaces.scale(action)
-        moment, reward, terminated, truncated = jax.vmap(one)(
+        batch_last = self.task.short_vectors and jax.default_backend() == "cpu"
+        moment, reward, terminated, truncated = (_batch_last.vmap if batch_last else jax.vmap)(one)(
             now.state, action, jax.random.split(key, count)
         )
         # A step that is not finite is cut out: the episode is truncated where it stood.

@@ -27,6 +27,7 @@ class Task(ABC):
 
     spaces: Spaces
     max_episode_steps: int
+    short_vectors = False  # a step is mostly sums on 3 or 4 numbers, which `_batch_last` speeds up
 
     @abstractmethod
     def reset(self, key: jax.Array) -> Moment: ...

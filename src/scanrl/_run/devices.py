@@ -20,6 +20,7 @@ _POOL_WORTHY = 2**22  # multiplications in one matrix product
 # On a CPU, XLA makes one kernel of a loop whose body touches fewer bytes than this and calls no
 # library. Its own limit, 1 KiB, leaves a rollout as thousands of operations, dispatched one by one.
 _ONE_KERNEL = f"xla_cpu_small_while_loop_byte_threshold={2**20}"
+_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 
 
 def usable_cores(cgroup: Path = CGROUP) -> int:
@@ -152,8 +153,10 @@ def compiler_options(once: bool = False) -> dict[str, Any]:
         return {}
     if once:
         return {"xla_backend_optimization_level": 0}
-    # Operations are too small to hand to other threads, so order them for the cache instead.
     return {
         "xla_cpu_prefer_vector_width": 512,
+        # Operations are too small to hand to other threads, so order them for the cache instead.
         "xla_cpu_enable_concurrency_optimized_scheduler": False,
+        # Call the library for products only: a short sum is faster fused with its neighbours.
+        "xla_cpu_experimental_ynn_fusion_type": _PRODUCTS,
     }

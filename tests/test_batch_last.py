@@ -1,0 +1,50 @@
+"""`_batch_last.vmap` computes what `jax.vmap` does."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import scanrl
+from scanrl import _batch_last
+
+FIXED, ROWS = np.arange(12.0, dtype=np.float32).reshape(4, 3), np.array([2, 0, 2])
+# Each takes x [4, 3] and y [3]. The batch has 3 rows too, so a mixed-up axis gives no error.
+FUNCTIONS = {
+    "elementwise": lambda x, y: jnp.where(x > y, jnp.arctan2(x, y), 2.0).clip(y[0], 1.5) ** 2,
+    "shapes": lambda x, y: jnp.concatenate([x.T.reshape(4, 3)[::2], y[None], FIXED]),
+    "reductions": lambda x, y: (x.sum(0), x.max(1), x.min(), (x > 0).any(1), (y > -1).all()),
+    "products": lambda x, y: (x @ y, FIXED.T @ x, x @ x.T, jnp.einsum("ij,ij->i", x, FIXED)),
+    "shared axes": lambda x, y: jnp.einsum("ibj,jbk->bik", x.reshape(3, 2, 2), x.reshape(2, 2, 3)),
+    "long product": lambda x, y: x.ravel() @ FIXED.ravel(),
+    "fixed indices": lambda x, y: (x[ROWS], x[ROWS, ROWS], x.at[ROWS].add(y), x.at[1].set(y)),
+    "own indices": lambda x, y: (x[y.argsort()], x.at[y.argmax()].set(0.0)),
+    "scan": lambda x, y: jax.lax.scan(lambda c, r: (c * y + r, c), jnp.ones(3), x, reverse=True),
+    "no rule": lambda x, y: (jax.nn.relu(x), jax.lax.cond(y[0] > 0, jnp.cumsum, jnp.sort, y)),
+    "constant": lambda x, y: (FIXED, 1.0),
+}
+
+
+def assert_same_as_vmap(function, *args, atol=1e-5):
+    found = [jax.jit(vmap(function))(*args) for vmap in (_batch_last.vmap, jax.vmap)]
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=atol), *found)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_rule(name):
+    draw = np.random.default_rng(0).normal
+    assert_same_as_vmap(FUNCTIONS[name], draw(size=(3, 4, 3)), draw(size=(3, 3)))
+
+
+@pytest.mark.parametrize(
+    "task", ["hopper", *(pytest.param(t, marks=pytest.mark.slow) for t in ("ant", "humanoid"))]
+)
+def test_brax_physics(task):
+    _, env = scanrl.build("ppo/cartpole", ["env=brax/hopper", f"env.task={task}"])
+    physics, keys = env._batches[0].task, jax.random.split(jax.random.key(0), 3)
+    states = jax.jit(jax.vmap(physics.reset))(keys).state
+    actions = jax.random.uniform(keys[0], (3, env.num_actions), minval=-1)
+    assert physics.short_vectors
+    assert_same_as_vmap(physics.step, states, actions, keys, atol=2e-2)
