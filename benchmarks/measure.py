@@ -1,5 +1,6 @@
 """What the benchmarks share: running a process, and keeping results."""
 
+import functools
 import importlib.metadata
 import json
 import os
@@ -7,6 +8,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,17 +16,48 @@ from typing import Any
 
 HERE = Path(__file__).parent
 Result = dict[str, Any]
+Environment = Mapping[str, str] | None
+
+_PRODUCTS = """
+import sys, time, jax, jax.numpy as jnp
+rows, width = map(int, sys.argv[1:])
+x, w = jnp.ones((rows, width)), jnp.eye(width)
+run = jax.jit(lambda x, w: jax.lax.fori_loop(0, 100, lambda _, x: x @ w, x))
+run(x, w).block_until_ready()
+input("ready\\n")
+began, calls = time.perf_counter(), 0
+while (seconds := time.perf_counter() - began) < 2:
+    run(x, w).block_until_ready()
+    calls += 1
+print(calls * 200 * rows * width**2 / seconds / 1e9)
+"""
 
 
-def run_process(words: Sequence[Any], env: Mapping[str, str] | None = None) -> tuple[str, Result]:
-    """A command's output, with its whole time and peak memory."""
+class OutOfTime(Exception):
+    pass
+
+
+def run_process(
+    words: Sequence[Any], env: Environment = None, deadline: float | None = None
+) -> tuple[str, Result]:
+    """A command's output, with its whole time and peak memory. `deadline` is on `monotonic`."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        began = time.perf_counter()
+        began = time.monotonic()
         process = subprocess.Popen(
             list(map(str, words)), stdout=out, stderr=err, env={**os.environ, **(env or {})}
         )
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode, seconds = status, time.perf_counter() - began
+        alarm = threading.Timer((deadline or began) - began, process.kill)
+        if deadline:
+            alarm.start()
+        try:
+            _, status, usage = os.wait4(process.pid, 0)
+        except ChildProcessError:  # `kill` has reaped it
+            raise OutOfTime from None
+        finally:
+            alarm.cancel()
+        process.returncode, seconds = status, time.monotonic() - began
+        if status and deadline and time.monotonic() >= deadline:
+            raise OutOfTime
         out.seek(0)
         err.seek(0)
         if status:
@@ -33,13 +66,18 @@ def run_process(words: Sequence[Any], env: Mapping[str, str] | None = None) -> t
         return out.read(), {"process_s": seconds, "peak_mib": usage.ru_maxrss / unit}
 
 
-def train(config: str | Path, *overrides: str, env: Mapping[str, str] | None = None) -> Result:
-    """Train with the real command, in a folder that is then thrown away."""
-    with tempfile.TemporaryDirectory() as folder:
-        place = [f"log.log_dir={folder}", "log.name=run"]
-        words = [sys.executable, "-m", "scanrl", "train", "--config", config, *overrides, *place]
-        _, process = run_process(words, env)
-        summary = json.loads(Path(folder, "run", "summary.json").read_text())
+def train_in(
+    run: Path,
+    config: str | Path,
+    *overrides: str,
+    env: Environment = None,
+    deadline: float | None = None,
+) -> Result:
+    """Train with the real command, in the run directory `run`."""
+    place = [f"log.log_dir={run.parent}", f"log.name={run.name}"]
+    words = [sys.executable, "-m", "scanrl", "train", "--config", config, *overrides, *place]
+    _, process = run_process(words, env, deadline)
+    summary = json.loads((run / "summary.json").read_text())
     returns = [member["eval_return"] for member in summary["members"]]
     return {
         **summary["timing"],
@@ -51,32 +89,66 @@ def train(config: str | Path, *overrides: str, env: Mapping[str, str] | None = N
     }
 
 
+def train(config: str | Path, *overrides: str, **options: Any) -> Result:
+    """`train_in` a folder that is then thrown away."""
+    with tempfile.TemporaryDirectory() as folder:
+        return train_in(Path(folder, "run"), config, *overrides, **options)
+
+
+def products(processes: int, rows: int, width: int) -> float:
+    """GFLOP/s of plain float32 products [rows, width] @ [width, width], a thread to a process."""
+    words = [sys.executable, "-c", _PRODUCTS, str(rows), str(width)]
+    env = os.environ | {"PJRT_NPROC": "1"}
+    workers = [
+        subprocess.Popen(words, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        for _ in range(processes)
+    ]
+    for worker in workers:
+        assert worker.stdout
+        worker.stdout.readline()
+    for worker in workers:
+        assert worker.stdin
+        worker.stdin.write(b"\n")
+    return sum(float(worker.communicate()[0]) for worker in workers)
+
+
+@functools.cache
 def machine() -> Result:
+    # Asked in another process, so that this one holds none of an accelerator's memory.
+    script = "import jax; print(jax.default_backend(), jax.devices()[0].device_kind, sep='\\n')"
+    backend, device = run_process([sys.executable, "-c", script])[0].splitlines()[-2:]
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    versions = {name: importlib.metadata.version(name) for name in ("scanrl", "jax", "gymnax")}
-    cpu = names[0] if names else platform.processor()
-    return {"cpu": cpu, "cores": os.cpu_count(), "python": platform.python_version(), **versions}
+    return {
+        "backend": backend,
+        "device": device,
+        "cpu": names[0] if names else platform.processor(),
+        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in ("scanrl", "jax", "gymnax")},
+    }
+
+
+def on_cpu() -> bool:
+    return machine()["backend"] == "cpu"
 
 
 class Results:
     """A JSON file of results by name, saved after each one, so that a benchmark can be resumed."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._lock = path, threading.Lock()
         self.entries: Result = json.loads(path.read_text()) if path.exists() else {}
 
     def put(self, name: str, result: Result) -> None:
         rounded = json.loads(
             json.dumps(result), parse_float=lambda text: float(f"{float(text):.5g}")
         )
-        self.entries[name] = {**rounded, "machine": machine()}
-        lines = [f" {json.dumps(key)}: {json.dumps(x)}" for key, x in self.entries.items()]
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
+        with self._lock:
+            self.entries[name] = {**rounded, "machine": machine()}
+            lines = [f" {json.dumps(key)}: {json.dumps(x)}" for key, x in self.entries.items()]
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            partial = self.path.with_suffix(".partial")
+            partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            partial.replace(self.path)

@@ -9,7 +9,8 @@ import argparse
 import statistics
 from pathlib import Path
 
-from benchmarks.measure import HERE, Result, Results, print_table, train
+from benchmarks.measure import HERE, Result, Results, train
+from benchmarks.tables import show
 from scanrl._tools.statistics import t_interval
 
 _SEARCH = (
@@ -69,7 +70,7 @@ def main() -> None:
             rows.append([task, method, interval(returns), gains and interval(gains), f"{rate:.1e}"])
             baseline = baseline or returns
     header = ["Task", "Method", "Winner's return", "Gain over random search", "Winner's lr"]
-    print_table(header, [[cell or "" for cell in row] for row in rows])
+    show("pbt", args.out, header, [[cell or "" for cell in row] for row in rows])
 
 
 if __name__ == "__main__":

@@ -4,51 +4,29 @@ python -m benchmarks.scaling [cores members overhead length]
 """
 
 import argparse
-import os
-import subprocess
-import sys
 from pathlib import Path
+from statistics import median
 
-from benchmarks.measure import HERE, Result, Results, print_table, train
+from benchmarks.measure import HERE, Result, Results, products, train
+from benchmarks.tables import show
 
-_PPO = ("ppo/cartpole", "train.eval_interval=0", "train.save_interval=0")
-_PRODUCTS = """
-import time, jax, jax.numpy as jnp
-x, w = jnp.ones((128, 64)), jnp.eye(64)
-run = jax.jit(lambda x, w, n: jax.lax.fori_loop(0, n, lambda _, x: x @ w, x))
-run(x, w, 1).block_until_ready()
-input("ready\\n")
-began = time.perf_counter()
-run(x, w, 200_000).block_until_ready()
-print(200_000 * 2 * 128 * 64 * 64 / (time.perf_counter() - began) / 1e9)
-"""
-
-
-def products(processes: int) -> float:
-    """GFLOP/s of plain matrix products of PPO's size, in several processes at once."""
-    words, env = [sys.executable, "-c", _PRODUCTS], os.environ | {"PJRT_NPROC": "1"}
-    workers = [
-        subprocess.Popen(words, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        for _ in range(processes)
-    ]
-    for worker in workers:
-        assert worker.stdout
-        worker.stdout.readline()
-    for worker in workers:
-        assert worker.stdin
-        worker.stdin.write(b"\n")
-    return sum(float(worker.communicate()[0]) for worker in workers)
+# The work of the `ppo-16` workload, for fewer steps.
+_PPO = ("ppo/cartpole", "policy.update_epochs=4", "train.eval_interval=0", "train.save_interval=0")
 
 
 def cores() -> list[Result]:
-    rows = []
-    for count in (1, 2):
-        sizes = ["num_seeds=16", "train.total_timesteps=150_000", f"cluster.num_devices={count}"]
-        rate, gflops = train(*_PPO, *sizes)["steps_per_s"], products(count)
-        rows.append(
-            {"Cores": count, "PPO steps/s": round(rate), "Products, GFLOP/s": round(gflops)}
+    """Medians of three repeats, which alternate."""
+    found: dict[int, list[tuple[float, float]]] = {1: [], 2: []}
+    for count in (1, 2) * 3:
+        sizes = ["num_seeds=16", "train.total_timesteps=51_200", f"cluster.num_devices={count}"]
+        found[count].append((train(*_PPO, *sizes)["steps_per_s"], products(count, 128, 64)))
+    one, two = ([median(column) for column in zip(*found[n], strict=True)] for n in (1, 2))
+    return [
+        {"Work": work, "One core": round(a), "Two cores": round(b), "Gain": f"{b / a:.2f}×"}
+        for work, a, b in zip(
+            ("PPO, 16 seeds, steps/s", "Products, GFLOP/s"), one, two, strict=True
         )
-    return rows
+    ]
 
 
 def members() -> list[Result]:
@@ -75,10 +53,10 @@ def overhead() -> list[Result]:
         ("sac/pendulum", *full, "policy.updates_per_epoch=4", "train.save_interval=1000"),
     ):
         result = train(config, *overrides)
-        shares = {
-            name: f"{result[key] / result['process_s']:.1%}"
-            for name, key in (("Saving", "save_s"), ("Evaluating", "eval_s"), ("Logging", "log_s"))
-        }
+        costs = {"Saving": result["save_s"], "Evaluating": result["eval_s"]}
+        costs["Logging"] = result["log_s"]
+        costs["Together"] = sum(costs.values())
+        shares = {name: f"{seconds / result['process_s']:.1%}" for name, seconds in costs.items()}
         name = config + ", full 1M buffer" * bool(overrides)
         rows.append({"Config": name, "Process s": round(result["process_s"], 1), **shares})
     return rows
@@ -86,7 +64,7 @@ def overhead() -> list[Result]:
 
 def length() -> list[Result]:
     rows, uncached = [], {"JAX_ENABLE_COMPILATION_CACHE": "false"}  # so that both runs compile
-    for steps in (500_000, 5_000_000):
+    for steps in (100_000, 1_000_000):
         result = train("ppo/cartpole", f"train.total_timesteps={steps}", env=uncached)
         rows.append({"Steps": steps, "Peak MiB": round(result["peak_mib"])})
     return rows
@@ -105,8 +83,7 @@ def main() -> None:
     for name in args.parts or PARTS:
         rows = PARTS[name]()
         Results(args.out).put(name, {"rows": rows})
-        print_table(list(rows[0]), [list(row.values()) for row in rows])
-        print()
+        show(name, args.out, list(rows[0]), [list(row.values()) for row in rows])
 
 
 if __name__ == "__main__":

@@ -1,91 +1,156 @@
-"""Train the shipped configs on several seeds, and tabulate their final evaluation returns.
+"""Train the shipped configs on several seeds, and write their table and curves.
 
 python -m benchmarks.scores [NAME ...]
 
-Names that already have a result are skipped, so the command can be stopped and given again.
+It can be stopped and given again: a result stands for as long as its config does, and a run that
+was cut off goes on from its last checkpoint.
 """
 
 import argparse
-import statistics
+import hashlib
+import json
+import math
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from statistics import fmean
 
-import jax
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
-import scanrl
-from benchmarks.measure import HERE, Results, print_table, train
-from scanrl._evaluation import evaluate
+from benchmarks import baselines, peers
+from benchmarks.measure import HERE, Result, Results, machine, on_cpu, train_in
+from benchmarks.score_table import ENTRIES, Entry
+from benchmarks.tables import show
+from scanrl._config.resolve import Experiment, load
+from scanrl._run.records import iter_rows
 from scanrl._tools.statistics import t_interval
 
-
-class Entry(NamedTuple):
-    config: str
-    seeds: int  # from 0. Configs were tuned on seeds from 100.
-    overrides: tuple[str, ...] = ()
+_POINTS = 20  # on a curve. The last is the training return that the table gives.
+_MEASURING = ("train.eval_interval=0", "train.eval_episodes=100", "log.backend=none")
 
 
-def exploring(config: str, seeds: int, kind: str, steps: int) -> Entry:
-    schedule = f"{{type: {kind}, final_epsilon: 0.05, epsilon_timesteps: {steps}}}"
-    return Entry(config, seeds, (f"policy.exploration_config={schedule}",))
+def _experiment(entry: Entry) -> Experiment:
+    return load(entry.config, [*entry.overrides, f"num_seeds={entry.seeds}"], check_tasks=False)
 
 
-ENTRIES = {
-    "ppo/cartpole": Entry("ppo/cartpole", 8),
-    "ppo/pendulum": Entry("ppo/pendulum", 8),
-    "dqn/cartpole": Entry("dqn/cartpole", 8),
-    "sac/pendulum": Entry("sac/pendulum", 8),
-    "ppo/inverted_pendulum": Entry("ppo/inverted_pendulum", 2),
-    "sac/hopper": Entry("sac/hopper", 2),
-    "dqn/breakout": Entry("dqn/breakout", 2),
-    "ppo/2048": Entry("ppo/2048", 2),
-    "dqn/2048": Entry("dqn/2048", 2),
-    "ppo/cartpole, EpsilonGreedy": exploring("ppo/cartpole", 4, "EpsilonGreedy", 100_000),
-    "ppo/cartpole, EpsilonSoft": exploring("ppo/cartpole", 4, "EpsilonSoft", 100_000),
-    "ppo/2048, EpsilonGreedy": exploring("ppo/2048", 2, "EpsilonGreedy", 50_000),
-    "ppo/2048, EpsilonSoft": exploring("ppo/2048", 2, "EpsilonSoft", 50_000),
-}
-_BASELINED = ("sac/hopper", "dqn/breakout", "ppo/2048")  # random play is measured beside these
+def _fingerprint(entry: Entry) -> str:
+    stated = json.dumps(_experiment(entry).to_dict(), sort_keys=True)
+    return hashlib.sha256(stated.encode()).hexdigest()[:12]
 
 
-def random_play(config: str) -> float:
-    """The mean return of 1,000 episodes of uniformly random legal actions."""
+def _curves(run: Path, seeds: int, steps: int) -> list[list[float | None]]:
+    """Each seed's mean training return in each of `_POINTS` equal parts of the run."""
+    parts: list[list[list[float]]] = [[[] for _ in range(_POINTS)] for _ in range(seeds)]
+    for row in iter_rows(run / "metrics.jsonl"):
+        if row["episode_return"] is not None:
+            parts[row["member"]][(row["step"] - 1) * _POINTS // steps].append(row["episode_return"])
+    return [[fmean(part) if part else None for part in seed] for seed in parts]
 
-    def act(cfg: Any, env: Any, agent: Any, obs: Any, mask: Any, memory: Any, key: Any) -> Any:
-        count = len(obs)
-        if not env.discrete:
-            return jax.random.uniform(key, (count, env.num_actions), minval=-1), None
-        noise = jax.random.uniform(key, (count, env.num_actions), minval=1, maxval=2)
-        return (noise if mask is None else noise * mask).argmax(axis=1), None
 
-    player, (cfg, env) = SimpleNamespace(act=act), scanrl.build(config)
-    play = jax.jit(lambda key: evaluate(player, cfg, env, None, key, 1000, greedy=False))
-    return float(play(jax.random.key(0)).returns.mean())
+def _train(entry: Entry) -> Result:
+    run = Path("runs", "scores", _fingerprint(entry)).resolve()
+    one_core = ["cluster.num_devices=1"] if on_cpu() else []
+    words = [*entry.overrides, f"num_seeds={entry.seeds}", *_MEASURING, *one_core, "--resume"]
+    result = train_in(run, entry.config, *words, env={"PJRT_NPROC": "1"} if on_cpu() else {})
+    steps = result["steps"] // entry.seeds
+    curves = _curves(run, entry.seeds, steps)
+    shutil.rmtree(run)
+    return {"steps": steps, "returns": result["returns"], "curves": curves}
+
+
+def _jobs(name: str, place: Path) -> Iterator[tuple[str, Callable[[], Result]]]:
+    """The results that a row of the table needs, each with its name."""
+    entry = ENTRIES[name]
+    yield name, partial(_train, entry)
+    if entry.beside == "Brax":
+        found = _experiment(entry)
+        arguments = (found.algorithm_name, found.settings, entry.seeds, place)
+        yield f"{name}: Brax", partial(baselines.brax_returns, *arguments)
+    elif entry.beside == "random":
+        yield f"{name}: random", lambda: {"returns": [baselines.random_play(entry.config)]}
+
+
+def _mean(values: list[float]) -> str:
+    mean, spread = t_interval(values) if len(values) > 2 else (fmean(values), None)
+    digits = 0 if abs(mean) >= 1000 else 1
+    return f"{mean:,.{digits}f}" + ("" if spread is None else f" ± {spread:,.{digits}f}")
+
+
+def _row(name: str, current: Result) -> list[str]:
+    entry, result = ENTRIES[name], current.get(name)
+    if not result:
+        return [f"`{name}`", "not run to its end", *[""] * 4]
+    if None in result["returns"]:
+        return [f"`{name}`", f"{result['steps']:,}", str(entry.seeds), "a seed diverged", "", ""]
+    training = [next(x for x in reversed(seed) if x is not None) for seed in result["curves"]]
+    others = []
+    for score, steps, source in entry.published:
+        ours = round(fmean(training if source == "CleanRL" else result["returns"]), 1)
+        others.append(f"{source} {score:,g} at {steps}" + ", **missed**" * (ours < score))
+    if beside := current.get(f"{name}: {entry.beside}"):
+        label = "Brax's trainer" if entry.beside == "Brax" else "Random play"
+        others.append(f"{label} {_mean(beside['returns'])}")
+    sizes = [f"{result['steps']:,}", str(entry.seeds)]
+    return [f"`{name}`", *sizes, _mean(result["returns"]), _mean(training), "; ".join(others)]
+
+
+def _plot(current: Result) -> Figure:
+    names = [name for name, entry in ENTRIES.items() if name == entry.config and name in current]
+    rows = math.ceil(len(names) / 4) or 1
+    figure = Figure((11, 1.8 * rows), layout="constrained")
+    for number, name in enumerate(names, 1):
+        axes, result = figure.add_subplot(rows, 4, number), current[name]
+        for seed in result["curves"]:
+            points = [(i + 0.5, x) for i, x in enumerate(seed) if x is not None]
+            steps = [place * result["steps"] / _POINTS for place, _ in points]
+            axes.plot(steps, [x for _, x in points], color="#3b78b5", linewidth=0.8)
+        for published in ENTRIES[name].published[-1:]:
+            axes.axhline(published.score, color="grey", linestyle="--", linewidth=0.8)
+        axes.set_title(name, size=9)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.tick_params(labelsize=7)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--again", action="store_true", help="replace results that exist")
+    parser.add_argument("--report", action="store_true", help="run nothing: write what there is")
+    parser.add_argument("--jobs", type=int, help="at once; default: one a core, or 1 on a GPU")
+    parser.add_argument("--peers", type=Path, default=peers.FOLDER, help="where Brax installs")
     parser.add_argument("--out", type=Path, default=HERE / "results" / "scores.json")
     args = parser.parse_args()
     if unknown := set(args.names) - ENTRIES.keys():
         parser.error(f"no entry {', '.join(unknown)}; choose from {'; '.join(ENTRIES)}")
-    results, rows = Results(args.out), []
-    for name in args.names or ENTRIES:
-        config, seeds, overrides = ENTRIES[name]
-        if args.again or name not in results.entries:
-            result = train(config, f"num_seeds={seeds}", "train.eval_episodes=100", *overrides)
-            kept = {"steps": result["steps"] // seeds, "returns": result["returns"]}
-            results.put(
-                name, kept | ({"random": random_play(config)} if name in _BASELINED else {})
+    if args.jobs is not None and args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    results, marks = Results(args.out), {name: _fingerprint(e) for name, e in ENTRIES.items()}
+
+    def current() -> Result:
+        saved = results.entries.items()
+        return {key: x for key, x in saved if x.get("config") == marks.get(key.split(":")[0], "")}
+
+    def run(key: str, job: Callable[[], Result]) -> None:
+        print(f"Running {key}", file=sys.stderr)
+        results.put(key, job() | {"config": marks[key.split(":")[0]]})
+
+    names = [] if args.report else dict.fromkeys(args.names or ENTRIES)
+    jobs = [job for name in names for job in _jobs(name, args.peers)]
+    with ThreadPoolExecutor(args.jobs or (machine()["cores"] if on_cpu() else 1)) as pool:
+        list(
+            pool.map(
+                lambda job: run(*job), (j for j in jobs if args.again or j[0] not in current())
             )
-        steps, returns = results.entries[name]["steps"], results.entries[name]["returns"]
-        spread = f" ± {t_interval(returns)[1]:.1f}" if len(returns) > 2 else ""
-        mean, span = statistics.fmean(returns), f"{min(returns):.1f} to {max(returns):.1f}"
-        random = "{random:.1f}".format(**results.entries[name]) if name in _BASELINED else ""
-        rows.append([f"`{name}`", f"{steps:,}", len(returns), f"{mean:.1f}{spread}", span, random])
-    print_table(["Config", "Steps", "Seeds", "Mean return", "Range", "Random play"], rows)
+        )
+    header = ["Config", "Steps", "Seeds", "Evaluation", "Training", "Beside"]
+    show("scores", args.out, header, [_row(name, current()) for name in ENTRIES])
+    _plot(current()).savefig(args.out.with_suffix(".png"), dpi=90)
 
 
 if __name__ == "__main__":

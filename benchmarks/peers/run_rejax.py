@@ -24,9 +24,16 @@ def main(algorithm: str, seeds: int, first_seed: int, config: dict[str, Any]) ->
 
     algo = algo.replace(eval_callback=evaluate)
     keys = jax.random.split(jax.random.PRNGKey(first_seed), seeds)
-    train, keys = (jax.vmap(algo.train), keys) if seeds > 1 else (algo.train, keys[0])
+    if seeds == 1:
+        train, keys = jax.jit(algo.train), keys[0]
+    elif jax.device_count() == 1:
+        train = jax.jit(jax.vmap(algo.train))
+    else:
+        mesh, spread = jax.sharding.Mesh(jax.devices(), ("seeds",)), jax.P("seeds")
+        specs: Any = {"mesh": mesh, "in_specs": spread, "out_specs": spread, "check_vma": False}
+        train = jax.jit(jax.shard_map(jax.vmap(algo.train), **specs))
     began = time.perf_counter()
-    compiled = jax.jit(train).lower(keys).compile()
+    compiled = train.lower(keys).compile()
     compiled_at = time.perf_counter()
     state, (_, returns) = jax.block_until_ready(compiled(keys))
     result = {

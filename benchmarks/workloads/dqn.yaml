@@ -1,3 +1,4 @@
+mflop_per_step: 1.08
 scanrl:
   defaults: [/agent: dqn, /env: gymnax/cartpole]
   env: {num_envs: 10}

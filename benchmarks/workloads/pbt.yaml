@@ -1,3 +1,4 @@
+mflop_per_step: 0.227
 scanrl:
   defaults: [/agent@target_workflow: ppo, /env: gymnax/cartpole]
   env: {num_envs: 4}

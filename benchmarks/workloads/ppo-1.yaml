@@ -1,8 +1,10 @@
+mflop_per_step: 0.227
 scanrl:
   defaults: [/agent: ppo, /env: gymnax/cartpole]
   env: {num_envs: 4}
   policy:
     update_epochs: 4
+    normalize_reward: true
     model_cfg: {hidden_sizes: [64, 64], activation: tanh}
     optim_cfg: {anneal_lr: false}
   train: {total_timesteps: 499712, max_rollout_steps: 128, batch_size: 128, lr: 0.00025}

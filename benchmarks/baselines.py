@@ -1,0 +1,68 @@
+"""What a score is set beside, where none is published: Brax's own trainers, and random play."""
+
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+
+import scanrl
+from benchmarks import peers
+from benchmarks.measure import Result, on_cpu
+from scanrl._config.schema import Settings
+from scanrl._evaluation import evaluate
+
+
+def brax_returns(name: str, settings: Settings, seeds: int, place: Path) -> Result:
+    """Brax's PPO or SAC, with the sizes, rates and steps of one of scanrl's configs."""
+    (env,), train = settings.env, settings.train
+    policy: Any = settings.policy
+    widths, length = list(policy.model_cfg.hidden_sizes), train.max_rollout_steps
+    config = {
+        "num_timesteps": train.total_timesteps,
+        "num_envs": env.num_envs,
+        "num_eval_envs": 100,
+        "learning_rate": train.lr,
+        "discounting": policy.gamma,
+        "normalize_observations": policy.normalize_obs,
+    }
+    network: Result = {"activation": policy.model_cfg.activation}
+    if name == "ppo":
+        network |= {"policy_hidden_layer_sizes": widths, "value_hidden_layer_sizes": widths}
+        config |= {
+            "unroll_length": length,
+            "batch_size": train.batch_size // length,
+            "num_minibatches": env.num_envs * length // train.batch_size,
+            "num_updates_per_batch": policy.update_epochs,
+            "gae_lambda": policy.gae_lambda,
+            "clipping_epsilon": policy.clip_eps,
+            "entropy_cost": policy.entropy_coeff,
+            "max_grad_norm": policy.optim_cfg.max_grad_norm,
+            "reward_scaling": 0.1,  # it cannot normalise rewards
+        }
+    else:
+        network["hidden_layer_sizes"] = widths
+        config |= {
+            "batch_size": train.batch_size,
+            "grad_updates_per_step": policy.updates_per_epoch // length,
+            "min_replay_size": policy.learning_starts,
+            "tau": policy.tau,
+        }
+    spec = {"algorithm": name, "task": env.task, "network": network, "config": config}
+    with tempfile.TemporaryDirectory() as cache:
+        variables = peers.cached_in(cache) | ({"PJRT_NPROC": "1"} if on_cpu() else {})
+        runs = [peers.run("brax", place, spec, variables, seed) for seed in range(seeds)]
+    return {"steps": runs[0]["steps"], "returns": [run["return"] for run in runs]}
+
+
+def random_play(config: str) -> float:
+    """The mean return of 1,000 episodes of uniformly random legal actions, on a discrete task."""
+
+    def act(cfg: Any, env: Any, agent: Any, obs: Any, mask: Any, memory: Any, key: Any) -> Any:
+        noise = jax.random.uniform(key, (len(obs), env.num_actions), minval=1, maxval=2)
+        return (noise if mask is None else noise * mask).argmax(axis=1), None
+
+    player, (cfg, env) = SimpleNamespace(act=act), scanrl.build(config)
+    play = jax.jit(lambda key: evaluate(player, cfg, env, None, key, 1000, greedy=False))
+    return float(play(jax.random.key(0)).returns.mean())

@@ -1,0 +1,47 @@
+"""Other kits, each installed in an environment of its own and run by a script in this folder."""
+
+import importlib.metadata
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from benchmarks.measure import HERE, Environment, Result, run_process
+
+FOLDER = HERE / ".peers"
+_EXTRAS = {"jax-cuda12-plugin": "[cuda12]", "jax-cuda13-plugin": "[cuda13]", "libtpu": "[tpu]"}
+_installing = threading.Lock()
+
+
+def install(peer: str, folder: Path) -> Path:
+    """Install a peer once, with the same JAX as scanrl has here. Returns its Python."""
+    python, done = folder / peer / "bin" / "python", folder / peer / "installed"
+    with _installing:
+        if not done.exists():
+            print(f"Installing {peer} in {folder / peer}", file=sys.stderr)
+            names = {
+                package.name.replace("_", "-") for package in importlib.metadata.distributions()
+            }
+            extra = next((extra for name, extra in _EXTRAS.items() if name in names), "")
+            jax = f"jax{extra}=={importlib.metadata.version('jax')}"
+            subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
+            pins = Path(__file__).with_name(f"{peer}.txt")
+            subprocess.run([python, "-m", "pip", "install", "-q", "-r", pins, jax], check=True)
+            done.touch()
+    return python
+
+
+def run(peer: str, folder: Path, spec: Result, env: Environment, seed: int) -> Result:
+    """`spec` holds the arguments of the `main` in the peer's script."""
+    script, python = Path(__file__).with_name(f"run_{peer}.py"), install(peer, folder)
+    out, process = run_process([python, script, json.dumps({**spec, "first_seed": seed})], env)
+    return json.loads(out.splitlines()[-1]) | process
+
+
+def cached_in(folder: str | Path) -> dict[str, str]:
+    """The environment variables that let a peer keep compiled programs, as scanrl does."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": str(folder),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }

@@ -1,0 +1,66 @@
+"""Run one of Brax's trainers, in its own environment, and print the measurements as JSON."""
+
+import importlib
+import json
+import statistics
+import sys
+import time
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from brax import envs
+from brax.training import acting
+
+_PARTS = 4  # of the training, timed apart. The first two may compile.
+
+
+def device_put_replicated(tree: Any, devices: Any) -> Any:
+    """Brax calls this, which JAX has removed."""
+    mesh = jax.sharding.Mesh(np.array(devices), ("i",))
+    spread = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("i"))
+    return jax.tree.map(lambda x: jax.device_put(np.stack([x] * len(devices)), spread), tree)
+
+
+def main(
+    first_seed: int, algorithm: str, task: str, network: dict[str, Any], config: dict[str, Any]
+) -> None:
+    jax.device_put_replicated = device_put_replicated  # type: ignore[attr-defined]
+    evaluate, ends, reports = acting.Evaluator.run_evaluation, [], []
+
+    def evaluate_at_the_end(*args: Any, **kwargs: Any) -> Any:
+        """Brax asks before the first part and after each. scanrl's side evaluates only once."""
+        ends.append(time.perf_counter())
+        return evaluate(*args, **kwargs) if len(ends) > _PARTS else {}
+
+    acting.Evaluator.run_evaluation = evaluate_at_the_end
+    package = f"brax.training.agents.{algorithm}"
+    networks = getattr(importlib.import_module(f"{package}.networks"), f"make_{algorithm}_networks")
+    began = time.perf_counter()
+    importlib.import_module(f"{package}.train").train(
+        envs.get_environment(task, backend="positional"),
+        **config,
+        network_factory=partial(
+            networks, **network | {"activation": getattr(nn, network["activation"])}
+        ),
+        seed=first_seed,
+        episode_length=1000,
+        num_evals=_PARTS + 1,
+        deterministic_eval=True,
+        progress_fn=lambda steps, metrics: reports.append((steps, metrics)),
+    )
+    train_s = _PARTS * statistics.fmean(np.diff(ends)[2:])
+    result = {
+        "compile_s": ends[-1] - began - train_s,
+        "train_s": train_s,
+        "steps": int(reports[-1][0]),
+        "return": float(reports[-1][1]["eval/episode_reward"]),
+        "versions": {"jax": jax.__version__},
+    }
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

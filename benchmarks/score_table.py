@@ -1,0 +1,73 @@
+"""What `benchmarks.scores` runs, and the published returns that it is compared with."""
+
+from typing import NamedTuple
+
+
+class Published(NamedTuple):
+    score: float
+    steps: str
+    source: str  # CleanRL's returns are of training episodes, and the others' of evaluation ones
+
+
+class Entry(NamedTuple):
+    config: str
+    seeds: int  # from 0. Configs were tuned on seeds from 100.
+    published: tuple[Published, ...] = ()
+    overrides: tuple[str, ...] = ()
+    beside: str = ""  # "Brax" for Brax's own trainer, or "random" for random play
+
+
+def _classic(config: str, *published: tuple[float, str, str], steps: int = 0) -> Entry:
+    budget = (f"train.total_timesteps={steps}",) if steps else ()
+    return Entry(config, 8, tuple(Published(*each) for each in published), budget)
+
+
+def _exploring(config: str, seeds: int, kind: str, steps: int) -> Entry:
+    schedule = f"{{type: {kind}, final_epsilon: 0.05, epsilon_timesteps: {steps}}}"
+    return Entry(config, seeds, overrides=(f"policy.exploration_config={schedule}",))
+
+
+_MINATAR = {  # PPO's and DQN's
+    "breakout": (28.8, 50.3),
+    "asterix": (3.4, 2.1),
+    "space_invaders": (141, 150.1),
+    "freeway": (24.1, 55.8),
+}
+_BRAX = {"hopper": 1400, "halfcheetah": None, "walker2d": None, "ant": 5800}
+
+ENTRIES = {
+    "ppo/cartpole": _classic("ppo/cartpole", (500, "100k", "Zoo")),
+    "ppo/cartpole, 500k": _classic("ppo/cartpole", (490, "500k", "CleanRL"), steps=500_000),
+    "dqn/cartpole": _classic("dqn/cartpole", (500, "50k", "Zoo")),
+    "dqn/cartpole, 500k": _classic("dqn/cartpole", (489, "500k", "CleanRL"), steps=500_000),
+    "ppo/acrobot": _classic("ppo/acrobot", (-86.4, "500k", "CleanRL")),
+    "ppo/acrobot, 1M": _classic("ppo/acrobot", (-73.5, "1M", "Zoo"), steps=1_000_000),
+    "dqn/acrobot": _classic("dqn/acrobot", (-76.6, "100k", "Zoo")),
+    "dqn/acrobot, 500k": _classic("dqn/acrobot", (-91.5, "500k", "CleanRL"), steps=500_000),
+    "ppo/mountaincar": _classic("ppo/mountaincar", (-110.4, "1M", "Zoo")),
+    "dqn/mountaincar": _classic("dqn/mountaincar", (-100.8, "120k", "Zoo")),
+    "ppo/pendulum": _classic("ppo/pendulum", (-172, "100k", "Zoo")),
+    "sac/pendulum": _classic("sac/pendulum", (-157, "20k", "Zoo"), (-146.7, "20k", "Ajax")),
+    **{
+        f"{name}/{game}": Entry(f"{name}/{game}", 3, (Published(score, "5.24M", "Ajax"),))
+        for game, scores in _MINATAR.items()
+        for name, score in zip(("ppo", "dqn"), scores, strict=True)
+    },
+    "ppo/inverted_pendulum": Entry("ppo/inverted_pendulum", 3, (Published(1000, "819k", "Ajax"),)),
+    **{
+        f"{name}/{task}": Entry(
+            f"{name}/{task}",
+            3,
+            (Published(score, "50M", "Brax"),) if score and name == "ppo" else (),
+            beside="Brax",
+        )
+        for task, score in _BRAX.items()
+        for name in ("ppo", "sac")
+    },
+    "ppo/2048": Entry("ppo/2048", 2, beside="random"),
+    "dqn/2048": Entry("dqn/2048", 2, beside="random"),
+    "ppo/cartpole, EpsilonGreedy": _exploring("ppo/cartpole", 4, "EpsilonGreedy", 20_000),
+    "ppo/cartpole, EpsilonSoft": _exploring("ppo/cartpole", 4, "EpsilonSoft", 20_000),
+    "ppo/2048, EpsilonGreedy": _exploring("ppo/2048", 2, "EpsilonGreedy", 50_000),
+    "ppo/2048, EpsilonSoft": _exploring("ppo/2048", 2, "EpsilonSoft", 50_000),
+}

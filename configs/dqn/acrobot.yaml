@@ -1,0 +1,12 @@
+defaults: [/agent: dqn, /env: gymnax/acrobot]
+env: {num_envs: 4}
+policy:
+  n_step: 5
+  dueling: true
+  double_q: true
+  updates_per_epoch: 16
+  target_period: 256
+  model_cfg: {hidden_sizes: [64, 64]}
+  optim_cfg: {anneal_lr: true}
+  exploration_config: {final_epsilon: 0.05, epsilon_timesteps: 12_000}
+train: {total_timesteps: 100_000, lr: 2e-3, eval_interval: 100}

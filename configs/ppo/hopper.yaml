@@ -1,0 +1,10 @@
+defaults: [/agent: ppo, /env: brax/hopper]
+env: {num_envs: 128}
+policy:
+  gamma: 0.98
+  gae_lambda: 0.9
+  entropy_coeff: 0
+  update_epochs: 8
+  normalize_obs: true
+  normalize_reward: true
+train: {total_timesteps: 819_200, max_rollout_steps: 16, batch_size: 256, lr: 1e-3, eval_interval: 200, save_interval: 200}
