@@ -41,7 +41,9 @@ class ModelConfig(BaseConfig):
 
 @dataclass
 class OptimConfig(BaseConfig):
-    max_grad_norm: float | None = option(10.0, "Largest norm of a gradient. null: any.", gt=0)
+    max_grad_norm: float | None = option(
+        10.0, "Largest norm of a gradient. null: any, which can suit large returns better.", gt=0
+    )
     anneal_lr: bool = option(False, "Lower the learning rate linearly to 0 over the budget.")
     b1: float = option(0.9, "Adam's decay of the mean.", ge=0, lt=1)
     b2: float = option(0.999, "Adam's decay of the variance.", ge=0, lt=1)

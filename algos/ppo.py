@@ -334,8 +334,10 @@ def make_batch(cfg: Any, agent: Agent, steps: Transition, log_pi: Array, log_mu:
     flat = partial(jax.tree.map, lambda x: x.reshape(-1, *x.shape[2:]))
     obs = normalised(cfg, agent, flat(steps.obs))
     next_obs = normalised(cfg, agent, flat(steps.next_obs))
-    value = critic(cfg, agent.critic.params, obs).reshape(log_pi.shape)
-    next_value = critic(cfg, agent.critic.params, next_obs).reshape(log_pi.shape)
+    value, next_value = scanrl.side_by_side(  # on two cores, if one is spare
+        lambda: critic(cfg, agent.critic.params, obs).reshape(log_pi.shape),
+        lambda: critic(cfg, agent.critic.params, next_obs).reshape(log_pi.shape),
+    )
     weight = jnp.exp(jnp.minimum(log_pi - log_mu, 0.0))
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda * weight)
     rest = (steps.mask, steps.action, log_pi, weight, advantage, value + advantage)

@@ -18,6 +18,24 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no test process is left working alone at the end."""
+    longest = [
+        "check",
+        "resume",
+        "population",
+        "docs",
+        "key_effects",
+        "runner",
+        "learning",
+        "pbt",
+        "hosts",
+        "suites",
+    ]
+    places = {f"test_{name}": place for place, name in enumerate(longest)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
 @pytest.fixture(scope="session")
 def log_dir(tmp_path_factory):
     """A folder for runs that several tests share."""

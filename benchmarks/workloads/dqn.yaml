@@ -7,6 +7,7 @@ scanrl:
     learning_starts: 10000
     target_period: 500
     model_cfg: {hidden_sizes: [120, 84], activation: relu}
+    optim_cfg: {max_grad_norm: null}
     exploration_config: {final_epsilon: 0.05, epsilon_timesteps: 125000}
   buffer: {capacity: 10000}
   train: {total_timesteps: 250000, max_rollout_steps: 1, batch_size: 128, lr: 0.00025}
@@ -30,4 +31,3 @@ rejax:
     buffer_size: 10000
     batch_size: 128
     learning_rate: 0.00025
-    max_grad_norm: 10.0

@@ -188,7 +188,8 @@ def test_container_limits_are_respected(tmp_path):
 )
 def test_training_lowers_for_accelerators(config, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    (cfg, env), key = scanrl.build(config), jax.random.key(0)
+    images = ["policy.model_cfg.encoder=cnn"] * ("breakout" in config)
+    (cfg, env), key = scanrl.build(config, images), jax.random.key(0)
     algorithm = scanrl.load_algorithm(config.split("/")[0])
     state = jax.eval_shape(lambda: algorithm.init(cfg, env, key, key))
     step = jax.jit(lambda state, stop: algorithm.train(cfg, env, state, key, 0, stop))

@@ -80,8 +80,9 @@ def start(settings: Settings, members: int, lanes: int | None = None) -> None:
         needed = 1 if split == "auto" else math.ceil(split / (cluster.num_processes or 1))
         jax.config.update("jax_num_cpu_devices", max(useful, needed))
     # Handing a small product to a thread pool costs more than it saves, and so does a pool on
-    # cores that members already fill.
-    threads = cores if busy < cores and _largest_product(settings) >= _POOL_WORTHY else 1
+    # cores that members and their lanes already fill.
+    has_room = busy * (lanes or 1) < cores
+    threads = cores if has_room and _largest_product(settings) >= _POOL_WORTHY else 1
     ours = "PJRT_NPROC" not in os.environ
     os.environ.setdefault("PJRT_NPROC", str(threads))
     hosts.join(cluster)
