@@ -23,7 +23,8 @@ _QUICK_S = 570
 
 def workloads() -> dict[str, Result]:
     """Each file has scanrl's config and each peer's arguments. An accelerator's own come last."""
-    usual, extras = {}, {}
+    usual: dict[str, Result] = {}
+    extras: dict[str, Result] = {}
     for name in _ORDER:
         spec = yaml.safe_load((HERE / "workloads" / f"{name}.yaml").read_text())
         seeds = spec.pop("accelerator_seeds", {})

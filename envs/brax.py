@@ -51,7 +51,7 @@ class BraxTask(Task):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env = env
         self.max_episode_steps = config.max_episode_steps or _TIME_LIMIT
-        self.short_vectors = env.backend in ("positional", "spring")
+        self.short_vectors = getattr(env, "backend", None) in ("positional", "spring")
         if config.init_params:
             _set_params(env.unwrapped, config.init_params)
         self._reset = jax.jit(env.reset)

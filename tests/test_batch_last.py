@@ -39,7 +39,8 @@ def test_each_rule(name):
 
 
 @pytest.mark.parametrize(
-    "task", ["hopper", *(pytest.param(t, marks=pytest.mark.slow) for t in ("ant", "humanoid"))]
+    "task",
+    ["inverted_pendulum", *(pytest.param(t, marks=pytest.mark.slow) for t in ("hopper", "ant"))],
 )
 def test_brax_physics(task):
     _, env = scanrl.build("ppo/cartpole", ["env=brax/hopper", f"env.task={task}"])

@@ -13,7 +13,7 @@ SPLIT = "cluster.train_worker_num=2"
     ("config", "overrides", "goal"),
     [
         ("ppo/cartpole", [SPLIT], 400),
-        ("ppo/pendulum", [], -300),
+        pytest.param("ppo/pendulum", [], -300, marks=pytest.mark.slow),
         ("dqn/cartpole", [SPLIT], 300),
         ("sac/pendulum", [SPLIT, "env.num_envs=2", "train.total_timesteps=16_000"], -300),
     ],

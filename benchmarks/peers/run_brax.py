@@ -27,7 +27,7 @@ def device_put_replicated(tree: Any, devices: Any) -> Any:
 def main(
     first_seed: int, algorithm: str, task: str, network: dict[str, Any], config: dict[str, Any]
 ) -> None:
-    jax.device_put_replicated = device_put_replicated  # type: ignore[attr-defined]
+    vars(jax)["device_put_replicated"] = device_put_replicated
     evaluate, ends, reports = acting.Evaluator.run_evaluation, [], []
 
     def evaluate_at_the_end(*args: Any, **kwargs: Any) -> Any:

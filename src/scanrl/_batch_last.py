@@ -63,7 +63,7 @@ def _apply(eqn: Any, count: int, *args: Any) -> Sequence[Any]:
     if eqn.primitive.name == "jit":
         return _run(eqn.params["jaxpr"], count, args)
     rule = _RULES.get(eqn.primitive.name)
-    outs = rule(eqn, count, *args) if rule else None
+    outs: Any = rule(eqn, count, *args) if rule else None
     if outs is None:
         axes = tuple(-1 if isinstance(x, _Batched) else None for x in args)
         outs = jax.vmap(bind, axes, -1)(*(x.array if isinstance(x, _Batched) else x for x in args))

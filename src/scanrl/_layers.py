@@ -43,10 +43,10 @@ def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) ->
     return x @ w, dx @ w + by_weights
 
 
-def _dot(x: Array, w: Array, *args: Any, precision: Any = None) -> Array:
+def _dot(x: Array, w: Array, axes: Any, precision: Any = None) -> Array:
     if _is_for_cpu(x) and x.ndim == 2 and precision is None:
         return _product(x, w)
-    return lax.dot_general(x, w, *args, precision=precision)
+    return lax.dot_general(x, w, axes, precision)
 
 
 def _convolve(x: Array, w: Array, strides: Any, padding: Any, **options: Any) -> Array:

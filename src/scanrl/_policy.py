@@ -16,6 +16,7 @@ from scanrl._errors import InputError
 from scanrl._evaluation import first_memory
 from scanrl._run import checkpoints, records
 from scanrl._run.directory import checkpoint_folder
+from scanrl._run.population import is_finite
 from scanrl._spaces import Spaces, plain
 from scanrl._suites import label
 from scanrl._task import Blank
@@ -79,11 +80,6 @@ class SavedRun:
     def member(self, member: int | None) -> tuple[RunConfig, Any]:
         """One member's `cfg` and `agent`."""
         index = self.index(member)
-        # NaN weights would still pick actions.
-        if "score" not in self._stored and self.summary["members"][index]["status"] == "diverged":
-            raise InputError(
-                f"{self.path}: member {index} diverged. Choose another, or its `best` checkpoint."
-            )
         if "score" in self._stored and self._stored["score"][index, 0] == -np.inf:
             raise InputError(
                 f"{self.path}: member {index} has not been evaluated, so it has no best."
@@ -94,6 +90,11 @@ class SavedRun:
             self._stored["agent"],
             self._like,
         )
+        diverged = self.summary["members"][index]["status"] == "diverged"
+        if diverged and not is_finite(agent):  # NaN weights would still pick actions
+            raise InputError(
+                f"{self.path}: member {index} diverged. Choose another, or its `best` checkpoint."
+            )
         return with_options(self._cfg, options), agent
 
 

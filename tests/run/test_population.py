@@ -29,7 +29,9 @@ def programs_of(algorithm, *overrides):
     return Programs(experiment, build_population(experiment))
 
 
-@pytest.mark.parametrize(("members", "count"), [(3, 1), (5, 4), (19, 2)])
+@pytest.mark.parametrize(
+    ("members", "count"), [pytest.param(3, 1, marks=pytest.mark.slow), (5, 4), (19, 2)]
+)
 def test_a_member_follows_the_single_run_of_its_seed(members, count, tmp_path):
     many = train(tmp_path / "many", "ppo", f"num_seeds={members}", f"cluster.num_devices={count}")
     single = train(tmp_path / "single", "ppo", f"seed={members - 1}")

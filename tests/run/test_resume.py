@@ -56,7 +56,7 @@ def assert_same_run(run, unbroken):
     [
         ("ppo", ["policy.normalize_obs=true"]),
         ("dqn", ["buffer.sampler.type=prioritized"]),
-        ("sac", []),
+        pytest.param("sac", [], marks=pytest.mark.slow),
     ],
 )
 def test_a_killed_run_ends_bit_for_bit_as_the_unbroken_one(algorithm, extra, tmp_path):
