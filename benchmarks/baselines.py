@@ -1,5 +1,6 @@
 """What a score is set beside, where none is published: Brax's own trainers, and random play."""
 
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import jax
 
 import scanrl
 from benchmarks import peers
-from benchmarks.measure import Result, on_cpu
+from benchmarks.measure import Result, on_cpu, run_process
 from scanrl._config.schema import Settings
 from scanrl._evaluation import evaluate
 
@@ -56,7 +57,13 @@ def brax_returns(name: str, settings: Settings, seeds: int, place: Path) -> Resu
     return {"steps": runs[0]["steps"], "returns": [run["return"] for run in runs]}
 
 
-def random_play(config: str) -> float:
+def random_play(config: str) -> Result:
+    """In a process of its own, so that this one holds none of an accelerator's memory."""
+    out, _ = run_process([sys.executable, "-m", "benchmarks.baselines", config])
+    return {"returns": [float(out.splitlines()[-1])]}
+
+
+def _random_return(config: str) -> float:
     """The mean return of 1,000 episodes of uniformly random legal actions, on a discrete task."""
 
     def act(cfg: Any, env: Any, agent: Any, obs: Any, mask: Any, memory: Any, key: Any) -> Any:
@@ -66,3 +73,7 @@ def random_play(config: str) -> float:
     player, (cfg, env) = SimpleNamespace(act=act), scanrl.build(config)
     play = jax.jit(lambda key: evaluate(player, cfg, env, None, key, 1000, greedy=False))
     return float(play(jax.random.key(0)).returns.mean())
+
+
+if __name__ == "__main__":
+    print(_random_return(sys.argv[1]))

@@ -65,7 +65,7 @@ ENTRIES = {
         for name in ("ppo", "sac")
     },
     "ppo/2048": Entry("ppo/2048", 2, beside="random"),
-    "dqn/2048": Entry("dqn/2048", 2, beside="random"),
+    "dqn/2048": Entry("dqn/2048", 2),
     "ppo/cartpole, EpsilonGreedy": _exploring("ppo/cartpole", 4, "EpsilonGreedy", 20_000),
     "ppo/cartpole, EpsilonSoft": _exploring("ppo/cartpole", 4, "EpsilonSoft", 20_000),
     "ppo/2048, EpsilonGreedy": _exploring("ppo/2048", 2, "EpsilonGreedy", 50_000),

@@ -71,7 +71,7 @@ def _jobs(name: str, place: Path) -> Iterator[tuple[str, Callable[[], Result]]]:
         arguments = (found.algorithm_name, found.settings, entry.seeds, place)
         yield f"{name}: Brax", partial(baselines.brax_returns, *arguments)
     elif entry.beside == "random":
-        yield f"{name}: random", lambda: {"returns": [baselines.random_play(entry.config)]}
+        yield f"{name}: random", partial(baselines.random_play, entry.config)
 
 
 def _mean(values: list[float]) -> str:

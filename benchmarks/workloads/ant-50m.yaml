@@ -1,4 +1,4 @@
-# Sizes and rates follow the ant of Brax's training notebook.
+# Batch sizes and rates are Brax's usual ones for ant. Both sides have the same networks.
 accelerator_only: true
 mflop_per_step: 7.11
 scanrl:

@@ -7,4 +7,4 @@ policy:
   update_epochs: 8
   normalize_obs: true
   normalize_reward: true
-train: {total_timesteps: 819_200, max_rollout_steps: 16, batch_size: 256, lr: 1.5e-3, eval_interval: 200, save_interval: 200}
+train: {total_timesteps: 409_600, max_rollout_steps: 16, batch_size: 256, lr: 1.5e-3, eval_interval: 200, save_interval: 200}

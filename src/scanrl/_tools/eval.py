@@ -16,7 +16,7 @@ from scanrl._evaluation import evaluate
 from scanrl._policy import SavedRun
 from scanrl._run import records
 from scanrl._tools.formats import Cell, Table, as_text, emit
-from scanrl._tools.saved import add_policy_arguments, live_env, open_run
+from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
 from scanrl._tools.statistics import Estimate, t_estimate
 
 AT_ONCE = 256  # episodes played together, which bounds the memory
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     play, results = _player(saved, env, args), []
     for index in indices:
         try:
-            member = saved.member(index)
+            member = sound_member(saved, index, args.checkpoint)
         except InputError as error:
             if not everyone:
                 raise

@@ -14,7 +14,7 @@ from scanrl._evaluation import first_memory
 from scanrl._modules import describe
 from scanrl._policy import SavedRun
 from scanrl._tools.formats import emit, printable, write_file
-from scanrl._tools.saved import add_policy_arguments, open_run
+from scanrl._tools.saved import add_policy_arguments, open_run, sound_member
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     saved, out = open_run(args), args.out.expanduser()
     index = saved.index(args.member)
-    cfg, agent = saved.member(index)
+    cfg, agent = sound_member(saved, index, args.checkpoint)
     first = first_memory(saved.algorithm, cfg, 1)
     inputs = _inputs(saved, first)
     policy = _policy(saved, cfg, agent, first, list(inputs))

@@ -17,7 +17,7 @@ from scanrl._evaluation import first_memory
 from scanrl._task import Moment
 from scanrl._tools import drawing
 from scanrl._tools.formats import emit, printable, show, write_file
-from scanrl._tools.saved import add_policy_arguments, live_env, open_run
+from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
 
 MOST_STEPS = 1000
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     if out.suffix.lower() != suffix:
         raise InputError(f"--out {out}: for this task the name must end in {suffix}.")
     index = saved.index(args.member)
-    cfg, agent = saved.member(index)
+    cfg, agent = sound_member(saved, index, args.checkpoint)
     env = live_env(saved)
     batch = env._batches[place]
 

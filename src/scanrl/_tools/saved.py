@@ -2,7 +2,9 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
+from scanrl._config.schema import RunConfig
 from scanrl._env import Env
 from scanrl._errors import InputError
 from scanrl._policy import SavedRun
@@ -28,6 +30,15 @@ def add_policy_arguments(parser: argparse.ArgumentParser, allow_all: bool = Fals
 def open_run(args: argparse.Namespace) -> SavedRun:
     devices.use_compilation_cache()
     return SavedRun(args.run, args.checkpoint)
+
+
+def sound_member(saved: SavedRun, index: int, checkpoint: str) -> tuple[RunConfig, Any]:
+    """A member's `cfg` and `agent`. One that diverged has no `last`, even if an older save does."""
+    if checkpoint == "last" and saved.summary["members"][index]["status"] == "diverged":
+        raise InputError(
+            f"{saved.path}: member {index} diverged. Choose another, or use --checkpoint best."
+        )
+    return saved.member(index)
 
 
 def live_env(saved: SavedRun) -> Env:
