@@ -1,7 +1,6 @@
 """What a score is set beside, where none is published: Brax's own trainers, and random play."""
 
 import sys
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +14,7 @@ from scanrl._config.schema import Settings
 from scanrl._evaluation import evaluate
 
 
-def brax_returns(name: str, settings: Settings, seeds: int, place: Path) -> Result:
+def brax_trainer(name: str, settings: Settings, seed: int, place: Path) -> Result:
     """Brax's PPO or SAC, with the sizes, rates and steps of one of scanrl's configs."""
     (env,), train = settings.env, settings.train
     policy: Any = settings.policy
@@ -51,16 +50,15 @@ def brax_returns(name: str, settings: Settings, seeds: int, place: Path) -> Resu
             "tau": policy.tau,
         }
     spec = {"algorithm": name, "task": env.task, "network": network, "config": config}
-    with tempfile.TemporaryDirectory() as cache:
-        variables = peers.cached_in(cache) | ({"PJRT_NPROC": "1"} if on_cpu() else {})
-        runs = [peers.run("brax", place, spec, variables, seed) for seed in range(seeds)]
-    return {"steps": runs[0]["steps"], "returns": [run["return"] for run in runs]}
+    variables = peers.cached_in(place / "cache") | ({"PJRT_NPROC": "1"} if on_cpu() else {})
+    run = peers.run("brax", place, spec, variables, seed)
+    return {"steps": run["steps"], "return": run["return"]}
 
 
 def random_play(config: str) -> Result:
     """In a process of its own, so that this one holds none of an accelerator's memory."""
     out, _ = run_process([sys.executable, "-m", "benchmarks.baselines", config])
-    return {"returns": [float(out.splitlines()[-1])]}
+    return {"return": float(out.splitlines()[-1])}
 
 
 def _random_return(config: str) -> float:

@@ -14,7 +14,7 @@ class Entry(NamedTuple):
     seeds: int  # from 0. Configs were tuned on seeds from 100.
     published: tuple[Published, ...] = ()
     overrides: tuple[str, ...] = ()
-    beside: str = ""  # "Brax" for Brax's own trainer, or "random" for random play
+    beside: str = ""  # "Brax's trainer" or "Random play"
 
 
 def _classic(config: str, *published: tuple[float, str, str], steps: int = 0) -> Entry:
@@ -59,12 +59,12 @@ ENTRIES = {
             f"{name}/{task}",
             3,
             (Published(score, "50M", "Brax"),) if score and name == "ppo" else (),
-            beside="Brax",
+            beside="Brax's trainer",
         )
         for task, score in _BRAX.items()
         for name in ("ppo", "sac")
     },
-    "ppo/2048": Entry("ppo/2048", 2, beside="random"),
+    "ppo/2048": Entry("ppo/2048", 2, beside="Random play"),
     "dqn/2048": Entry("dqn/2048", 2),
     "ppo/cartpole, EpsilonGreedy": _exploring("ppo/cartpole", 4, "EpsilonGreedy", 20_000),
     "ppo/cartpole, EpsilonSoft": _exploring("ppo/cartpole", 4, "EpsilonSoft", 20_000),

@@ -12,7 +12,7 @@ import json
 import math
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -62,16 +62,21 @@ def _train(entry: Entry) -> Result:
     return {"steps": steps, "returns": result["returns"], "curves": curves}
 
 
-def _jobs(name: str, place: Path) -> Iterator[tuple[str, Callable[[], Result]]]:
-    """The results that a row of the table needs, each with its name."""
-    entry = ENTRIES[name]
-    yield name, partial(_train, entry)
-    if entry.beside == "Brax":
-        found = _experiment(entry)
-        arguments = (found.algorithm_name, found.settings, entry.seeds, place)
-        yield f"{name}: Brax", partial(baselines.brax_returns, *arguments)
-    elif entry.beside == "random":
-        yield f"{name}: random", partial(baselines.random_play, entry.config)
+def _jobs(names: list[str], place: Path) -> dict[str, Callable[[], Result]]:
+    """By the name of their result. Brax's come last, a seed at a time, as they take longest."""
+    entries = {name: ENTRIES[name] for name in names}
+    jobs: dict[str, Callable[[], Result]] = {}
+    for name, entry in entries.items():
+        jobs[name] = partial(_train, entry)
+        if entry.beside == "Random play":
+            jobs[f"{name}: random"] = partial(baselines.random_play, entry.config)
+    for seed in range(max((entry.seeds for entry in entries.values()), default=0)):
+        for name, entry in entries.items():
+            if entry.beside == "Brax's trainer" and seed < entry.seeds:
+                found = _experiment(entry)
+                arguments = (found.algorithm_name, found.settings, seed, place)
+                jobs[f"{name}: Brax, seed {seed}"] = partial(baselines.brax_trainer, *arguments)
+    return jobs
 
 
 def _mean(values: list[float]) -> str:
@@ -91,9 +96,8 @@ def _row(name: str, current: Result) -> list[str]:
     for score, steps, source in entry.published:
         ours = round(fmean(training if source == "CleanRL" else result["returns"]), 1)
         others.append(f"{source} {score:,g} at {steps}" + ", **missed**" * (ours < score))
-    if beside := current.get(f"{name}: {entry.beside}"):
-        label = "Brax's trainer" if entry.beside == "Brax" else "Random play"
-        others.append(f"{label} {_mean(beside['returns'])}")
+    if beside := [x["return"] for key, x in current.items() if key.startswith(f"{name}:")]:
+        others.append(f"{entry.beside} {', '.join(f'{x:.0f}' for x in beside)}")
     sizes = [f"{result['steps']:,}", str(entry.seeds)]
     return [f"`{name}`", *sizes, _mean(result["returns"]), _mean(training), "; ".join(others)]
 
@@ -136,18 +140,13 @@ def main() -> None:
         saved = results.entries.items()
         return {key: x for key, x in saved if x.get("config") == marks.get(key.split(":")[0], "")}
 
-    def run(key: str, job: Callable[[], Result]) -> None:
+    def run(key: str) -> None:
         print(f"Running {key}", file=sys.stderr)
-        results.put(key, job() | {"config": marks[key.split(":")[0]]})
+        results.put(key, jobs[key]() | {"config": marks[key.split(":")[0]]})
 
-    names = [] if args.report else dict.fromkeys(args.names or ENTRIES)
-    jobs = [job for name in names for job in _jobs(name, args.peers)]
+    jobs = _jobs([] if args.report else args.names or list(ENTRIES), args.peers.resolve())
     with ThreadPoolExecutor(args.jobs or (machine()["cores"] if on_cpu() else 1)) as pool:
-        list(
-            pool.map(
-                lambda job: run(*job), (j for j in jobs if args.again or j[0] not in current())
-            )
-        )
+        list(pool.map(run, [key for key in jobs if args.again or key not in current()]))
     header = ["Config", "Steps", "Seeds", "Evaluation", "Training", "Beside"]
     show("scores", args.out, header, [_row(name, current()) for name in ENTRIES])
     _plot(current()).savefig(args.out.with_suffix(".png"), dpi=90)
