@@ -1,14 +1,13 @@
 defaults: [/agent: dqn, /env: gymnax/mountaincar]
 env: {num_envs: 4}
 policy:
-  gamma: 0.995
-  n_step: 10
+  n_step: 5
   dueling: true
   double_q: true
   updates_per_epoch: 16
   target_period: 256
   model_cfg: {hidden_sizes: [128, 128]}
-  optim_cfg: {anneal_lr: true}
+  optim_cfg: {anneal_lr: true, max_grad_norm: null}
   exploration_config: {final_epsilon: 0.01, epsilon_timesteps: 24_000}
 buffer: {capacity: 20_000}
-train: {total_timesteps: 120_000, lr: 2e-3, eval_interval: 100}
+train: {total_timesteps: 120_000, lr: 4e-3, eval_interval: 100}
