@@ -70,6 +70,7 @@ def test_no_legal_action_gives_no_nan():
 
     value, grad = jax.jit(jax.value_and_grad(target))(Q)
     assert value == 2 and (grad == 0).all()
+    assert 0 <= dqn.epsilon_greedy(Q, NOTHING, 1.0, jnp.full((2, 1), 0.5)) < 3
 
 
 def test_64_environments_miss_no_sync():
