@@ -11,7 +11,7 @@ import scanrl
 from benchmarks import peers
 from benchmarks.measure import Result, on_cpu, run_process
 from scanrl._config.schema import Settings
-from scanrl._evaluation import evaluate
+from scanrl._core.evaluation import evaluate
 
 
 def brax_trainer(name: str, settings: Settings, seed: int, place: Path) -> Result:

@@ -25,8 +25,9 @@ from benchmarks import baselines, peers
 from benchmarks.measure import HERE, Result, Results, machine, on_cpu, train_in
 from benchmarks.score_table import ENTRIES, Entry
 from benchmarks.tables import show
-from scanrl._config.resolve import Experiment, load
-from scanrl._run.records import iter_rows
+from scanrl._config.experiment import Experiment
+from scanrl._config.resolve import load
+from scanrl._store.records import iter_rows
 from scanrl._tools.statistics import t_interval
 
 _POINTS = 20  # on a curve. The last is the training return that the table gives.

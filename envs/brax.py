@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._config.schema import EnvConfig
-from scanrl._errors import InputError, import_extra
-from scanrl._spaces import box_spaces, leaves_of
-from scanrl._suites import construct, converted_params
-from scanrl._task import Moment, Outcome, Task
+from scanrl._core.adapting import construct, converted_params
+from scanrl._core.errors import InputError, import_extra
+from scanrl._core.settings import EnvConfig
+from scanrl._core.spaces import box_spaces, leaves_of
+from scanrl._core.task import Outcome, Snapshot, Task
 
 _TIME_LIMIT = 1000  # as in brax's trainers
 # Listed here because importing brax takes seconds, and a misspelt task should be caught sooner.
@@ -58,9 +58,9 @@ class BraxTask(Task):
         first = self._reset.eval_shape(jax.eval_shape(jax.random.key, 0))
         self.spaces = box_spaces(leaves_of(first.obs), -1.0, 1.0, (int(env.action_size),))
 
-    def reset(self, key: jax.Array) -> Moment:
+    def reset(self, key: jax.Array) -> Snapshot:
         state = self._reset(key)
-        return Moment(state, state.obs, None)
+        return Snapshot(state, state.obs, None)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         state = self.env.step(state, action)
@@ -69,7 +69,7 @@ class BraxTask(Task):
             if hasattr(state.pipeline_state, name):
                 sound = jnp.isfinite(getattr(state.pipeline_state, name)).all()
                 reward = jnp.where(sound, reward, jnp.nan)
-        return Outcome(Moment(state, state.obs, None), reward, state.done)
+        return Outcome(Snapshot(state, state.obs, None), reward, state.done)
 
 
 def _set_params(env: Any, overrides: dict[str, Any]) -> None:

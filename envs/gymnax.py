@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from scanrl._config.schema import EnvConfig
-from scanrl._errors import InputError
-from scanrl._spaces import Spaces, box_spaces, leaves_of, plain
-from scanrl._suites import construct, converted_params
-from scanrl._task import Moment, Outcome, Task
+from scanrl._core.adapting import construct, converted_params
+from scanrl._core.errors import InputError
+from scanrl._core.settings import EnvConfig
+from scanrl._core.spaces import Spaces, box_spaces, leaves_of, plain
+from scanrl._core.task import Outcome, Snapshot, Task
 
 _NO_LIMIT = 2**31 - 1
 
@@ -104,12 +104,12 @@ class GymnaxTask(Task):
         shape = (action.shape,) if isinstance(action.shape, int) else tuple(action.shape)
         return box_spaces(observation, action.low, action.high, shape)
 
-    def _moment(self, state: Any, obs: Any) -> Moment:
+    def _moment(self, state: Any, obs: Any) -> Snapshot:
         has_mask = hasattr(self.env, "action_mask")
         mask = jnp.asarray(self.env.action_mask(state, self.params)) if has_mask else None
-        return Moment(state, plain(obs), mask)
+        return Snapshot(state, plain(obs), mask)
 
-    def reset(self, key: jax.Array) -> Moment:
+    def reset(self, key: jax.Array) -> Snapshot:
         obs, state = self.env.reset_env(key, self.params)
         return self._moment(state, obs)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from scanrl._config.schema import EnvConfig
-from scanrl._errors import InputError, import_extra
-from scanrl._spaces import Spaces, leaves_of
-from scanrl._suites import construct
-from scanrl._task import Moment, Outcome, Task
+from scanrl._core.adapting import construct
+from scanrl._core.errors import InputError, import_extra
+from scanrl._core.settings import EnvConfig
+from scanrl._core.spaces import Spaces, leaves_of
+from scanrl._core.task import Outcome, Snapshot, Task
 
 _TIME_LIMIT = 10_000  # pgx has none, and a good Breakout policy would play for ever
 _GAMES = {
@@ -49,11 +49,11 @@ class PgxTask(Task):
         first = jax.eval_shape(env.init, jax.eval_shape(jax.random.key, 0))
         self.spaces = Spaces(leaves_of(first.observation), len(first.legal_action_mask), True)
 
-    def reset(self, key: jax.Array) -> Moment:
+    def reset(self, key: jax.Array) -> Snapshot:
         state = self.env.init(key)
-        return Moment(state, state.observation, state.legal_action_mask)
+        return Snapshot(state, state.observation, state.legal_action_mask)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         state = self.env.step(state, action, key)
-        moment = Moment(state, state.observation, state.legal_action_mask)
+        moment = Snapshot(state, state.observation, state.legal_action_mask)
         return Outcome(moment, state.rewards[0], state.terminated, state.truncated)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._spaces import Leaf, Spaces, box_spaces
-from scanrl._task import Moment, Outcome, Task
+from scanrl._core.spaces import Leaf, Spaces, box_spaces
+from scanrl._core.task import Outcome, Snapshot, Task
 
 STATES, CHOICES = 4, 3
 LOW, HIGH = np.array([2.0, -1.0]), np.array([6.0, 0.0])
@@ -99,11 +99,11 @@ class Probe(Task):
     def _row(self, state: jax.Array) -> Table:
         return jax.tree.map(lambda column: jnp.asarray(column)[state], self._table)
 
-    def _moment(self, state: jax.Array) -> Moment:
+    def _moment(self, state: jax.Array) -> Snapshot:
         row = self._row(state)
-        return Moment(state, row.obs, row.legal if self.spaces.masked else None)
+        return Snapshot(state, row.obs, row.legal if self.spaces.masked else None)
 
-    def reset(self, key: jax.Array) -> Moment:
+    def reset(self, key: jax.Array) -> Snapshot:
         counted = jnp.cumsum(self._table.start)
         return self._moment((counted > jax.random.uniform(key) * counted[-1]).argmax())
 

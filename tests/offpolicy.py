@@ -5,11 +5,12 @@ import re
 import jax
 import jax.numpy as jnp
 
-from scanrl._config.schema import BufferConfig, RunConfig, SamplerConfig, TrainConfig
-from scanrl._contract import DATA
-from scanrl._env import Batch, Env
-from scanrl._spaces import Spaces, box_spaces, leaves_of
-from scanrl._task import Moment, Outcome, Task
+from scanrl._core.contract import DATA
+from scanrl._core.copies import Copies
+from scanrl._core.env import Env
+from scanrl._core.settings import BufferConfig, RunConfig, SamplerConfig, TrainConfig
+from scanrl._core.spaces import Spaces, box_spaces, leaves_of
+from scanrl._core.task import Outcome, Snapshot, Task
 
 KEY = jax.random.key(0)
 
@@ -33,7 +34,7 @@ class Clock(Task):
         obs = jnp.full(1, 1.0 + self.speed * time)
         if self.image:
             obs = {"time": obs, "image": jnp.full((4, 4, 2), time, jnp.uint8)}
-        return Moment(time, obs, jnp.arange(3) != time % 3 if self.discrete else None)
+        return Snapshot(time, obs, jnp.arange(3) != time % 3 if self.discrete else None)
 
     def reset(self, key):
         return self.at(jnp.int32(0))
@@ -50,7 +51,7 @@ def setting(policy, task, num_envs=4, sampler=None, capacity=1009, **train):
     train = {"max_epochs": 1000, "max_rollout_steps": 1, "batch_size": 20, "lr": 0.01, **train}
     buffer = BufferConfig(capacity=capacity, sampler=SamplerConfig(type=sampler))
     cfg = RunConfig(policy, TrainConfig(**train), buffer, num_envs * train["max_rollout_steps"])
-    return cfg, Env([Batch("clock", task, num_envs)])
+    return cfg, Env([Copies("clock", task, num_envs)])
 
 
 def compiled(algorithm, env):

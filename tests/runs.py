@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import scanrl
-from scanrl._run import checkpoints
+from scanrl._store import checkpoints
 
 ROOT = Path(__file__).parents[1]
 QUIET = ["log.backend=none", "verbose=false"]

@@ -1,4 +1,4 @@
-"""`_batch_last.vmap` computes what `jax.vmap` does."""
+"""`batch_last.vmap` computes what `jax.vmap` does."""
 
 from functools import partial
 
@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import scanrl
-from scanrl import _batch_last
+from scanrl._core.env import copies_of
+from scanrl._cpu import batch_last
 
 FIXED, ROWS = np.arange(12.0, dtype=np.float32).reshape(4, 3), np.array([2, 0, 2])
 # Each takes x [4, 3] and y [3]. The batch has 3 rows too, so a mixed-up axis gives no error.
@@ -28,7 +29,7 @@ FUNCTIONS = {
 
 
 def assert_same_as_vmap(function, *args, atol=1e-5):
-    found = [jax.jit(vmap(function))(*args) for vmap in (_batch_last.vmap, jax.vmap)]
+    found = [jax.jit(vmap(function))(*args) for vmap in (batch_last.vmap, jax.vmap)]
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=atol), *found)
 
 
@@ -44,7 +45,7 @@ def test_each_rule(name):
 )
 def test_brax_physics(task):
     _, env = scanrl.build("ppo/cartpole", ["env=brax/hopper", f"env.task={task}"])
-    physics, keys = env._batches[0].task, jax.random.split(jax.random.key(0), 3)
+    physics, keys = copies_of(env)[0].task, jax.random.split(jax.random.key(0), 3)
     states = jax.jit(jax.vmap(physics.reset))(keys).state
     actions = jax.random.uniform(keys[0], (3, env.num_actions), minval=-1)
     assert physics.short_vectors

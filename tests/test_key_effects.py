@@ -12,8 +12,9 @@ from jax.interpreters import partial_eval
 from runs import DQN, PPO, ROOT, SAC, TINY, edited, same
 
 import scanrl
-from scanrl._config.schema import EnvConfig, Settings
-from scanrl._config.tunable import options_of, with_options
+from scanrl._config.schema import Settings
+from scanrl._core.settings import EnvConfig
+from scanrl._core.tunable import options_of, with_options
 
 KEY = jax.random.key(0)
 PRIORITIZED = "buffer.sampler.type=prioritized"

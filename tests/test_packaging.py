@@ -15,11 +15,12 @@ RELEASED = (
     "device_count device_mean load_algorithm load_policy main minibatches option run_epochs "
     "side_by_side train"
 )
+ADDED = "Needs RunConfig"
 
 
 def test_no_public_name_is_lost_or_undocumented():
     manual = (ROOT / "docs" / "python.md").read_text()
-    assert set(RELEASED.split()) == set(scanrl.__all__) <= set(dir(scanrl))
+    assert set(f"{RELEASED} {ADDED}".split()) == set(scanrl.__all__) <= set(dir(scanrl))
     assert [name for name in scanrl.__all__ if f"`{name}" not in manual] == []
 
 

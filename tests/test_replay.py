@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from offpolicy import KEY, copies, on_two_devices
 
 from scanrl import ReplayBuffer
-from scanrl._config.schema import BufferConfig, SamplerConfig, StorageConfig
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
+from scanrl._core.settings import BufferConfig, SamplerConfig, StorageConfig
 
 
 class Step(NamedTuple):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from offpolicy import KEY, on_two_devices
 
 from scanrl import minibatches
-from scanrl._config.schema import BufferConfig, SamplerConfig, StorageConfig
-from scanrl._sampling import shuffled, sum_tree, tree_draw, tree_set
+from scanrl._core.sampling import shuffled, sum_tree, tree_draw, tree_set
+from scanrl._core.settings import BufferConfig, SamplerConfig, StorageConfig
 
 quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 shuffle, set_leaves = jax.jit(shuffled), jax.jit(tree_set)

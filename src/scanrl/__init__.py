@@ -2,28 +2,30 @@
 
 from scanrl._api import build, train
 from scanrl._cli import main
-from scanrl._config.base import BaseConfig, option
-from scanrl._contract import (
+from scanrl._core.contract import (
     About,
     Mean,
     Metrics,
+    Needs,
     State,
     Total,
     device_count,
     device_mean,
     run_epochs,
-    side_by_side,
 )
-from scanrl._env import Env, EnvState, Transition
-from scanrl._episodes import EpisodeBuffer
-from scanrl._errors import InputError, ScanrlError
-from scanrl._layers import Conv, Dense
-from scanrl._modules import load_algorithm
-from scanrl._moments import Moments
-from scanrl._policy import Policy, load_policy
-from scanrl._replay import BufferState, ReplayBuffer
+from scanrl._core.env import Env, EnvState, Transition
+from scanrl._core.episodes import EpisodeBuffer
+from scanrl._core.errors import InputError, ScanrlError
+from scanrl._core.modules import load_algorithm
+from scanrl._core.moments import Moments
+from scanrl._core.options import BaseConfig, option
+from scanrl._core.replay import BufferState, ReplayBuffer
+from scanrl._core.sampling import minibatches
+from scanrl._core.settings import RunConfig
+from scanrl._cpu.lanes import side_by_side
+from scanrl._cpu.layers import Conv, Dense
 from scanrl._run.population import Population, Round
-from scanrl._sampling import minibatches
+from scanrl._store.policy import Policy, load_policy
 
 __all__ = [
     "About",
@@ -38,10 +40,12 @@ __all__ = [
     "Mean",
     "Metrics",
     "Moments",
+    "Needs",
     "Policy",
     "Population",
     "ReplayBuffer",
     "Round",
+    "RunConfig",
     "ScanrlError",
     "State",
     "Total",

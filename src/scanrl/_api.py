@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from scanrl._config.resolve import Experiment, load
-from scanrl._config.schema import RunConfig
-from scanrl._env import Env
-from scanrl._errors import InputError
-from scanrl._modules import algorithm_path
-from scanrl._suites import make_env
+from scanrl._config.experiment import Experiment
+from scanrl._config.resolve import load
+from scanrl._config.suites import make_env
+from scanrl._core.env import Env
+from scanrl._core.errors import InputError
+from scanrl._core.modules import algorithm_path
+from scanrl._core.settings import RunConfig
 
 
 def _load(
@@ -36,8 +37,11 @@ def train(
         resume: Continue the run that `log.name` names, if there is one.
     """
     from scanrl._run.launch import launch
+    from scanrl._tools.plot import write_curves
 
-    return launch(_load(config, overrides, algorithm), resume, own_process=False)
+    return launch(
+        _load(config, overrides, algorithm), resume, own_process=False, finish=write_curves
+    )
 
 
 def build(

@@ -16,11 +16,11 @@ from typing import NoReturn
 import jax
 
 from scanrl._config.resolve import load
-from scanrl._errors import InputError, ScanrlError, suggest
-from scanrl._modules import load_algorithm
+from scanrl._core.errors import InputError, ScanrlError, suggest
+from scanrl._core.modules import load_algorithm
 from scanrl._run.signals import Interrupted
 
-# Each but `train` is a module in _tools with add_arguments(parser) and run(args).
+# Each but `train` is a module with add_arguments(parser) and run(args).
 COMMANDS = {
     "train": "Train the algorithm that a config names.",
     "eval": "Score a run's policy on new episodes.",
@@ -57,7 +57,9 @@ def dispatch(argv: Sequence[str]) -> int:
         raise InputError(f"there is no command '{name}'. {suggest(name, COMMANDS)}")
     if name == "train":
         return _train(argv[1:], None, "scanrl train")
-    tool = importlib.import_module(f"scanrl._tools.{name}")
+    tool = importlib.import_module(
+        "scanrl._check.command" if name == "check" else f"scanrl._tools.{name}"
+    )
     parser = argparse.ArgumentParser(f"scanrl {name}", description=COMMANDS[name])
     tool.add_arguments(parser)
     return tool.run(parser.parse_intermixed_args(argv[1:]))
@@ -86,10 +88,11 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
         return 0
 
     from scanrl._run.launch import launch
+    from scanrl._tools.plot import write_curves
     from scanrl._tools.results import print_results
 
     try:
-        run = launch(experiment, args.resume, own_process=True)
+        run = launch(experiment, args.resume, own_process=True, finish=write_curves)
     except Interrupted as stop:
         extra = [] if experiment.settings.log.name else [f"log.name={stop.name}"]
         started = sys.orig_argv[1 : len(sys.orig_argv) - len(argv)]

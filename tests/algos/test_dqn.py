@@ -16,8 +16,8 @@ from offpolicy import (
     setting,
 )
 
-from scanrl._config.tunable import with_options
-from scanrl._modules import load_algorithm
+from scanrl._core.modules import load_algorithm
+from scanrl._core.tunable import with_options
 
 dqn = load_algorithm("dqn")
 Q, MASK = jnp.array([[2.0, 1.0, 0.0]]), jnp.array([[False, True, True]])

@@ -17,8 +17,8 @@ from offpolicy import (
     setting,
 )
 
-from scanrl._config.tunable import with_options
-from scanrl._modules import load_algorithm
+from scanrl._core.modules import load_algorithm
+from scanrl._core.tunable import with_options
 
 sac = load_algorithm("sac")
 OBS = jnp.ones((1, 1))

@@ -3,7 +3,7 @@ import textwrap
 import pytest
 
 from scanrl._config.resolve import load
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
 
 PPO = """\
 env: {backend: gymnax, task: CartPole-v1, num_envs: 4}

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from scanrl import BaseConfig, option
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
 
 
 @dataclass

@@ -2,9 +2,9 @@ import pytest
 
 from scanrl._config.resolve import load
 from scanrl._config.schema import RAY_KEYS
-from scanrl._errors import InputError
-from scanrl._modules import shipped_algorithms
-from scanrl._suites import make_env
+from scanrl._config.suites import make_env
+from scanrl._core.errors import InputError
+from scanrl._core.modules import shipped_algorithms
 
 HOSTS = "cluster.coordinator_address=localhost:1234 cluster.num_processes=2"
 REFUSED = {

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from scanrl._config.resolve import load
-from scanrl._errors import InputError
-from scanrl._modules import shipped_algorithms
+from scanrl._core.errors import InputError
+from scanrl._core.modules import shipped_algorithms
 
 SHIPPED = shipped_algorithms()
 

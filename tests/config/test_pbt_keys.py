@@ -1,8 +1,8 @@
 import pytest
 
 from scanrl._config.resolve import load
-from scanrl._modules import shipped_algorithms
-from scanrl._suites import make_env
+from scanrl._config.suites import make_env
+from scanrl._core.modules import shipped_algorithms
 
 REFUSED = {
     "train.lr=1": "as in target_workflow.train.lr",

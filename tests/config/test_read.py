@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from scanrl._config.compose import shipped_configs
 from scanrl._config.resolve import load
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
 
 FUZZ = settings(
     derandomize=True,

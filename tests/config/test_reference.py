@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from scanrl._config.reference import help_text, markdown
-from scanrl._modules import load_algorithm, shipped_algorithms
+from scanrl._core.modules import load_algorithm, shipped_algorithms
 
 
 def test_the_reference_is_current():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import scanrl
-from scanrl._suites import adapter
+from scanrl._config.suites import adapter
 
 GYMNAX = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]  # a download
 

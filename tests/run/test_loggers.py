@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from scanrl._config.schema import LogConfig
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
 from scanrl._run.loggers import Loggers, check_loggers
 
 CONFIG = {"train": {"lr": 0.125}, "policy": {"hidden_sizes": (64, 64)}}

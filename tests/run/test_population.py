@@ -12,7 +12,7 @@ from runs import PPO, TINY, arrays, assert_close, edited, rows, summary, train
 import scanrl
 from scanrl._config.resolve import load
 from scanrl._run import devices, memory
-from scanrl._run.launch import build_population
+from scanrl._run.launch import build_executor
 from scanrl._run.programs import Programs
 
 COLLECTIVE = r"all[-_]reduce|all[-_]gather|all[-_]to[-_]all|collective[-_]permute"
@@ -26,7 +26,7 @@ def weights(run, member):
 
 def programs_of(algorithm, *overrides):
     experiment = load(TINY[algorithm][0], [*TINY[algorithm][1], *overrides])
-    return Programs(experiment, build_population(experiment))
+    return Programs(experiment, build_executor(experiment))
 
 
 @pytest.mark.parametrize(
@@ -149,12 +149,12 @@ def test_a_run_resumes_on_another_number_of_devices(tmp_path):
 )
 def test_auto_gives_a_member_the_devices_that_are_free(overrides, mesh):
     experiment = load(PPO, [*overrides, "cluster.train_worker_num=auto"])
-    assert build_population(experiment)._mesh.devices.shape[:2] == mesh
+    assert build_executor(experiment).mesh.devices.shape[:2] == mesh
 
 
 def test_auto_keeps_a_recurrent_batch_in_whole_sequences():
     words = ["cluster.train_worker_num=auto", "train.max_rollout_steps=16", "train.batch_size=32"]
-    assert build_population(load("ppo_rnn/memory_chain", words))._mesh.shape["data"] == 2
+    assert build_executor(load("ppo_rnn/memory_chain", words)).mesh.shape["data"] == 2
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import json
 import pytest
 from written_runs import write_pbt_run, write_run
 
-from scanrl._errors import InputError
-from scanrl._run import records
+from scanrl._core.errors import InputError
+from scanrl._store import records
 
 
 def test_a_folder_of_runs_is_answered_with_one_of_them(tmp_path):

@@ -3,7 +3,7 @@ from runs import ROOT, cli, edited
 
 from scanrl import InputError
 from scanrl._cli import dispatch
-from scanrl._modules import shipped_algorithms
+from scanrl._core.modules import shipped_algorithms
 
 DISCRETE = ("scanrl.About(", 'scanrl.About(actions=("discrete",), ')  # half the compiling
 EPOCHS = "scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)"

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 from written_runs import command, write_lines, write_pbt_run, write_run
 
-from scanrl._errors import InputError
-from scanrl._run.records import iter_rows
+from scanrl._core.errors import InputError
+from scanrl._store.records import iter_rows
 from scanrl._tools import plot
 from scanrl._tools.curves import MAX_POINTS
 from scanrl._tools.methods import read_entries

@@ -12,6 +12,7 @@ from PIL import Image, ImageSequence
 from policy_runs import tool, trained
 
 import scanrl
+from scanrl._core.env import copies_of
 from scanrl._tools import drawing, render
 
 
@@ -25,7 +26,7 @@ def frames_of(suite, task, steps, *overrides):
             return moment.mask.argmax(axis=1), memory
         return jnp.zeros(1, int) if env.discrete else jnp.ones((1, env.num_actions)), memory
 
-    return env._batches[0], render.episode(env._batches[0], act, None, None)
+    return copies_of(env)[0], render.episode(copies_of(env)[0], act, None, None)
 
 
 def test_a_run_becomes_a_gif_of_one_episode(log_dir, tmp_path, monkeypatch, capsys):

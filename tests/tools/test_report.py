@@ -4,7 +4,7 @@ import json
 import pytest
 from written_runs import command, write_pbt_run, write_run
 
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
 from scanrl._tools import report
 
 FIVE = [1, 2, 3, 4, 5]

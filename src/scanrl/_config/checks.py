@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 
+from scanrl._config.own_tasks import label
 from scanrl._config.problems import Problems, brief
-from scanrl._config.schema import ClusterConfig, LogConfig, RunConfig, Settings
+from scanrl._config.schema import ClusterConfig, LogConfig, Settings
 from scanrl._config.sizes import split_problems
-from scanrl._contract import About
-from scanrl._suites import label
+from scanrl._core.contract import About
+from scanrl._core.env import spaces_of
+from scanrl._core.settings import RunConfig
 
 MODES = {
     "wandb": ("offline", "online", "shared", "disabled"),
@@ -65,7 +67,7 @@ def space_problems(cfg: RunConfig, env: Any, needs: About, name: str) -> dict[st
             f"has {kind} actions, and {name} handles only {' and '.join(needs.actions)} ones. "
             f"Use {'DQN' if env.discrete else 'SAC'} or PPO."
         )
-    shapes = [list(part.shape) for part in jax.tree.leaves(env._spaces.observation)]
+    shapes = [list(part.shape) for part in jax.tree.leaves(spaces_of(env).observation)]
     encoder = getattr(getattr(cfg.policy, "model_cfg", None), "encoder", None)
     if encoder == "cnn" and all(len(shape) != 3 for shape in shapes):
         found["policy.model_cfg.encoder"] = (

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from scanrl._config.merge import GROUPS, merge, nested, without_shorthands
 from scanrl._config.problems import MOUNT, Problems, brief
 from scanrl._config.read import MAX_DEPTH, Node, read_file, read_override, shown_path
-from scanrl._errors import InputError, suggest
-from scanrl._modules import shipped
+from scanrl._core.errors import InputError, suggest
+from scanrl._core.modules import shipped
 
 MAX_FILES = 100
 SUFFIXES = (".yaml", ".yml", ".json")

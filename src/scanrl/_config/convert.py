@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from scanrl._config import dump, hints, scalars
-from scanrl._config.base import BaseConfig, Rule, alternatives, hints_of, rule_of
 from scanrl._config.problems import Problems, brief, join
 from scanrl._config.read import Node, from_python
 from scanrl._config.schema import RAY_KEYS
-from scanrl._errors import nearest, suggest
-from scanrl._modules import describe
+from scanrl._core.errors import nearest, suggest
+from scanrl._core.modules import describe
+from scanrl._core.options import BaseConfig, Rule, alternatives, hints_of, rule_of
 
 BAD: Any = object()  # in place of a value that was refused
 _UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")  # in a path, or in UTF-8

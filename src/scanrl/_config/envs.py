@@ -7,11 +7,12 @@ from pathlib import Path
 
 from scanrl._config.convert import BAD, build
 from scanrl._config.files import locate
+from scanrl._config.own_tasks import user_task
 from scanrl._config.problems import Problems
 from scanrl._config.read import Node
-from scanrl._config.schema import EnvConfig
-from scanrl._errors import InputError
-from scanrl._suites import task_problem, user_task
+from scanrl._config.suites import task_problem
+from scanrl._core.errors import InputError
+from scanrl._core.settings import EnvConfig
 
 
 def read_envs(node: Node, problems: Problems, check_tasks: bool) -> tuple[EnvConfig, ...]:

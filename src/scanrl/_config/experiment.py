@@ -10,14 +10,15 @@ from typing import Any
 from scanrl._config import dump
 from scanrl._config.checks import about, space_problems
 from scanrl._config.files import written_name
+from scanrl._config.own_tasks import user_task
 from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems
-from scanrl._config.schema import RunConfig, Settings
+from scanrl._config.schema import Settings
 from scanrl._config.sizes import check_sizes, sized
-from scanrl._config.tunable import with_options
-from scanrl._env import Env
-from scanrl._errors import InputError
-from scanrl._modules import describe
-from scanrl._suites import user_task
+from scanrl._core.env import Env, copies_of
+from scanrl._core.errors import InputError
+from scanrl._core.modules import describe
+from scanrl._core.settings import RunConfig
+from scanrl._core.tunable import with_options
 
 _NO_PATHS: Mapping[str, str] = MappingProxyType({})
 
@@ -34,7 +35,7 @@ class Experiment:
     def run_config(self, env: Env) -> RunConfig:
         """The algorithm's `cfg`, after the checks that need the environment."""
         problems = Problems(mounted=self.pbt is not None, origins=dict(self.origins))
-        time_limit = max(batch.task.max_episode_steps for batch in env._batches)
+        time_limit = max(batch.task.max_episode_steps for batch in copies_of(env))
         cfg = sized(self.settings, self.pbt, time_limit)
         problems.add_all(space_problems(cfg, env, about(self.algorithm), self.algorithm_name))
         check_sizes(self.settings, self.pbt, cfg, problems)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
 
 AGENT_GROUPS = ("policy", "train", "buffer")
 MOUNT = "target_workflow"  # where a PBT config keeps the agent's groups

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from scanrl._config.problems import Problems, brief
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32

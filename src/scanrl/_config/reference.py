@@ -12,11 +12,12 @@ from types import ModuleType
 from typing import NamedTuple
 
 from scanrl._config import dump, hints, scalars
-from scanrl._config.base import hints_of, is_tunable, rule_of
 from scanrl._config.files import load_module
 from scanrl._config.problems import MOUNT, join
-from scanrl._config.schema import RAY_KEYS, EnvConfig, Settings
-from scanrl._modules import is_workflow, shipped_algorithms
+from scanrl._config.schema import RAY_KEYS, Settings
+from scanrl._core.modules import is_workflow, shipped_algorithms
+from scanrl._core.options import hints_of, is_tunable, rule_of
+from scanrl._core.settings import EnvConfig
 
 _INTRODUCTION = """\
 # Config reference

@@ -9,18 +9,17 @@ from types import ModuleType
 from typing import Any
 
 from scanrl._config import checks, files, hints, search
-from scanrl._config.base import BaseConfig
 from scanrl._config.compose import compose
 from scanrl._config.convert import BAD, build, refuse_unknown
 from scanrl._config.envs import read_envs
 from scanrl._config.experiment import Experiment, ask
 from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems, brief
 from scanrl._config.read import Node
-from scanrl._config.schema import MAX_MEMBERS, EnvConfig, RunConfig, Settings
+from scanrl._config.schema import MAX_MEMBERS, Settings
 from scanrl._config.sizes import check_sizes, sized
-from scanrl._modules import is_workflow
-
-__all__ = ["Experiment", "load"]
+from scanrl._core.modules import is_workflow
+from scanrl._core.options import BaseConfig
+from scanrl._core.settings import EnvConfig, RunConfig
 
 _PBT_SIGNS = (MOUNT, "workflow_cls", "pop_size", "search_space")
 _EMPTY = Node("")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from scanrl._config.base import Rule
 from scanrl._config.read import NULLS
+from scanrl._core.options import Rule
 
 LARGEST_FLOAT = 3.4e38  # of a float32
 LARGEST_INT = 2**63 - 1

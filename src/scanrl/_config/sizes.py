@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from scanrl._config.problems import Problems
-from scanrl._config.schema import MAX_INT32, RunConfig, Settings
+from scanrl._config.schema import Settings
+from scanrl._core.settings import MAX_INT32, REPLAY_CAPACITY, RunConfig
 
-REPLAY_CAPACITY = 100_000
 _ROLLOUT_KEYS = ("env", "train.max_rollout_steps")
 _BUDGET_KEYS = ("train.total_timesteps", "train.max_epochs", "num_iters", "workflow_steps_per_iter")
 

@@ -6,22 +6,24 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
-from scanrl._config.tunable import with_options
-from scanrl._contract import State
-from scanrl._errors import ScanrlError
-from scanrl._run.population import Population, Stream, is_finite, key_for
+from scanrl._core.contract import State
+from scanrl._core.errors import ScanrlError
+from scanrl._core.keys import Stream, key_for
+from scanrl._core.trees import is_finite
+from scanrl._core.tunable import with_options
+from scanrl._run.executor import Executor
 from scanrl._run.programs import Carry
 
 
-def explain(population: Population, before: Carry, member: int, epochs: range) -> ScanrlError:
+def explain(executor: Executor, before: Carry, member: int, epochs: range) -> ScanrlError:
     """Run some epochs again for one member, with a check on every operation."""
     vague = f"debug: member {member} met a value that is not finite by epoch {epochs[-1]}."
-    if population._mesh.devices.shape[1] > 1 or jax.process_count() > 1:
+    if executor.mesh.devices.shape[1] > 1 or jax.process_count() > 1:
         return ScanrlError(f"{vague} Run it on one device to see the line that made it.")
-    cfg = with_options(population._cfg, {name: x[member] for name, x in before.options.items()})
-    key = key_for(population._seeds[member], Stream.TRAIN)
+    cfg = with_options(executor.cfg, {name: x[member] for name, x in before.options.items()})
+    key = key_for(executor.seeds[member], Stream.TRAIN)
     state = jax.tree.map(lambda x: x[member, 0], State(before.agent, before.worker))
-    checked = jax.jit(checkify.checkify(population._one_epoch, checkify.nan_checks))
+    checked = jax.jit(checkify.checkify(executor.one_epoch, checkify.nan_checks))
     for epoch in epochs:
         try:
             error, (state, metrics) = checked(cfg, state, key, jnp.int32(epoch))

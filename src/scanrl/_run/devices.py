@@ -11,8 +11,9 @@ from jax._src import xla_bridge
 from jax.sharding import Mesh
 
 from scanrl._config.schema import Settings
-from scanrl._contract import DATA, LANE, MEMBER
-from scanrl._errors import InputError
+from scanrl._core.contract import DATA, MEMBER
+from scanrl._core.errors import InputError
+from scanrl._cpu.lanes import LANE
 from scanrl._run import hosts
 
 CGROUP = Path("/sys/fs/cgroup")

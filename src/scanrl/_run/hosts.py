@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from scanrl._config.schema import ClusterConfig
-from scanrl._errors import InputError, ScanrlError
+from scanrl._core.errors import InputError, ScanrlError
 
 T = TypeVar("T")
 

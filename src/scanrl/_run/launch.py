@@ -2,33 +2,40 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from scanrl._config.checks import about
-from scanrl._config.resolve import Experiment
-from scanrl._config.schema import RunConfig
+from scanrl._config.experiment import Experiment
 from scanrl._config.sizes import split_problems
-from scanrl._contract import DATA
-from scanrl._errors import InputError, ScanrlError
-from scanrl._run import checkpoints, devices, hosts, memory, signals
-from scanrl._run.directory import RunDirectory, checkpoint_folder
-from scanrl._run.files import writing
+from scanrl._config.suites import make_env
+from scanrl._core.contract import DATA
+from scanrl._core.errors import InputError, ScanrlError
+from scanrl._core.log import log, set_level
+from scanrl._core.settings import RunConfig
+from scanrl._run import devices, hosts, memory, signals
+from scanrl._run.executor import Executor
 from scanrl._run.loggers import check_loggers
-from scanrl._run.population import Population
 from scanrl._run.programs import Programs
-from scanrl._run.progress import log, set_level
 from scanrl._run.recorder import Recorder, new_summary
 from scanrl._run.runner import Diverged, Runner
-from scanrl._suites import make_env
+from scanrl._store import checkpoints
+from scanrl._store.directory import RunDirectory, checkpoint_folder
+from scanrl._store.files import writing
 
 _PAIR_WORTHY = 256  # steps in an epoch; with fewer, two cores spend their gain on meeting
 
 
-def launch(experiment: Experiment, resume: bool, own_process: bool) -> Path:
-    """Train, or go on training. Nothing is written until the run is known to be possible."""
+def launch(
+    experiment: Experiment, resume: bool, own_process: bool, finish: Callable[[Path], None]
+) -> Path:
+    """Train, or go on training. Nothing is written until the run is known to be possible.
+
+    `finish` may add files to a run that has ended, before it is marked so.
+    """
     settings = experiment.settings
     set_level(settings.log.level)
     check_loggers(settings.log)
@@ -36,48 +43,46 @@ def launch(experiment: Experiment, resume: bool, own_process: bool) -> Path:
     lanes = 2 if about(experiment.algorithm).side_by_side else 1
     devices.start(settings, len(experiment.members()), lanes if own_process else None)
     earlier = hosts.together(directory.earlier)
-    population = build_population(experiment, earlier["mesh"][DATA] if earlier else None)
-    if earlier and _nothing_left(earlier, population, directory.path):
+    executor = build_executor(experiment, earlier["mesh"][DATA] if earlier else None)
+    if earlier and _nothing_left(earlier, executor, directory.path):
         log.info(f"{directory.path} has already finished.")
         return directory.path
 
     began = time.perf_counter()
-    programs = Programs(experiment, population)
-    memory.check_fits(programs.shapes, population._size, population._mesh)
+    programs = Programs(experiment, executor)
+    memory.check_fits(programs.shapes, executor.size, executor.mesh)
     with contextlib.ExitStack() as undo:
         undo.callback(directory.release)
         programs.compile()
         scratch = programs.scratch_bytes()
-        memory.check_fits(programs.shapes, population._size, population._mesh, scratch)
+        memory.check_fits(programs.shapes, executor.size, executor.mesh, scratch)
         compile_s = time.perf_counter() - began
 
         stop = undo.enter_context(signals.deferred(own_process))
-        summary, checkpoint, sizes = hosts.together(
-            lambda: _open(experiment, population, directory)
-        )
+        summary, checkpoint, sizes = hosts.together(lambda: _open(experiment, executor, directory))
         summary["timing"]["compile_s"] += compile_s
         hosts.together(lambda: _rewind(directory, summary, sizes))
         log.info(_announcement(summary, directory.path))
-        recorder = Recorder(experiment, population, directory, summary, earlier is not None)
+        recorder = Recorder(experiment, executor, directory, summary, earlier is not None)
         folder = checkpoint_folder(directory.path, summary)
-        runner = Runner(experiment, population, programs, recorder, folder)
+        runner = Runner(experiment, executor, programs, recorder, folder)
         try:
             with contextlib.closing(recorder):
                 signal = runner.run(checkpoint, stop)
         except Diverged:
-            _conclude(recorder, directory.path, "diverged")
+            _conclude(recorder, directory.path, "diverged", finish)
             raise
         except BaseException:
             with contextlib.suppress(ScanrlError):  # the disk may be the trouble
                 recorder.conclude("interrupted")
             raise
-        _conclude(recorder, directory.path, "interrupted" if signal else "finished")
+        _conclude(recorder, directory.path, "interrupted" if signal else "finished", finish)
     if signal:
         raise signals.Interrupted(signal, directory.name)
     return directory.path
 
 
-def build_population(experiment: Experiment, earlier_split: int | None = None) -> Population:
+def build_executor(experiment: Experiment, earlier_split: int | None = None) -> Executor:
     settings, seeds = experiment.settings, [seed for seed, _ in experiment.members()]
     usable, env = devices.available(settings), make_env(settings.env)
     cfg, split = experiment.run_config(env), settings.cluster.train_worker_num
@@ -91,7 +96,7 @@ def build_population(experiment: Experiment, earlier_split: int | None = None) -
         )
     paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= _PAIR_WORTHY
     mesh = devices.make_mesh(usable, len(seeds), split, paired)
-    return Population(experiment.algorithm, cfg, env, mesh, seeds)
+    return Executor(experiment.algorithm, cfg, env, mesh, seeds)
 
 
 def _widest_split(experiment: Experiment, cfg: RunConfig, count: int) -> int:
@@ -105,8 +110,8 @@ def _widest_split(experiment: Experiment, cfg: RunConfig, count: int) -> int:
     return next(n for n in fitting if not split_problems(settings, n))
 
 
-def _nothing_left(earlier: dict[str, Any], population: Population, run: Path) -> bool:
-    budget = population._cfg.train.total_timesteps or 0
+def _nothing_left(earlier: dict[str, Any], executor: Executor, run: Path) -> bool:
+    budget = executor.cfg.train.total_timesteps or 0
     if budget < earlier["budget"]:
         raise InputError(
             f"{run} cannot be resumed with a smaller budget: it was {earlier['budget']:,} steps, "
@@ -116,13 +121,13 @@ def _nothing_left(earlier: dict[str, Any], population: Population, run: Path) ->
 
 
 def _open(
-    experiment: Experiment, population: Population, directory: RunDirectory
+    experiment: Experiment, executor: Executor, directory: RunDirectory
 ) -> tuple[dict[str, Any], Path | None, dict[str, int]]:
     """Claim the directory. Returns the summary, checkpoint and row files' sizes to start from."""
     if hosts.is_leader():
         directory.claim()
     earlier = directory.earlier()  # again, as another process may have written since
-    summary = new_summary(experiment, population, directory.name)
+    summary = new_summary(experiment, executor, directory.name)
     if earlier:
         summary |= {key: earlier[key] for key in ("id", "algorithm", "checkpoint_dir")}
     folder = checkpoint_folder(directory.path, summary)
@@ -166,13 +171,11 @@ def _announcement(summary: dict[str, Any], run: Path) -> str:
     )
 
 
-def _conclude(recorder: Recorder, run: Path, status: str) -> None:
-    from scanrl._tools.plot import write_curves
-
+def _conclude(recorder: Recorder, run: Path, status: str, finish: Callable[[Path], None]) -> None:
     if hosts.is_leader() and status != "interrupted":  # a signal should not wait for a picture
         recorder.write_summary()
         try:
-            write_curves(run)
+            finish(run)
         except InputError as error:  # the weights are safe, and `scanrl plot` can draw it later
             log.warning(str(error))
     recorder.conclude(status)

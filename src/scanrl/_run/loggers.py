@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Protocol
 import yaml
 
 from scanrl._config.schema import LogConfig
-from scanrl._errors import InputError, import_extra
+from scanrl._core.errors import InputError, import_extra
 
 # What each library is told for a `log.mode`. Any other mode keeps it on this machine.
 WANDB_ONLINE = {"online": "online", "shared": "shared"}

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import psutil
 
-from scanrl._contract import LANE
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
+from scanrl._cpu.lanes import LANE
 from scanrl._run.devices import CGROUP
 
 

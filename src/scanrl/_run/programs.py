@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._config.resolve import Experiment
-from scanrl._config.tunable import options_of
-from scanrl._contract import Metrics, State
-from scanrl._env import where
+from scanrl._config.experiment import Experiment
+from scanrl._core.contract import Metrics, State
+from scanrl._core.keys import Stream, key_for
+from scanrl._core.trees import where
+from scanrl._core.tunable import options_of
 from scanrl._run import devices
-from scanrl._run.population import Options, Population, Stream, key_for
+from scanrl._run.executor import Executor, Options
+from scanrl._run.population import Population
 
 _INT = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -39,23 +41,25 @@ class Carry(NamedTuple):
 class Programs:
     """Traced when built, and compiled by `compile`. Those that return a Carry consume theirs."""
 
-    def __init__(self, experiment: Experiment, population: Population) -> None:
+    def __init__(self, experiment: Experiment, executor: Executor) -> None:
         self._workflow: Any = experiment.workflow
-        self._pbt, self._population = experiment.pbt, population
+        self._pbt, self._executor = experiment.pbt, executor
         members = experiment.members()
         self._seeds = np.array([seed for seed, _ in members], np.uint32)
         self._options = {
             name: np.array([swept.get(name, value) for _, swept in members], np.float32)
-            for name, value in options_of(population._cfg).items()
+            for name, value in options_of(executor.cfg).items()
         }
-        spread, everywhere = population._spread, population._everywhere
+        spread, everywhere = executor.spread, executor.everywhere
         self._layout = Carry(spread, spread, everywhere, spread, spread)  # type: ignore[arg-type]
         self._traced: dict[str, Any] = {}
         self._compiled: dict[str, Any] = {}
 
         first = self._trace("init", self._init, self._layout, self._options).out_info
         state = State(first.agent, first.worker)
-        metrics = jax.eval_shape(lambda s, o: population.train(s, o, 0, 1)[1], state, first.options)
+        metrics = jax.eval_shape(
+            lambda s, o: executor.advance(s, None, o, 0, 1)[1], state, first.options
+        )
         self.shapes = Carry(*map(_placed, first._replace(metrics=metrics), self._layout))
         if self._workflow:
             self._trace("train", self._round, (self._layout, everywhere), self.shapes, _INT)
@@ -65,7 +69,7 @@ class Programs:
 
     def _trace(self, name: str, program: Callable[..., Any], out: Any, *args: Any) -> Any:
         def run(seeds: jax.Array, *args: Any) -> Any:
-            return program(self._population._with_seeds(seeds), *args)
+            return program(self._executor.with_seeds(seeds), *args)
 
         run.__name__ = name
         jitted = jax.jit(run, out_shardings=out, donate_argnums=() if name == "init" else 1)
@@ -101,49 +105,47 @@ class Programs:
         """Also returns each member's mean return on each task, [slots, data, tasks]."""
         return self._compiled["evaluate"](self._seeds, carry, np.int32(stream), np.int32(epoch))
 
-    def _init(self, population: Population, options: Options) -> Carry:
+    def _init(self, executor: Executor, options: Options) -> Carry:
         if self._workflow:
-            key = key_for(population._seeds[0], Stream.FIRST_OPTIONS)
+            key = key_for(executor.seeds[0], Stream.FIRST_OPTIONS)
             options = options | self._workflow.first_options(self._pbt, key)
-        agent, worker = population._init(options)
-        lowest = jnp.full(population._size, -jnp.inf, jnp.float32)
-        best = Best(agent, *_per_slot(population, (options, lowest, jnp.zeros_like(lowest, int))))
+        agent, worker = executor.init(options)
+        lowest = jnp.full(executor.size, -jnp.inf, jnp.float32)
+        best = Best(agent, *_per_slot(executor, (options, lowest, jnp.zeros_like(lowest, int))))
         return Carry(agent, worker, options, best, {})
 
-    def _train(
-        self, population: Population, carry: Carry, start: Any, stop: Any, ends_row: Any
-    ) -> Any:
+    def _train(self, executor: Executor, carry: Carry, start: Any, stop: Any, ends_row: Any) -> Any:
         state = State(carry.agent, carry.worker)
-        state, metrics = population._advance(state, carry.metrics, carry.options, start, stop)
+        state, metrics = executor.advance(state, carry.metrics, carry.options, start, stop)
         kept = jax.tree.map(lambda x: jnp.where(ends_row, 0.0, x), metrics)
         carry = carry._replace(agent=state.agent, worker=state.worker, metrics=kept)
-        return carry, (metrics, population._finite(state.agent, carry.options))
+        return carry, (metrics, executor.finite(state.agent, carry.options))
 
-    def _round(self, population: Population, carry: Carry, index: jax.Array) -> Any:
+    def _round(self, executor: Executor, carry: Carry, index: jax.Array) -> Any:
         pbt: Any = self._pbt
-        key = key_for(population._seeds[0], Stream.ROUND, index)
+        key = key_for(executor.seeds[0], Stream.ROUND, index)
         state = State(carry.agent, carry.worker)
-        result = self._workflow.iterate(pbt, population, state, carry.options, key, index)
+        result = self._workflow.iterate(pbt, Population(executor), state, carry.options, key, index)
         carry = Carry(*result.state, result.options, carry.best, result.metrics)  # type: ignore
-        scores = _per_slot(population, result.scores[result.parent])
+        scores = _per_slot(executor, result.scores[result.parent])
         epoch = (index + 1) * pbt.workflow_steps_per_iter
-        return _keep_best(population, carry, scores, epoch), (result.scores, result.parent)
+        return _keep_best(executor, carry, scores, epoch), (result.scores, result.parent)
 
-    def _evaluate(self, population: Population, carry: Carry, stream: Any, epoch: Any) -> Any:
-        returns = population._evaluate(carry.agent, carry.options, stream, epoch)
+    def _evaluate(self, executor: Executor, carry: Carry, stream: Any, epoch: Any) -> Any:
+        returns = executor.evaluate(carry.agent, carry.options, stream, epoch)
         scores = jnp.where(stream == Stream.EVALUATE, returns.mean(axis=-1), jnp.nan)
-        return _keep_best(population, carry, scores, epoch), returns
+        return _keep_best(executor, carry, scores, epoch), returns
 
 
-def _keep_best(population: Population, carry: Carry, scores: jax.Array, epoch: Any) -> Carry:
-    options = _per_slot(population, carry.options)
+def _keep_best(executor: Executor, carry: Carry, scores: jax.Array, epoch: Any) -> Carry:
+    options = _per_slot(executor, carry.options)
     now = Best(carry.agent, options, scores, jnp.full(scores.shape, epoch, jnp.int32))
     return carry._replace(best=where(scores >= carry.best.score, now, carry.best))
 
 
-def _per_slot(population: Population, tree: Any) -> Any:
-    shape = (population._slots, population._mesh.devices.shape[1])
-    return jax.tree.map(lambda x: jnp.broadcast_to(population._padded(x)[:, None], shape), tree)
+def _per_slot(executor: Executor, tree: Any) -> Any:
+    shape = (executor.slots, executor.mesh.devices.shape[1])
+    return jax.tree.map(lambda x: jnp.broadcast_to(executor.padded(x)[:, None], shape), tree)
 
 
 def _placed(tree: Any, sharding: Any) -> Any:

@@ -1,26 +1,11 @@
 """Messages and progress on stderr: a bar on a terminal, plain lines anywhere else."""
 
 import datetime
-import logging
 import sys
 import time
 from typing import Any
 
-log = logging.getLogger("scanrl")
 _LINE_EVERY_S = 2.0
-
-
-class _Stderr(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.lower()}: " if record.levelno != logging.INFO else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
-def set_level(level: str) -> None:
-    if not log.handlers:
-        log.addHandler(_Stderr())
-        log.propagate = False
-    log.setLevel(level)
 
 
 class Progress:

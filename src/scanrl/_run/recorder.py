@@ -9,22 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from scanrl._config.resolve import Experiment
-from scanrl._config.tunable import options_of
-from scanrl._contract import DATA, MEMBER, Mean, Metrics, Total
-from scanrl._run import hosts, records
-from scanrl._run.directory import RunDirectory, task_label
-from scanrl._run.files import append_rows, number
+from scanrl._config.experiment import Experiment
+from scanrl._core.contract import DATA, MEMBER, Mean, Metrics, Total
+from scanrl._core.env import copies_of, spaces_of
+from scanrl._core.log import log
+from scanrl._core.tunable import options_of
+from scanrl._run import hosts
+from scanrl._run.executor import Executor
 from scanrl._run.loggers import Loggers
-from scanrl._run.population import Population
-from scanrl._run.progress import Progress, log
+from scanrl._run.progress import Progress
+from scanrl._store import records
+from scanrl._store.directory import RunDirectory, task_label
+from scanrl._store.files import append_rows, number
 
 _PACKAGES = ("scanrl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 _SUMMARY_EVERY_S = 2.0
 
 
-def new_summary(experiment: Experiment, population: Population, name: str) -> dict[str, Any]:
-    settings, cfg, pbt = experiment.settings, population._cfg, experiment.pbt
+def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[str, Any]:
+    settings, cfg, pbt = experiment.settings, executor.cfg, experiment.pbt
     packages = (*_PACKAGES, *sorted({env.backend for env in settings.env}))
     save_dir = settings.train.save_dir
     epochs = pbt["workflow_steps_per_iter"] if pbt else 0
@@ -54,15 +57,15 @@ def new_summary(experiment: Experiment, population: Population, name: str) -> di
         "timing": dict.fromkeys(
             ("compile_s", "train_s", "steps_per_s", "eval_s", "log_s", "save_s"), 0.0
         ),
-        "mesh": {axis: population._mesh.shape[axis] for axis in (MEMBER, DATA)},
+        "mesh": {axis: executor.mesh.shape[axis] for axis in (MEMBER, DATA)},
         "checkpoint_dir": str(Path(save_dir).expanduser().resolve() / name)
         if save_dir
         else "checkpoints",
-        "spaces": population._env._spaces.to_json(),
-        "max_episode_steps": [batch.task.max_episode_steps for batch in population._env._batches],
+        "spaces": spaces_of(executor.env).to_json(),
+        "max_episode_steps": [batch.task.max_episode_steps for batch in copies_of(executor.env)],
         "versions": {"python": platform.python_version()}
         | {package: importlib.metadata.version(package) for package in packages},
-        "devices": [f"{d.device_kind} {d.id}" for d in population._mesh.devices.flat],
+        "devices": [f"{d.device_kind} {d.id}" for d in executor.mesh.devices.flat],
     }
 
 
@@ -72,15 +75,15 @@ class Recorder:
     def __init__(
         self,
         experiment: Experiment,
-        population: Population,
+        executor: Executor,
         directory: RunDirectory,
         summary: dict[str, Any],
         resumed: bool,
     ) -> None:
         self.summary, self._directory = summary, directory
-        settings, cfg = experiment.settings, population._cfg
+        settings, cfg = experiment.settings, executor.cfg
         self._members, self._steps_per_epoch = summary["members"], cfg.steps_per_epoch
-        self._tasks = [batch.name for batch in population._env._batches]
+        self._tasks = [batch.name for batch in copies_of(executor.env)]
         self._leader, self._written = hosts.is_leader(), 0.0
         self._clock: float | None = None
         self._loggers = self._leader and Loggers(

@@ -11,16 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._config.resolve import Experiment
-from scanrl._contract import Metrics
-from scanrl._errors import ScanrlError
-from scanrl._run import checkpoints, debug, hosts, records
-from scanrl._run.files import number
-from scanrl._run.population import Population, Stream
+from scanrl._config.experiment import Experiment
+from scanrl._core.contract import Metrics
+from scanrl._core.errors import ScanrlError
+from scanrl._core.keys import Stream
+from scanrl._core.log import log
+from scanrl._run import debug, hosts
+from scanrl._run.executor import Executor
 from scanrl._run.programs import Carry, Programs
-from scanrl._run.progress import log
 from scanrl._run.recorder import Recorder
 from scanrl._run.signals import Request
+from scanrl._store import checkpoints, records
+from scanrl._store.files import number
 
 CHUNK_S = 1.0  # the aim for a chunk, and so for the wait after a signal
 _ROWS = 50  # logging points in a short run; a longer one has one every _ROW_STEPS
@@ -33,16 +35,16 @@ class Runner:
     def __init__(
         self,
         experiment: Experiment,
-        population: Population,
+        executor: Executor,
         programs: Programs,
         recorder: Recorder,
         folder: Path,
     ) -> None:
-        self._experiment, self._population, self._programs = experiment, population, programs
+        self._experiment, self._executor, self._programs = experiment, executor, programs
         self._recorder, self._summary = recorder, recorder.summary
         self._writer = checkpoints.Writer(folder)
-        cfg, pbt = population._cfg, experiment.pbt
-        self._size, self._last = population._size, cfg.train.max_epochs or 0
+        cfg, pbt = executor.cfg, experiment.pbt
+        self._size, self._last = executor.size, cfg.train.max_epochs or 0
         self._eval_every, self._save_every = cfg.train.eval_interval, cfg.train.save_interval
         self._row_every = max(1, min(self._last // _ROWS, _ROW_STEPS // cfg.steps_per_epoch))
         self._round = pbt["workflow_steps_per_iter"] if pbt else 0
@@ -159,7 +161,7 @@ class Runner:
         if (count := metrics.get("nan_episodes")) is not None:
             finite = finite & (hosts.fetch(count.value)[: self._size].sum(axis=1) == 0)
         if not finite.all():
-            raise debug.explain(self._population, before, int(finite.argmin()), epochs)
+            raise debug.explain(self._executor, before, int(finite.argmin()), epochs)
 
     def _evaluate(self, stream: Stream) -> np.ndarray:
         jax.block_until_ready(self._flags)  # so that training is not counted as evaluation
@@ -184,7 +186,7 @@ class Runner:
         if self._epoch == self._saved or all_diverged:  # which would push out the last good one
             return
         with self._timed("save_s"):
-            if self._population._mesh.devices.shape[1] > 1 and not _agree(self._carry.agent):
+            if self._executor.mesh.devices.shape[1] > 1 and not _agree(self._carry.agent):
                 raise ScanrlError(
                     "a member's devices no longer hold the same agent, so it was not saved. In "
                     "the algorithm file, pass gradients and statistics through scanrl.device_mean."

@@ -5,9 +5,9 @@ import shlex
 import sys
 from pathlib import Path
 
-from scanrl._errors import InputError, suggest
-from scanrl._modules import shipped_algorithms
-from scanrl._run.files import writing
+from scanrl._core.errors import InputError, suggest
+from scanrl._core.modules import shipped_algorithms
+from scanrl._store.files import writing
 
 _IMPORTED = {"scanrl", "jax", "flax", "optax", "numpy", "gymnax", "brax", "pgx", "yaml", "rich"}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from scanrl._run.records import Row
+from scanrl._store.records import Row
 
 MAX_POINTS = 512
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from scanrl._task import Moment
+from scanrl._core.task import Snapshot
 
 Point = tuple[float, float]
 
@@ -72,7 +72,7 @@ class Canvas:
         return self._image.reduce(_FINE).quantize(128, Image.Quantize.FASTOCTREE)
 
 
-def _cartpole(moment: Moment, params: Any) -> Canvas:
+def _cartpole(moment: Snapshot, params: Any) -> Canvas:
     edge, pole, x = params.x_threshold, 2 * params.length, float(moment.state.x)
     canvas = Canvas((-edge - 0.5, -0.4), (edge + 0.5, pole + 0.6), 480)
     canvas.line([(-edge, 0), (edge, 0)], GREY, 0.03)
@@ -81,13 +81,13 @@ def _cartpole(moment: Moment, params: Any) -> Canvas:
     return canvas
 
 
-def _pendulum(moment: Moment, params: Any) -> Canvas:
+def _pendulum(moment: Snapshot, params: Any) -> Canvas:
     canvas = Canvas((-1.3, -1.3), (1.3, 1.3), 260)
     canvas.rod((0, 0), -float(moment.state.theta), 1.0, 0.16, ORANGE)
     return canvas
 
 
-def _acrobot(moment: Moment, params: Any) -> Canvas:
+def _acrobot(moment: Snapshot, params: Any) -> Canvas:
     upper, lower = params.link_length_1, params.link_length_2
     reach, angle = 1.1 * (upper + lower), math.pi - float(moment.state.joint_angle1)
     canvas = Canvas((-reach, -reach), (reach, reach), 260)
@@ -97,7 +97,7 @@ def _acrobot(moment: Moment, params: Any) -> Canvas:
     return canvas
 
 
-def _mountain_car(moment: Moment, params: Any) -> Canvas:
+def _mountain_car(moment: Snapshot, params: Any) -> Canvas:
     def ground(x: float, above: float = 0.0) -> Point:
         slope = math.atan(1.35 * math.cos(3 * x))
         return x - above * math.sin(slope), 0.45 * math.sin(3 * x) + above * math.cos(slope)
@@ -112,7 +112,7 @@ def _mountain_car(moment: Moment, params: Any) -> Canvas:
     return canvas
 
 
-def _minatar(moment: Moment, params: Any) -> Canvas:
+def _minatar(moment: Snapshot, params: Any) -> Canvas:
     grid = np.asarray(moment.obs)  # [rows, columns, channels]
     rows, columns, _ = grid.shape
     canvas = Canvas((-0.5, 0.5 - rows), (columns - 0.5, 0.5), 260)
@@ -123,7 +123,7 @@ def _minatar(moment: Moment, params: Any) -> Canvas:
     return canvas
 
 
-def _tiles(moment: Moment, params: Any) -> Canvas:
+def _tiles(moment: Snapshot, params: Any) -> Canvas:
     canvas = Canvas((-0.55, -3.55), (3.55, 0.55), 260)
     canvas.box((1.5, -1.5), 4.1, 4.1, "#BBADA0")
     for (row, column), power in np.ndenumerate(np.asarray(moment.obs).argmax(axis=2)):
@@ -134,7 +134,7 @@ def _tiles(moment: Moment, params: Any) -> Canvas:
 
 
 class Scene(NamedTuple):
-    draw: Callable[[Moment, Any], Canvas]  # from a moment and the task's parameters
+    draw: Callable[[Snapshot, Any], Canvas]  # from a moment and the task's parameters
     milliseconds: int  # for each frame
 
 
@@ -152,5 +152,5 @@ SCENES = {
 }
 
 
-def picture(scene: Scene, moment: Moment, params: Any, caption: str) -> Image.Image:
+def picture(scene: Scene, moment: Snapshot, params: Any, caption: str) -> Image.Image:
     return scene.draw(moment, params).finish(caption)

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from scanrl._env import Env
-from scanrl._errors import InputError, ScanrlError
-from scanrl._evaluation import evaluate
-from scanrl._policy import SavedRun
-from scanrl._run import records
+from scanrl._core.env import Env, copies_of
+from scanrl._core.errors import InputError, ScanrlError
+from scanrl._core.evaluation import evaluate
+from scanrl._store import records
+from scanrl._store.policy import SavedRun
 from scanrl._tools.formats import Cell, Table, as_text, emit
 from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
 from scanrl._tools.statistics import Estimate, t_estimate
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
                 raise
             print(f"warning: {error}", file=sys.stderr)
             member = None
-        returns = play(*member) if member else np.zeros((len(env._batches), 0))
+        returns = play(*member) if member else np.zeros((len(copies_of(env)), 0))
         results.append(_result(saved, index, returns, args))
     if args.json:
         print(json.dumps(results if everyone else results[0], allow_nan=False))
@@ -100,7 +100,7 @@ def _result(saved: SavedRun, index: int, returns: np.ndarray, args: argparse.Nam
         **_scores(returns.mean(axis=0)),  # in a mix, each task weighs the same
     }
     if len(returns) > 1:
-        names = (batch.name for batch in saved.env._batches)
+        names = (batch.name for batch in copies_of(saved.env))
         result["tasks"] = dict(zip(names, map(_scores, returns), strict=True))
     return result
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from rich.cells import cell_len
 
-from scanrl._errors import InputError
+from scanrl._core.errors import InputError
 from scanrl._tools.statistics import Estimate
 
 Cell = str | int | float | Estimate | None

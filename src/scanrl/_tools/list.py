@@ -5,8 +5,8 @@ import importlib.util
 import textwrap
 
 from scanrl._config.compose import shipped_configs
-from scanrl._modules import shipped_algorithms
-from scanrl._suites import SUITES, adapter
+from scanrl._config.suites import SUITES, adapter
+from scanrl._core.modules import shipped_algorithms
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from scanrl._run import records
-from scanrl._run.records import Row, Summary
+from scanrl._store import records
+from scanrl._store.records import Row, Summary
 
 
 class Entry(NamedTuple):

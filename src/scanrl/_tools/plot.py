@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from scanrl._errors import InputError, suggest
-from scanrl._run import records
+from scanrl._core.errors import InputError, suggest
+from scanrl._store import records
 from scanrl._tools.curves import Curve, read_curves
 from scanrl._tools.formats import as_csv, emit, printable, write_file
 from scanrl._tools.methods import Entry, read_entries

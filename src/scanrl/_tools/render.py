@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from scanrl._config.schema import EnvConfig
-from scanrl._env import Batch
-from scanrl._errors import InputError
-from scanrl._evaluation import first_memory
-from scanrl._task import Moment
+from scanrl._core.copies import Copies
+from scanrl._core.env import copies_of
+from scanrl._core.errors import InputError
+from scanrl._core.evaluation import first_memory
+from scanrl._core.settings import EnvConfig
+from scanrl._core.task import Snapshot
 from scanrl._tools import drawing
 from scanrl._tools.formats import emit, printable, show, write_file
 from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
@@ -23,7 +24,7 @@ MOST_STEPS = 1000
 
 
 class Frame(NamedTuple):
-    moment: Moment  # of one environment, with no batch axis
+    moment: Snapshot  # of one environment, with no batch axis
     step: int
     total: float  # the return so far
     ended: bool
@@ -49,9 +50,9 @@ def run(args: argparse.Namespace) -> int:
     index = saved.index(args.member)
     cfg, agent = sound_member(saved, index, args.checkpoint)
     env = live_env(saved)
-    batch = env._batches[place]
+    batch = copies_of(env)[place]
 
-    def act(agent: Any, moment: Moment, memory: Any) -> Any:
+    def act(agent: Any, moment: Snapshot, memory: Any) -> Any:
         return saved.algorithm.act(cfg, env, agent, moment.obs, moment.mask, memory, None)
 
     frames = episode(batch, act, agent, first_memory(saved.algorithm, cfg, 1))
@@ -81,16 +82,16 @@ def _no_picture(name: str) -> InputError:
     )
 
 
-def episode(batch: Batch, act: Callable[..., Any], agent: Any, memory: Any) -> Iterator[Frame]:
+def episode(batch: Copies, act: Callable[..., Any], agent: Any, memory: Any) -> Iterator[Frame]:
     """The start, and each step after it. `act(agent, moment, memory)` gives action and memory."""
 
     @jax.jit
-    def start() -> tuple[Moment, Moment]:
+    def start() -> tuple[Snapshot, Snapshot]:
         moment = batch.reset(jax.random.key(0), 1)
         return moment, jax.tree.map(lambda x: x[0], moment)
 
     @jax.jit
-    def advance(agent: Any, moment: Moment, memory: Any, step: Any) -> Any:
+    def advance(agent: Any, moment: Snapshot, memory: Any, step: Any) -> Any:
         action, memory = act(agent, moment, memory)
         key = jax.random.fold_in(jax.random.key(1), step)
         moment, reward, terminated, truncated, broken = batch.step(moment, action, key)
@@ -109,7 +110,7 @@ def episode(batch: Batch, act: Callable[..., Any], agent: Any, memory: Any) -> I
             return
 
 
-def as_gif(batch: Batch, frames: Iterator[Frame], scene: drawing.Scene) -> tuple[bytes, Frame]:
+def as_gif(batch: Copies, frames: Iterator[Frame], scene: drawing.Scene) -> tuple[bytes, Frame]:
     """The file, and the last frame."""
     pictures, params = [], getattr(batch.task, "params", None)
     for frame in frames:
@@ -120,7 +121,7 @@ def as_gif(batch: Batch, frames: Iterator[Frame], scene: drawing.Scene) -> tuple
     return file.getvalue(), frame
 
 
-def as_html(batch: Batch, frames: Iterator[Frame]) -> tuple[bytes, Frame]:
+def as_html(batch: Copies, frames: Iterator[Frame]) -> tuple[bytes, Frame]:
     """The page, and the last frame."""
     task: Any = batch.task
     if not hasattr(task.env, "sys"):

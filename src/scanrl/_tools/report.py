@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from scanrl._errors import InputError
-from scanrl._run import records
+from scanrl._core.errors import InputError
+from scanrl._store import records
 from scanrl._tools import formats, statistics
 from scanrl._tools.formats import Table, printable, show
 from scanrl._tools.methods import Entry, read_entries

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from scanrl._run import records
-from scanrl._run.records import Row, Summary
+from scanrl._store import records
+from scanrl._store.records import Row, Summary
 from scanrl._tools.formats import Cell, Table, as_text, emit, printable, show
 from scanrl._tools.statistics import t_estimate
 

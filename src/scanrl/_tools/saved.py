@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from scanrl._config.schema import RunConfig
-from scanrl._env import Env
-from scanrl._errors import InputError
-from scanrl._policy import SavedRun
+from scanrl._config.suites import make_env
+from scanrl._core.env import Env, spaces_of
+from scanrl._core.errors import InputError
+from scanrl._core.settings import RunConfig
 from scanrl._run import devices
-from scanrl._suites import make_env
+from scanrl._store.policy import SavedRun
 
 
 def add_policy_arguments(parser: argparse.ArgumentParser, allow_all: bool = False) -> None:
@@ -44,7 +44,7 @@ def sound_member(saved: SavedRun, index: int, checkpoint: str) -> tuple[RunConfi
 def live_env(saved: SavedRun) -> Env:
     """The run's environment, with its dynamics."""
     env = make_env(saved.experiment.settings.env)
-    if env._spaces != saved.spaces:
+    if spaces_of(env) != saved.spaces:
         raise InputError(
             f"{saved.path}: the task's observations or actions are not those that the policy was "
             "trained on. Restore the run's config.yaml and environment, or the suite's version."

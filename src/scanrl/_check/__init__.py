@@ -1,0 +1,1 @@
+"""`scanrl check`: the contract and the known answers."""

@@ -1,0 +1,180 @@
+"""An algorithm file, set up on the probes of one kind of action: what every check works on."""
+
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from scanrl._config.checks import about
+from scanrl._config.experiment import Experiment
+from scanrl._config.resolve import load
+from scanrl._core.contract import Metrics, State
+from scanrl._core.copies import Copies
+from scanrl._core.env import Env, EnvState, Transition
+from scanrl._core.errors import InputError
+from scanrl._core.evaluation import first_memory
+from scanrl._core.keys import Stream, key_for
+from scanrl._core.trees import strong
+
+probes: Any = importlib.import_module("scanrl.envs.probes")
+
+GAMMA = 0.9
+COPIES = 200  # of an observation, in a call of `act`; no other axis has this size
+_NUM_ENVS = 16
+_FIXED = [
+    "env.backend=gymnax",  # a config must name a task, but this one is never built
+    "env.task=probe",
+    f"env.num_envs={_NUM_ENVS}",
+    "train.max_rollout_steps=8",
+    "train.batch_size=64",
+    "train.max_epochs=200",
+    "train.lr=5e-3",
+]
+_IF_ACCEPTED = [
+    f"policy.gamma={GAMMA}",
+    "policy.model_cfg.hidden_sizes=[32]",
+    "policy.model_cfg.memory_size=16",
+    "policy.optim_cfg.anneal_lr=true",
+    "policy.entropy_coeff=1e-3",  # a soft value is then close to the plain one
+    "policy.learning_starts=256",
+    "policy.updates_per_epoch=8",
+    "policy.target_period=16",
+    "policy.tau=0.2",
+    "policy.exploration_config.epsilon_timesteps=5000",
+]
+
+
+class Failure(Exception):
+    """A check's verdict on a file that is wrong."""
+
+    def __init__(self, expected: str, got: str, cause: str) -> None:
+        super().__init__(expected, got, cause)
+        self.expected, self.got, self.cause = expected, got, cause
+
+
+class Skip(Exception):
+    """Why a check could not be made."""
+
+
+class Ledger(NamedTuple):
+    """What an algorithm did to its environments, kept across episodes."""
+
+    hidden: Any
+    illegal: jax.Array  # [N]: how many illegal actions were taken
+    actions: jax.Array  # [N]: a digest of all actions
+    draws: jax.Array  # [N, 2]: a number from each of the last two steps' keys
+
+
+class WatchedEnv(Env):
+    """An `Env` that keeps a `Ledger` in its state."""
+
+    def reset(self, key: jax.Array) -> EnvState:
+        state, zeros = super().reset(key), jnp.zeros(self.num_envs)
+        draws = jnp.zeros((self.num_envs, 2), jnp.uint32)
+        return state._replace(hidden=Ledger(state.hidden, zeros, zeros, draws))
+
+    def step(
+        self, state: EnvState, action: jax.Array, key: jax.Array
+    ) -> tuple[EnvState, Transition]:
+        before, count = state.hidden, self.num_envs
+        state, step = super().step(state._replace(hidden=before.hidden), action, key)
+        illegal = before.illegal
+        if step.mask is not None:
+            illegal += ~(step.mask & (action[:, None] == jnp.arange(self.num_actions))).any(axis=1)
+        actions = 0.9 * before.actions + action.reshape(count, -1).sum(axis=1)
+        draws = jnp.stack([before.draws[:, 1], jnp.full(count, jax.random.key_data(key)[-1])], 1)
+        return state._replace(hidden=Ledger(state.hidden, illegal, actions, draws)), step
+
+    def episode_metrics(self, state: EnvState) -> tuple[EnvState, Metrics]:
+        inner, metrics = super().episode_metrics(state._replace(hidden=state.hidden.hidden))
+        return state._replace(hidden=state.hidden._replace(hidden=inner.hidden)), metrics
+
+
+def ledger(state: State) -> Ledger:
+    for node in jax.tree.leaves(state.worker, is_leaf=lambda node: isinstance(node, Ledger)):
+        if isinstance(node, Ledger):
+            return node
+    raise Skip("the worker holds no EnvState")
+
+
+def configure(algorithm: ModuleType, overrides: Sequence[str]) -> Experiment:
+    """The file's own defaults, then those of our settings that it accepts, then `overrides`."""
+    ours = list(_FIXED)
+    if about(algorithm).buffer == "ReplayBuffer":
+        ours += ["buffer.capacity=8192", "train.max_epochs=400"]
+    if "transition" not in about(algorithm).units:
+        ours += ["buffer.storage.unit=episode", "buffer.auto_truncate_episode=true"]
+
+    def attempt(*more: str) -> Experiment:
+        file = Path(str(algorithm.__file__))
+        return load(os.devnull, [*ours, *more, *overrides], file, check_tasks=False)
+
+    for setting in _IF_ACCEPTED:
+        with suppress(InputError):
+            attempt(setting)
+            ours.append(setting)
+    if {"learn_temperature", "entropy_coeff"} <= set(policy := attempt().settings.policy):
+        # A learned one falls to about 0 by itself. Starting there, the tanh can saturate early.
+        ours += ["policy.entropy_coeff=0.1"] if policy["learn_temperature"] else []
+    experiment = attempt()
+    if experiment.settings.policy.get("gamma", GAMMA) != GAMMA:
+        raise InputError(f"policy.gamma: the probes' answers are for {GAMMA}. Let it be that.")
+    return experiment
+
+
+class Subject:
+    """`init`, `train` and `look` take the probe's table as data, so each compiles once."""
+
+    def __init__(self, experiment: Experiment, kind: str) -> None:
+        self.algorithm, self.seed = experiment.algorithm, experiment.settings.seed
+        self.kind, self.discrete = kind, kind == "discrete"
+        self.table = probes.table("observation")  # for checks to which any probe will do
+        self.cfg = experiment.run_config(self.env(self.table))
+        self.init, self.train, self.look = map(jax.jit, self.functions())
+
+    def env(self, table: Any, masked: bool = True) -> Env:
+        return WatchedEnv([Copies("probe", probes.Probe(table, self.discrete, masked), _NUM_ENVS)])
+
+    def functions(self, masked: bool = True) -> tuple[Callable[..., Any], ...]:
+        """New function objects, which JAX has to trace afresh."""
+        algorithm = self.algorithm
+
+        def init(cfg: Any, table: Any, agent_key: jax.Array, worker_key: jax.Array) -> Any:
+            return strong(algorithm.init(cfg, self.env(table, masked), agent_key, worker_key))
+
+        def train(cfg: Any, table: Any, state: State, key: jax.Array, start: Any, stop: Any) -> Any:
+            return strong(algorithm.train(cfg, self.env(table, masked), state, key, start, stop))
+
+        def look(cfg: Any, table: Any, agent: Any, key: jax.Array, place: Any, memory: Any) -> Any:
+            """`act` without a key, `act` with one, and `value`, in the state `place`."""
+            obs, mask = (jnp.tile(x[place], (COPIES, 1)) for x in (table.obs, table.legal))
+            given = (cfg, self.env(table, masked), agent, obs)
+            rest = (mask if masked and self.discrete else None, memory)
+            acted = [algorithm.act(*given, *rest, k) for k in (None, key)]
+            return *acted, algorithm.value(*given, *rest)
+
+        return init, train, look
+
+    def key(self, stream: Stream, number: int = 0) -> jax.Array:
+        return key_for(self.seed, stream, number)
+
+    def memory(self) -> Any:
+        return strong(first_memory(self.algorithm, self.cfg, COPIES))
+
+    def start(self, table: Any, agent: int = 0, worker: int = 0) -> State:
+        keys = self.key(Stream.AGENT, agent), self.key(Stream.WORKER, worker)
+        return self.init(self.cfg, table, *keys)
+
+    def advance(
+        self, table: Any, state: State, start: int, stop: int, key: int = 0, cfg: Any = None
+    ) -> State:
+        span = jnp.int32(start), jnp.int32(stop)
+        return State(
+            *self.train(cfg or self.cfg, table, state, self.key(Stream.TRAIN, key), *span)[0]
+        )

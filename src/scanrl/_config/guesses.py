@@ -1,0 +1,20 @@
+"""What the harness assumes of an algorithm file that has no `needs`, such as a released copy."""
+
+import math
+from typing import Any
+
+from scanrl._core.contract import Needs
+from scanrl._core.settings import RunConfig
+
+
+def needs_of(algorithm: Any, cfg: RunConfig) -> Needs:
+    if hasattr(algorithm, "needs"):
+        return algorithm.needs(cfg)
+    model = cfg.policy.get("model_cfg")
+    widths = getattr(model, "hidden_sizes", None)
+    is_dense = widths is not None and getattr(model, "encoder", "mlp") == "mlp"
+    is_recurrent = hasattr(algorithm, "initial_memory") and cfg.buffer.type == "RolloutBuffer"
+    return Needs(
+        width=max(widths or (), default=1) if is_dense else math.inf,
+        sequence=cfg.train.max_rollout_steps if is_recurrent else 1,
+    )

@@ -1,0 +1,1 @@
+"""What an algorithm file or a suite's adapter imports."""

@@ -1,0 +1,181 @@
+"""The one environment interface that algorithms see: batched, time-limited and self-resetting."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from scanrl._core.contract import Mean, Metrics, Total, device_count
+from scanrl._core.copies import Copies
+from scanrl._core.spaces import Spaces
+from scanrl._core.task import Snapshot
+from scanrl._core.trees import where
+from scanrl._cpu import switch
+
+
+class EnvState(NamedTuple):
+    obs: Any  # [N, ...], or a dict of such arrays
+    mask: jax.Array | None  # [N, num_actions], true where legal; None if the task has no mask
+    hidden: Any  # the harness's own
+
+
+class Transition(NamedTuple):
+    obs: Any  # [N, ...]
+    mask: jax.Array | None  # [N, num_actions]
+    action: jax.Array  # [N] or [N, num_actions], as the algorithm gave it
+    reward: jax.Array  # [N]
+    terminated: jax.Array  # [N]: the episode really ended, so nothing follows
+    truncated: jax.Array  # [N]: it was cut short, so next_obs still has a value
+    next_obs: Any  # the true next observation, also when the episode ended
+    next_mask: jax.Array | None
+
+
+class _Running(NamedTuple):
+    """The environments of one task. Checkpoints store these fields by name."""
+
+    state: Any
+    spare: Snapshot  # a start that is drawn in advance, for each environment
+    spare_used: jax.Array  # [N]
+    length: jax.Array  # [N], of the episode in progress
+    episode_return: jax.Array  # [N]
+    tally: jax.Array  # [N, 4]: episodes ended, their returns, their lengths, how many went NaN
+
+
+class Env:
+    """A batch of environments of one task or several. Build one with `scanrl.build`.
+
+    Continuous actions are in [-1, 1]; they are scaled and clipped to the task's bounds here.
+
+    Attributes:
+        discrete: Whether an action is an integer choice.
+        num_actions: The number of choices, or the size of a continuous action.
+    """
+
+    def __init__(self, tasks: Sequence[Copies]) -> None:
+        self._tasks = tuple(tasks)
+        spaces = spaces_of(self)
+        self.discrete, self.num_actions = spaces.discrete, spaces.num_actions
+
+    @property
+    def num_envs(self) -> int:
+        """The environments on this device: a member's whole number, outside a mesh."""
+        return sum(copies.num_envs for copies in self._tasks) // device_count()
+
+    def reset(self, key: jax.Array) -> EnvState:
+        """Start an episode in every environment."""
+        parts = []
+        for index, copies in enumerate(self._tasks):
+            count = copies.num_envs // device_count()
+            both = copies.reset(jax.random.fold_in(key, index), 2 * count)
+            first, spare = _rows(both, 0, count), _rows(both, count, 2 * count)
+            running = _Running(
+                state=first.state,
+                spare=spare,
+                spare_used=jnp.zeros(count, bool),
+                length=jnp.zeros(count, jnp.int32),
+                episode_return=jnp.zeros(count, jnp.float32),
+                tally=jnp.zeros((count, 4), jnp.float32),
+            )
+            parts.append(((first.obs, first.mask), running))
+        seen, hidden = zip(*parts, strict=True)
+        obs, mask = _join(seen)
+        return EnvState(obs, mask, hidden)
+
+    def step(
+        self, state: EnvState, action: jax.Array, key: jax.Array
+    ) -> tuple[EnvState, Transition]:
+        """Take one action in each environment. An episode that ends restarts afresh."""
+        parts, start = [], 0
+        for index, (copies, running) in enumerate(zip(self._tasks, state.hidden, strict=True)):
+            stop = start + len(running.length)
+            obs, mask, chosen = _rows((state.obs, state.mask, action), start, stop)
+            parts.append(_advance(copies, running, obs, mask, chosen, key, index))
+            start = stop
+        seen, hidden, transitions = zip(*parts, strict=True)
+        obs, mask = _join(seen)
+        return EnvState(obs, mask, hidden), _join(transitions)
+
+    def episode_metrics(self, state: EnvState) -> tuple[EnvState, Metrics]:
+        """Take out the returns and lengths of the episodes that ended since the last call."""
+        tallies = [running.tally.sum(axis=0) for running in state.hidden]
+        episodes, returns, lengths, broken = functools.reduce(jnp.add, tallies)
+        metrics = {
+            "episode_return": Mean(returns, episodes),
+            "episode_length": Mean(lengths, episodes),
+            "nan_episodes": Total(broken),
+        }
+        if len(tallies) > 1:
+            for copies, tally in zip(self._tasks, tallies, strict=True):
+                metrics[f"episode_return/{copies.name}"] = Mean(tally[1], tally[0])
+        hidden = tuple(
+            running._replace(tally=jnp.zeros_like(running.tally)) for running in state.hidden
+        )
+        return state._replace(hidden=hidden), metrics
+
+
+def copies_of(env: Env) -> tuple[Copies, ...]:
+    """The environments of each task in the mix."""
+    return env._tasks
+
+
+def spaces_of(env: Env) -> Spaces:
+    return env._tasks[0].task.spaces
+
+
+def _advance(
+    copies: Copies,
+    running: _Running,
+    obs: Any,
+    mask: Any,
+    action: jax.Array,
+    key: jax.Array,
+    index: int,
+) -> tuple[Any, _Running, Transition]:
+    """One step of one task's environments: the time limit, the books and the restarts."""
+    moment, reward, terminated, truncated, broken = copies.step(
+        Snapshot(running.state, obs, mask), action, jax.random.fold_in(key, 2 * index)
+    )
+    length, episode_return = running.length + 1, running.episode_return + reward
+    truncated = (truncated | (length >= copies.task.max_episode_steps)) & ~terminated
+    done = terminated | truncated
+
+    # Resets are dear, so each environment holds a spare start. All spares are drawn again only
+    # when an environment needs one that it has already used: no start ever serves twice.
+    def redraw(carry: tuple[Snapshot, jax.Array]) -> tuple[Snapshot, jax.Array]:
+        # The key depends on the carry only so that XLA cannot lift the reset out of the loop.
+        reset_key = jax.random.fold_in(jax.random.fold_in(key, 2 * index + 1), carry[1].sum())
+        return copies.reset(reset_key, len(done)), jnp.zeros_like(carry[1])
+
+    def exhausted(carry: tuple[Snapshot, jax.Array]) -> jax.Array:
+        return (done & carry[1]).any()
+
+    held = (running.spare, running.spare_used)
+    if switch.is_on():  # unlike a cond, a while stays a branch under vmap
+        spare, used = jax.lax.while_loop(exhausted, redraw, held)
+    else:  # a branch would make an accelerator wait for the host at every step
+        spare, used = where(exhausted(held), redraw(held), held)
+
+    ended = jnp.stack([jnp.ones_like(reward), episode_return, length, broken], axis=1)
+    following = where(done, spare, moment)
+    running = _Running(
+        state=following.state,
+        spare=spare,
+        spare_used=used | done,
+        length=jnp.where(done, 0, length),
+        episode_return=jnp.where(done, 0.0, episode_return),
+        tally=running.tally + jnp.where(done[:, None], ended, 0.0),
+    )
+    transition = Transition(
+        obs, mask, action, reward, terminated, truncated, moment.obs, moment.mask
+    )
+    return (following.obs, following.mask), running, transition
+
+
+def _rows(tree: Any, start: int, stop: int) -> Any:
+    return jax.tree.map(lambda x: x[start:stop], tree)
+
+
+def _join(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *xs: jnp.concatenate(xs), *trees)

@@ -1,0 +1,108 @@
+"""What a task's observations and actions look like, in a form that a run directory can record."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from scanrl._core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of an observation, as the task gives it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    categories: int = 0  # above 0, it is an index, which the algorithm sees one-hot
+    binary: bool = False  # only 0 and 1 occur, so the algorithm sees and stores booleans
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        if self.categories:
+            return x[..., None] == jnp.arange(self.categories)
+        return x.astype(bool) if self.binary else x
+
+
+@dataclass(frozen=True)
+class Spaces:
+    observation: Any  # a Leaf, or dicts and tuples of them
+    num_actions: int  # the choices of a discrete action, or the size of a continuous one
+    masked: bool = False
+    action_shape: tuple[int, ...] = ()  # continuous only, like the flat bounds below
+    low: tuple[float, ...] | None = None
+    high: tuple[float, ...] | None = None
+
+    @property
+    def discrete(self) -> bool:
+        return self.low is None
+
+    def encode(self, obs: Any) -> Any:
+        """From the task's observations to the algorithm's."""
+        return jax.tree.map(Leaf.encode, self.observation, obs)
+
+    def scale(self, action: jax.Array) -> jax.Array:
+        """From the algorithm's actions [..., num_actions], in [-1, 1], to the task's."""
+        if self.discrete:
+            return action
+        low, high = np.array(self.low, np.float32), np.array(self.high, np.float32)
+        scaled = jnp.clip((high + low) / 2 + action * ((high - low) / 2), low, high)
+        return scaled.reshape(*action.shape[:-1], *self.action_shape)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "observation": _observation_to_json(self.observation)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Spaces":
+        return cls(**{**_tuples(data), "observation": _observation_from_json(data["observation"])})
+
+
+def box_spaces(observation: Any, low: Any, high: Any, shape: tuple[int, ...]) -> Spaces:
+    """The spaces of a task with continuous actions."""
+    low, high = (np.broadcast_to(np.asarray(x, float), shape).ravel() for x in (low, high))
+    if not np.all(np.abs(high - low) < 1e30):
+        raise InputError(
+            "its actions are unbounded, so [-1, 1] cannot be scaled to them. "
+            "Give its action space finite bounds."
+        )
+    return Spaces(
+        observation, math.prod(shape), False, shape, tuple(low.tolist()), tuple(high.tolist())
+    )
+
+
+def plain(obs: Any) -> Any:
+    """An observation with its containers as plain dicts and tuples."""
+    if hasattr(obs, "items"):
+        return {str(name): plain(value) for name, value in obs.items()}
+    if isinstance(obs, tuple | list):
+        return tuple(plain(value) for value in obs)
+    if hasattr(obs, "__dataclass_fields__") and not hasattr(obs, "shape"):
+        return plain(vars(obs))
+    return obs
+
+
+def leaves_of(obs: Any) -> Any:
+    """Describe an observation, or the shapes of one."""
+    return jax.tree.map(lambda x: Leaf(tuple(x.shape), x.dtype.name), plain(obs))
+
+
+def _tuples(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in data.items()}
+
+
+def _observation_to_json(node: Any) -> dict[str, Any]:
+    if isinstance(node, Leaf):
+        return asdict(node)
+    if isinstance(node, dict):
+        return {"dict": {name: _observation_to_json(child) for name, child in node.items()}}
+    return {"tuple": [_observation_to_json(child) for child in node]}
+
+
+def _observation_from_json(data: dict[str, Any]) -> Any:
+    if "dict" in data:
+        return {name: _observation_from_json(child) for name, child in data["dict"].items()}
+    if "tuple" in data:
+        return tuple(_observation_from_json(child) for child in data["tuple"])
+    return Leaf(**_tuples(data))

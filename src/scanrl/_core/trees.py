@@ -1,0 +1,26 @@
+"""Small operations on pytrees of arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def where(flag: jax.Array, yes: Any, no: Any) -> Any:
+    """Choose between two batched pytrees, row by row."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(flag.reshape(flag.shape + (1,) * (a.ndim - flag.ndim)), a, b),
+        yes,
+        no,
+    )
+
+
+def is_finite(tree: Any) -> jax.Array:
+    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.array([jnp.isfinite(x).all() for x in floats], bool).all()
+
+
+def strong(tree: Any) -> Any:
+    """Arrays without weak types, which would differ between a new state and a restored one."""
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, arrays)

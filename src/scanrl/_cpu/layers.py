@@ -1,0 +1,68 @@
+"""flax's Dense and Conv, with their products arranged in the ways that XLA runs fastest on a CPU.
+
+Weights and results are flax's own, up to rounding. On any other backend, so is the program.
+"""
+
+from functools import partial
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from scanrl._cpu import switch
+
+_FEW_ROWS = 32
+_FEW_MULTIPLICATIONS = 2**17
+_NARROW = 16  # inputs or outputs of a layer
+
+
+def _is_for_cpu(x: Array) -> bool:
+    """False too for the symbolic batch of an exported policy, which may run anywhere."""
+    return switch.is_on() and isinstance(x.shape[0], int)
+
+
+@jax.custom_jvp
+def _product(x: Array, w: Array) -> Array:
+    if len(x) > _FEW_ROWS or len(x) * w.size > _FEW_MULTIPLICATIONS:
+        return x @ w
+    # XLA calls a library for a matrix, but inlines a vector's product. A loop with no such call
+    # can become a single kernel (see `xla.py`), which makes a rollout several times faster.
+    return lax.map(lambda row: row @ w, x)
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    """The gradient xᵀg is slow unless one side is really transposed. A barrier forces that."""
+    (x, w), (dx, dw) = primals, tangents
+    if w.shape[0] <= _NARROW:
+        by_weights = lax.optimization_barrier(x.T).T @ dw
+    elif w.shape[1] <= _NARROW:
+        by_weights = lax.optimization_barrier(lax.optimization_barrier(dw.T) @ x.T).T
+    else:
+        by_weights = x @ dw
+    return x @ w, dx @ w + by_weights
+
+
+def _dot(x: Array, w: Array, axes: Any, precision: Any = None) -> Array:
+    if _is_for_cpu(x) and x.ndim == 2 and precision is None:
+        return _product(x, w)
+    return lax.dot_general(x, w, axes, precision)
+
+
+def _convolve(x: Array, w: Array, strides: Any, padding: Any, **options: Any) -> Array:
+    """As one product with all the patches, whose gradient is far faster than a convolution's."""
+    dilations = (*options["lhs_dilation"], *options["rhs_dilation"])
+    is_plain = padding == "VALID" and {*strides, *dilations, options["feature_group_count"]} == {1}
+    if not (_is_for_cpu(x) and x.ndim == 4 and is_plain and options["precision"] is None):
+        return lax.conv_general_dilated(x, w, strides, padding, **options)
+    rows, columns = x.shape[1] - w.shape[0] + 1, x.shape[2] - w.shape[1] + 1
+    shifts = [(i, j) for i in range(w.shape[0]) for j in range(w.shape[1])]
+    patches = jnp.concatenate([x[:, i : i + rows, j : j + columns] for i, j in shifts], axis=3)
+    out = _product(patches.reshape(-1, patches.shape[3]), w.reshape(-1, w.shape[3]))
+    return out.reshape(*patches.shape[:3], -1)
+
+
+Dense = partial(nn.Dense, dot_general=_dot)
+Conv = partial(nn.Conv, conv_general_dilated=_convolve)

@@ -1,0 +1,150 @@
+"""An algorithm's functions, mapped over members and devices.
+
+Every array of a population's state has the leading axes [slots, data]. There is a slot for each
+member, and a few spare ones, which repeat the last member, where members do not fill the mesh.
+Options and seeds are small, so every device holds all of them: [members].
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from scanrl._core.contract import DATA, MEMBER, Metrics, State, accumulate
+from scanrl._core.env import Env
+from scanrl._core.evaluation import evaluate
+from scanrl._core.keys import Stream, key_for
+from scanrl._core.settings import RunConfig
+from scanrl._core.trees import is_finite, strong
+from scanrl._core.tunable import with_options
+from scanrl._cpu import switch
+
+Options = dict[str, jax.Array]
+_SPREAD = PartitionSpec(MEMBER, DATA)
+_CPU_GROUP = 4  # members that a core trains in step; more would not fit in its cache
+
+
+class Executor:
+    """All members of a run, on the devices of a mesh."""
+
+    def __init__(
+        self, algorithm: Any, cfg: RunConfig, env: Env, mesh: Mesh, seeds: Sequence[int]
+    ) -> None:
+        self.algorithm, self.cfg, self.env, self.mesh = algorithm, cfg, env, mesh
+        self.size = len(seeds)
+        self.seeds: Any = np.array(seeds, np.uint32)
+        self._per_device = math.ceil(self.size / mesh.shape[MEMBER])
+        self._group = self._per_device
+        if switch.is_on(mesh.devices.flat[0].platform):
+            groups = math.ceil(self._per_device / _CPU_GROUP)
+            self._group = math.ceil(self._per_device / groups)
+            self._per_device = groups * self._group
+        self.slots = self._per_device * mesh.shape[MEMBER]
+        self.spread = NamedSharding(mesh, _SPREAD)
+        self.everywhere = NamedSharding(mesh, PartitionSpec())
+
+        def one_epoch(cfg: RunConfig, state: State, key: jax.Array, epoch: jax.Array) -> Any:
+            state, metrics = algorithm.train(cfg, env, state, key, epoch, epoch + 1)
+            return state, jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), metrics)
+
+        self.one_epoch = jax.jit(one_epoch)  # traced once, however often it is asked for
+
+    def with_seeds(self, seeds: jax.Array) -> "Executor":
+        """This executor with traced seeds, so that a new seed reuses the compiled program."""
+        traced = object.__new__(Executor)
+        vars(traced).update(vars(self), seeds=seeds)
+        return traced
+
+    def padded(self, per_member: jax.Array) -> jax.Array:
+        return per_member[np.minimum(np.arange(self.slots), self.size - 1)]
+
+    def over(
+        self, work: Callable[..., Any], options: Options, own: Any, *shared: Any, group: int = 0
+    ) -> Any:
+        """Call `work(cfg, seed, own, *shared)` for each slot, on each of its devices."""
+        group = group or self._group
+
+        def on_device(small: Any, own: Any, shared: Any) -> Any:
+            def one(member: Any) -> Any:
+                (options, seed), own = member
+                return work(with_options(self.cfg, options), seed, own, *shared)
+
+            slots = jax.lax.axis_index(MEMBER) * self._per_device + jnp.arange(self._per_device)
+            members = (
+                jax.tree.map(lambda x: x[jnp.minimum(slots, self.size - 1)], small),
+                jax.tree.map(lambda x: x[:, 0], own),
+            )
+            if self._per_device == 1:
+                return jax.tree.map(lambda x: x[None, None], one(_first(members)))
+            if group == self._per_device:
+                results = jax.vmap(one)(members)
+            else:
+                results = jax.lax.map(one, members, batch_size=group if group > 1 else None)
+            return jax.tree.map(lambda x: x[:, None], results)
+
+        # With check_vma, pmean of a gradient gives its sum, and several suites do not trace.
+        specs = (PartitionSpec(), _SPREAD, PartitionSpec())
+        mapped = jax.shard_map(
+            on_device, mesh=self.mesh, in_specs=specs, out_specs=_SPREAD, check_vma=False
+        )
+        return mapped((options, jnp.asarray(self.seeds)), own, shared)
+
+    def init(self, options: Options, salt: Any = 0) -> State:
+        def init(cfg: RunConfig, seed: jax.Array, _: None, salt: jax.Array) -> State:
+            worker_key = key_for(seed, Stream.WORKER, jax.lax.axis_index(DATA))
+            agent_key = key_for(seed, Stream.AGENT)
+            state = self.algorithm.init(
+                cfg, self.env, agent_key, jax.random.fold_in(worker_key, salt)
+            )
+            return State(*strong(state))
+
+        # One at a time: a batched QR, as in an orthogonal initialiser, can deadlock on a CPU.
+        return self.over(init, options, None, jnp.asarray(salt, jnp.uint32), group=1)
+
+    def advance(
+        self, state: State, so_far: Metrics | None, options: Options, start: Any, stop: Any
+    ) -> tuple[State, Metrics]:
+        """Train, adding to the metrics `so_far` epoch by epoch.
+
+        The order of those additions is then the same wherever a chunk ends, so logged values do
+        not depend on the machine's speed or on an interrupt, down to the last bit.
+        """
+
+        def span(cfg: RunConfig, seed: jax.Array, own: Any, start: Any, stop: Any) -> Any:
+            key = key_for(seed, Stream.TRAIN, jax.lax.axis_index(DATA))
+
+            def body(epoch: jax.Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
+                state, metrics = self.one_epoch(cfg, carry[0], key, epoch)
+                return State(*state), accumulate(carry[1], metrics)
+
+            state, metrics = own
+            if metrics is None:
+                shapes = self.one_epoch.eval_shape(cfg, state, key, start)[1]
+                metrics = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+            return jax.lax.fori_loop(start, stop, body, (state, metrics))
+
+        bounds = (jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32))
+        return self.over(span, options, (state, so_far), *bounds)
+
+    def finite(self, agent: Any, options: Options) -> jax.Array:
+        return self.over(lambda cfg, seed, agent: is_finite(agent), options, agent)
+
+    def evaluate(self, agent: Any, options: Options, stream: Any, epoch: Any) -> jax.Array:
+        """Greedy returns [slots, data, tasks], from starts that follow each member's own seed."""
+
+        def play(cfg: RunConfig, seed: jax.Array, agent: Any, stream: Any, epoch: Any) -> jax.Array:
+            return self.returns(cfg, agent, key_for(seed, stream, epoch))
+
+        return self.over(play, options, agent, stream, epoch)
+
+    def returns(self, cfg: RunConfig, agent: Any, key: jax.Array) -> jax.Array:
+        episodes = evaluate(self.algorithm, cfg, self.env, agent, key, cfg.train.eval_episodes)
+        return jnp.where(is_finite(agent), episodes.returns.mean(axis=1), jnp.nan)
+
+
+def _first(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], tree)

@@ -1,0 +1,1 @@
+"""The run directory: its files, checkpoints and records, and loading a policy from it."""

@@ -1,0 +1,185 @@
+"""Trained policies, loaded from a run directory without building its environment."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from scanrl._config.own_tasks import label
+from scanrl._config.resolve import load
+from scanrl._core.copies import Copies
+from scanrl._core.env import Env
+from scanrl._core.errors import InputError
+from scanrl._core.evaluation import first_memory
+from scanrl._core.settings import RunConfig
+from scanrl._core.spaces import Spaces, plain
+from scanrl._core.task import Blank
+from scanrl._core.trees import is_finite
+from scanrl._core.tunable import options_of, with_options
+from scanrl._store import checkpoints, records
+from scanrl._store.directory import checkpoint_folder
+
+Which = Literal["last", "best"]
+
+
+class SavedRun:
+    """A run's algorithm, config and agents. `env` has the task's spaces but no dynamics."""
+
+    def __init__(self, run: str | Path, checkpoint: Which = "last") -> None:
+        if checkpoint not in ("last", "best"):
+            raise InputError(f"checkpoint is {checkpoint!r}. Use 'last' or 'best'.")
+        self.path = Path(run).expanduser().resolve()
+        self.summary = records.read_summary(self.path)
+        self.experiment = load(self.path / "config.yaml", check_tasks=False)
+        self.algorithm: Any = self.experiment.algorithm
+        self.spaces = Spaces.from_json(self.summary["spaces"])
+        tasks = zip(self.experiment.settings.env, self.summary["max_episode_steps"], strict=True)
+        self.env = Env([Copies(label(e), Blank(self.spaces, n), e.num_envs) for e, n in tasks])
+        self._cfg = self.experiment.run_config(self.env)
+
+        folder = checkpoint_folder(self.path, self.summary)
+        newest, _ = next(checkpoints.whole_ones(folder), (None, None))
+        if newest is None:
+            raise InputError(
+                f"{folder} holds no whole checkpoint. Train, or resume, until one is saved."
+            )
+        self._like = self._agent_shapes()
+        options = dict.fromkeys(options_of(self._cfg), np.float32(0))
+        like = {"agent": self._like, "options": options}
+        if checkpoint == "last":
+            self._stored = checkpoints.read(newest, like)
+        else:
+            self._stored = checkpoints.read(newest, {"best": like | {"score": np.float32(0)}})[
+                "best"
+            ]
+
+    def _agent_shapes(self) -> Any:
+        # With a small buffer, as the run's own may not fit on the machine that loads its policy.
+        cfg, key = self._cfg, jax.eval_shape(jax.random.key, 0)
+        enough = max(
+            cfg.steps_per_epoch, self.env.num_envs * max(self.summary["max_episode_steps"])
+        )
+        cfg = cfg.replace(buffer=cfg.buffer.replace(capacity=min(cfg.buffer.capacity or 1, enough)))
+        return jax.eval_shape(partial(self.algorithm.init, cfg, self.env), key, key).agent
+
+    def index(self, member: int | None) -> int:
+        """`member`, checked; or for None, the best one."""
+        count = len(self.summary["members"])
+        if member is None:
+            return records.winner_of(self.summary) or 0
+        if (
+            isinstance(member, bool)
+            or not isinstance(member, int | np.integer)
+            or not 0 <= member < count
+        ):
+            raise InputError(f"{self.path} has no member {member!r}. Choose from 0 to {count - 1}.")
+        return int(member)
+
+    def member(self, member: int | None) -> tuple[RunConfig, Any]:
+        """One member's `cfg` and `agent`."""
+        index = self.index(member)
+        if "score" in self._stored and self._stored["score"][index, 0] == -np.inf:
+            raise InputError(
+                f"{self.path}: member {index} has not been evaluated, so it has no best."
+            )
+        options = {name: float(x[index].flat[0]) for name, x in self._stored["options"].items()}
+        agent = jax.tree.map(
+            lambda x, like: checkpoints.typed(jnp.asarray(x[index, 0]), like),
+            self._stored["agent"],
+            self._like,
+        )
+        diverged = self.summary["members"][index]["status"] == "diverged"
+        if diverged and not is_finite(agent):  # NaN weights would still pick actions
+            raise InputError(
+                f"{self.path}: member {index} diverged. Choose another, or its `best` checkpoint."
+            )
+        return with_options(self._cfg, options), agent
+
+
+class Policy:
+    """A greedy policy. Its methods take one observation or a batch, in the environment's units."""
+
+    def __init__(self, saved: SavedRun, member: int | None) -> None:
+        self._algorithm, self._env, self._spaces = saved.algorithm, saved.env, saved.spaces
+        self._cfg, self._agent = saved.member(member)
+        self._recurrent = hasattr(saved.algorithm, "initial_memory")
+        self._compiled = {"act": jax.jit(self._act), "value": jax.jit(self._value)}
+
+    def __call__(self, obs: Any, mask: Any = None) -> jax.Array:
+        """The greedy action. Without a mask, every action counts as legal."""
+        if self._recurrent:
+            raise InputError(
+                "this policy is recurrent. Use: action, memory = policy.step(obs, mask, memory)"
+            )
+        return self.step(obs, mask)[0]
+
+    def step(self, obs: Any, mask: Any = None, memory: Any = None) -> tuple[jax.Array, Any]:
+        """The greedy action and the next memory. Start each episode with `memory=None`."""
+        return self._apply("act", obs, mask, memory)
+
+    def value(self, obs: Any, mask: Any = None, memory: Any = None) -> jax.Array:
+        """The critic's estimate of the discounted return, in the environment's reward."""
+        return self._apply("value", obs, mask, memory)
+
+    def _act(self, agent: Any, obs: Any, mask: Any, memory: Any) -> tuple[jax.Array, Any]:
+        obs = self._spaces.encode(obs)
+        action, memory = self._algorithm.act(self._cfg, self._env, agent, obs, mask, memory, None)
+        return self._spaces.scale(action), memory
+
+    def _value(self, agent: Any, obs: Any, mask: Any, memory: Any) -> jax.Array:
+        obs = self._spaces.encode(obs)
+        return self._algorithm.value(self._cfg, self._env, agent, obs, mask, memory)
+
+    def _apply(self, name: str, obs: Any, mask: Any, memory: Any) -> Any:
+        obs, lead = self._checked_obs(obs)
+        mask, count = self._checked_mask(mask, lead), lead[0] if lead else 1
+        if not lead:
+            obs, mask, memory = jax.tree.map(lambda x: jnp.asarray(x)[None], (obs, mask, memory))
+        if memory is None:
+            memory = first_memory(self._algorithm, self._cfg, count)
+        result = self._compiled[name](self._agent, obs, mask, memory)
+        return result if lead else jax.tree.map(lambda x: x[0], result)
+
+    def _checked_obs(self, obs: Any) -> tuple[Any, tuple[int, ...]]:
+        """`obs` as arrays, and its batch shape: () or (B,)."""
+        structure: Any = jax.tree.structure(self._spaces.observation)
+        leaves = jax.tree.leaves(self._spaces.observation)
+        shapes = jax.tree.map(lambda leaf: list(leaf.shape), self._spaces.observation)
+        try:
+            given = structure.flatten_up_to(plain(obs))
+            arrays = [jnp.asarray(x, leaf.dtype) for x, leaf in zip(given, leaves, strict=True)]
+        except (ValueError, TypeError):
+            raise InputError(
+                f"obs is not of this task's form. Give arrays of shape {shapes}."
+            ) from None
+        lead = arrays[0].shape[:1] if arrays[0].ndim > len(leaves[0].shape) else ()
+        for array, leaf in zip(arrays, leaves, strict=True):
+            if array.shape != lead + leaf.shape:
+                raise InputError(f"obs has shape {array.shape}. Give {shapes}, or a batch of that.")
+        return structure.unflatten(arrays), lead
+
+    def _checked_mask(self, mask: Any, lead: tuple[int, ...]) -> jax.Array | None:
+        shape = (*lead, self._spaces.num_actions)
+        if mask is None:
+            return jnp.ones(shape, bool) if self._spaces.masked else None
+        if not self._spaces.discrete:
+            raise InputError("a mask was given, but this task's actions are continuous.")
+        mask = jnp.asarray(mask, bool)
+        if mask.shape not in (shape, shape[-1:]):
+            raise InputError(f"mask has shape {mask.shape}. Give {shape}.")
+        return jnp.broadcast_to(mask, shape)
+
+
+def load_policy(
+    run: str | Path, member: int | None = None, *, checkpoint: Which = "last"
+) -> Policy:
+    """Load a run's greedy policy. This runs the `algorithm.py` in the run directory.
+
+    Args:
+        member: Which member; None for the best.
+        checkpoint: `last`, or `best` for the agent with the member's highest evaluation.
+    """
+    return Policy(SavedRun(run, checkpoint), member)

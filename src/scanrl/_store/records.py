@@ -1,0 +1,209 @@
+"""Reading a run directory: its summary, its rows, its settings and its winner."""
+
+import codecs
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from scanrl._core.errors import InputError
+
+FORMAT = 1
+
+Summary = dict[str, Any]
+Row = dict[str, Any]
+
+_SUMMARY_KEYS = {"status": str, "algorithm": str, "task": str, "steps": int, "varied": list}
+
+
+def read_summary(run: Path) -> Summary:
+    path = run / "summary.json"
+    try:
+        summary = json.loads(path.read_bytes())  # from bytes, json finds the encoding and a BOM
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(_not_a_run(run)) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}. Restore it from a copy.") from None
+    if not isinstance(summary, dict) or not isinstance(summary.get("format"), int):
+        raise InputError(f"{path} has no `format` number, so scanrl did not write it.")
+    if summary["format"] > FORMAT:
+        raise InputError(
+            f"{path} has format {summary['format']}, and this scanrl reads up to {FORMAT}. "
+            "Upgrade scanrl."
+        )
+    if key := _damaged_key(summary):
+        raise InputError(f"{path} is damaged: `{key}` is missing or wrong. Restore it from a copy.")
+    return summary
+
+
+def _not_a_run(run: Path) -> str:
+    if not run.exists():
+        return f"{run} does not exist. Give the run directory that training printed."
+    inner = next(run.glob("*/summary.json"), None)
+    fix = f"Did you mean {inner.parent}?" if inner else "Give the folder that training printed."
+    return f"{run} is not a run directory: it has no summary.json. {fix}"
+
+
+def _damaged_key(summary: Summary) -> str | None:
+    for key, kind in _SUMMARY_KEYS.items():
+        if not isinstance(summary.get(key), kind):
+            return key
+    members = summary.get("members")
+    if not (isinstance(members, list) and members):
+        return "members"
+    if not all(_is_member(member, summary["varied"]) for member in members):
+        return "members"
+    return None if summary.get("best") in (None, *range(len(members))) else "best"
+
+
+def _is_member(member: Any, varied: list[str]) -> bool:
+    return (
+        isinstance(member, dict)
+        and {"seed", "hyper", "eval_return", "status"} <= member.keys()
+        and isinstance(member["eval_return"], int | float | None)
+        and isinstance(member["hyper"], dict)
+        and all(name in member["hyper"] for name in varied)
+    )
+
+
+def iter_rows(path: Path) -> Iterator[Row]:
+    """Stream a JSON-lines file. A file not yet written is empty; a torn last line is skipped."""
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if (row := _parse_row(line)) is not None:
+                    yield row
+                elif line.endswith(b"\n") and line.strip():
+                    raise InputError(f"{path}, line {number}, is damaged. Mend or delete the line.")
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _parse_row(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None
+
+
+def iter_metrics(run: Path, summary: Summary) -> Iterator[Row]:
+    """The rows of `metrics.jsonl`, each known to say whose it is and when."""
+    path = run / "metrics.jsonl"
+    for number, row in enumerate(iter_rows(path), 1):
+        placed = all(isinstance(row.get(key), int | float) for key in ("epoch", "step", "time"))
+        member = row.get("member")
+        if not (placed and isinstance(member, int) and 0 <= member < len(summary["members"])):
+            raise InputError(
+                f"{path}, row {number}, lacks a valid member, epoch, step or time. "
+                "Mend or delete the row."
+            )
+        yield row
+
+
+def swept_names(summary: Summary) -> list[str]:
+    """The options that tell a run's settings apart. Those that PBT varies do not."""
+    return [] if summary.get("pbt") else summary["varied"]
+
+
+def settings_of(summary: Summary) -> list[list[int]]:
+    """Member indices, grouped by their swept values. A PBT population is one group."""
+    names = swept_names(summary)
+    groups: dict[tuple[float, ...], list[int]] = {}
+    for index, member in enumerate(summary["members"]):
+        groups.setdefault(tuple(member["hyper"][name] for name in names), []).append(index)
+    return list(groups.values())
+
+
+def score_of(member: Row) -> float | None:
+    """A member's evaluation return, unless it diverged or has not been evaluated."""
+    score = member["eval_return"]
+    usable = member["status"] != "diverged" and score is not None and math.isfinite(score)
+    return score if usable else None
+
+
+def count_diverged(members: Iterable[Row]) -> int:
+    return sum(member["status"] == "diverged" for member in members)
+
+
+def lowest_score(members: Iterable[Row]) -> float | None:
+    return min((score for score in map(score_of, members) if score is not None), default=None)
+
+
+def scores_of(members: Iterable[Row], floor: float | None) -> list[float]:
+    """A score per seed. One that diverged scores `floor`: dropping it would flatter the rest."""
+    scores = (floor if member["status"] == "diverged" else score_of(member) for member in members)
+    return [score for score in scores if score is not None]
+
+
+def ranked_settings(summary: Summary) -> list[list[int]]:
+    """The settings, best mean first, with a diverged seed counted as the run's lowest score.
+
+    Those that lost half their seeds or more come last, as that score may be a good one.
+    """
+    floor = lowest_score(summary["members"])
+
+    def merit(setting: list[int]) -> tuple[bool, float, int]:
+        members = [summary["members"][index] for index in setting]
+        diverged = count_diverged(members)
+        if lowest_score(members) is None:
+            return False, -math.inf, -diverged
+        return 2 * diverged < len(members), fmean(scores_of(members, floor)), -diverged
+
+    return sorted(settings_of(summary), key=merit, reverse=True)
+
+
+def best_member(summary: Summary) -> int | None:
+    """The best member of the best setting, or None if no member has a score."""
+    scores = {index: score_of(summary["members"][index]) for index in ranked_settings(summary)[0]}
+    scored = {index: score for index, score in scores.items() if score is not None}
+    return max(scored, key=scored.__getitem__, default=None)
+
+
+def winner_of(summary: Summary) -> int | None:
+    """The recorded winner, or in a run that has none yet, the member in the lead."""
+    return best_member(summary) if summary.get("best") is None else summary["best"]
+
+
+def round_of(row: Row, summary: Summary) -> int:
+    """The PBT round, from 1, that a row of metrics closes."""
+    return math.ceil(row["epoch"] / summary["pbt"]["epochs_per_round"])
+
+
+def ancestry(run: Path, summary: Summary) -> Callable[[Row], bool]:
+    """A test for the rows of metrics in which the PBT winner's weights were being trained."""
+    path = run / "lineage.jsonl"
+    try:
+        copies = [
+            (int(row["iteration"]), int(row["member"]), int(row["parent"]))
+            for row in iter_rows(path)
+        ]
+    except (KeyError, TypeError):
+        raise InputError(f"{path} has a row without its iteration, member or parent.") from None
+    last = max((iteration for iteration, _, _ in copies), default=0)
+    parents = {(iteration, member): parent for iteration, member, parent in copies}
+    winner = owner = winner_of(summary)
+    owners = {}
+    for iteration in range(last, 0, -1):  # a copy made after a round holds the parent's work in it
+        owner = owners[iteration] = (
+            None if owner is None else parents.get((iteration, owner), owner)
+        )
+    return lambda row: row["member"] == owners.get(round_of(row, summary), winner)
+
+
+def schedule_of(run: Path, summary: Summary) -> Iterator[Row]:
+    """A row per PBT round: the winner's ancestor, its return and the options it trained with."""
+    for row in filter(ancestry(run, summary), iter_metrics(run, summary)):
+        yield {
+            "round": round_of(row, summary),
+            "step": row["step"],
+            "member": row["member"],
+            "eval_return": row.get("eval_return"),
+            "hyper": {name: row.get(f"hyper/{name}") for name in summary["varied"]},
+        }
