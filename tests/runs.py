@@ -1,6 +1,9 @@
 """Starting real runs from tests, and reading them back."""
 
 import contextlib
+import gc
+import importlib.metadata
+import io
 import json
 import os
 import subprocess
@@ -10,11 +13,13 @@ from unittest import mock
 
 import jax
 import numpy as np
+import yaml
 
 import scanrl
 from scanrl._store import checkpoints
 
 ROOT = Path(__file__).parents[1]
+RELEASED = ROOT / "tests" / "fixtures" / "release1"  # its algorithm files, which never change
 QUIET = ["log.backend=none", "verbose=false"]
 # Small runs, with the same shapes wherever possible, so that tests share compiled programs.
 _SMALL = [
@@ -69,6 +74,29 @@ def cli(*words, **options):
     return finish(start("-m", "scanrl", *words, **options))
 
 
+def scanrl_command(*words):
+    """Run `scanrl *words` in this process, through the installed entry point."""
+    (entry,) = importlib.metadata.entry_points(group="console_scripts", name="scanrl")
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["scanrl", *map(str, words)]),
+        mock.patch.object(gc, "freeze"),  # this process goes on, and must collect its garbage
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            entry.load()()
+        except SystemExit as end:
+            return subprocess.CompletedProcess(words, end.code, out.getvalue(), err.getvalue())
+
+
+def printed_config(config, *overrides):
+    """The validated config, as `--print-config` gives it."""
+    result = scanrl_command("train", "--config", config, *overrides, "--print-config")
+    assert result.returncode == 0, result.stderr
+    return yaml.safe_load(result.stdout)
+
+
 def summary(run):
     return json.loads((run / "summary.json").read_text())
 
@@ -111,8 +139,9 @@ def assert_close(a, b):
 
 
 def edited(folder, algorithm, *swaps, name="mine.py"):
-    """A copy of a shipped algorithm, with each (old, new) text swapped."""
-    source = (ROOT / "algos" / f"{algorithm}.py").read_text()
+    """A copy of a shipped algorithm, or of a path, with each (old, new) text swapped."""
+    file = algorithm if isinstance(algorithm, Path) else ROOT / "algos" / f"{algorithm}.py"
+    source = file.read_text()
     for old, new in swaps:
         assert old in source, old
         source = source.replace(old, new, 1)
