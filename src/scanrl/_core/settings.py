@@ -14,7 +14,7 @@ _Policy = TypeVar("_Policy")
 @dataclass(kw_only=True)
 class EnvConfig(BaseConfig):
     name: str | None = option(None, "Label in logs. Default: the task.")
-    backend: Literal["gymnax", "brax", "pgx"] = option(help="The suite.")
+    backend: str = option(help="The suite: a file's name in envs/.")
     task: str = option(help="The suite's id for it, or `file.py:Class`.")
     num_envs: int = option(1, "Parallel environments per member, over all its devices.", ge=1)
     max_episode_steps: int | None = option(
