@@ -1,7 +1,7 @@
 import pytest
 
 from scanrl._config.resolve import load
-from scanrl._config.schema import RAY_KEYS
+from scanrl._config.spellings import RAY_KEYS
 from scanrl._config.suites import make_env
 from scanrl._core.errors import InputError
 from scanrl._core.modules import shipped_algorithms

@@ -8,11 +8,12 @@ from typing import Any
 import jax
 
 from scanrl._config.own_tasks import label
-from scanrl._config.problems import Problems, brief
+from scanrl._config.problems import Problems
 from scanrl._config.schema import ClusterConfig, LogConfig, Settings
 from scanrl._config.sizes import split_problems
 from scanrl._core.contract import About
 from scanrl._core.env import spaces_of
+from scanrl._core.options.problems import brief
 from scanrl._core.settings import RunConfig
 
 MODES = {

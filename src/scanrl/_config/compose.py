@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scanrl._config.merge import GROUPS, merge, nested, without_shorthands
-from scanrl._config.problems import MOUNT, Problems, brief
-from scanrl._config.read import MAX_DEPTH, Node, read_file, read_override, shown_path
+from scanrl._config.problems import MOUNT, Problems
+from scanrl._config.read import read_file, read_override, shown_path
 from scanrl._core.errors import InputError, suggest
 from scanrl._core.modules import shipped
+from scanrl._core.options.nodes import MAX_DEPTH, Node
+from scanrl._core.options.problems import brief
 
 MAX_FILES = 100
 SUFFIXES = (".yaml", ".yml", ".json")

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from scanrl._config.hints import options
-from scanrl._config.scalars import guess
+from scanrl._core.options.hints import options
+from scanrl._core.options.scalars import guess
 
 
 def plain(value: Any) -> Any:

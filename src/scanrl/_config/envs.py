@@ -5,13 +5,13 @@ import functools
 import importlib.util
 from pathlib import Path
 
-from scanrl._config.convert import BAD, build
 from scanrl._config.files import locate
 from scanrl._config.own_tasks import user_task
 from scanrl._config.problems import Problems
-from scanrl._config.read import Node
 from scanrl._config.suites import task_problem
 from scanrl._core.errors import InputError
+from scanrl._core.options.convert import BAD, build
+from scanrl._core.options.nodes import Node
 from scanrl._core.settings import EnvConfig
 
 

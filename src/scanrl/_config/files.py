@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from scanrl._config.hints import walk
 from scanrl._config.problems import Problems
-from scanrl._config.read import Node
 from scanrl._core.errors import InputError
 from scanrl._core.modules import describe, is_workflow, load_algorithm, shipped_algorithms
 from scanrl._core.options import BaseConfig
+from scanrl._core.options.hints import walk
+from scanrl._core.options.nodes import Node
 
 WORKFLOW_KEYS = ("pop_size", "num_iters", "workflow_steps_per_iter", "search_space")
 

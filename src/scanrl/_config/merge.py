@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems, join
-from scanrl._config.read import Node
+from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems
+from scanrl._core.options.nodes import Node
+from scanrl._core.options.problems import join
 
 GROUPS = (*AGENT_GROUPS, MOUNT, "env", "log", "cluster")
 

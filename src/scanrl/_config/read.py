@@ -1,23 +1,21 @@
-"""YAML and JSON as a tree of text. Types come later, from the schema, so `010` can stay a name."""
+"""YAML, JSON and overrides as trees of text, within limits."""
 
 import codecs
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from scanrl._config.problems import Problems, brief
+from scanrl._config.problems import Problems
 from scanrl._core.errors import InputError
+from scanrl._core.options.nodes import MAX_DEPTH, TOO_DEEP, Node
+from scanrl._core.options.problems import brief
 
 MAX_BYTES = 1_000_000
-MAX_DEPTH = 32
 MAX_VALUES = 200_000  # in one file, with every alias expanded
-NULLS = ("", "~", "null", "Null", "NULL")
-_TOO_DEEP = f"nests deeper than the limit of {MAX_DEPTH} levels."
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_CORE + name for name in "str int float bool null map seq merge".split())}  # noqa: SIM905
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -27,50 +25,6 @@ _FIXES = {
     "```": "Remove the Markdown fence.",
 }
 _SURROGATES = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Node:
-    value: Any  # text, a list of nodes, or a dict of nodes
-    origin: str = ""  # "file:line", or the override
-    quoted: bool = False
-    folder: Path | None = None  # of the file that states it
-    typed: str | None = None  # an override's value as typed, for keys that take text
-    mounted: bool = False  # came through `group@key`
-    earlier: "Node | None" = field(default=None, repr=False)  # the first value that it replaced
-    python: Any = None  # an object given from Python that has no YAML form
-
-    @property
-    def is_null(self) -> bool:
-        return not self.quoted and self.value in NULLS
-
-    @property
-    def is_text(self) -> bool:
-        return isinstance(self.value, str)
-
-    @property
-    def text(self) -> str | None:
-        """What this says when read as a name or a path."""
-        if self.typed is not None:
-            return self.typed
-        return self.value if self.is_text else None
-
-    @property
-    def entries(self) -> dict[str, "Node"]:
-        return self.value if isinstance(self.value, dict) else {}
-
-    def holding(self, value: Any) -> "Node":
-        return dataclasses.replace(self, value=value)
-
-    def without(self, *names: str) -> "Node":
-        if not self.entries:
-            return self
-        return self.holding({k: v for k, v in self.entries.items() if k not in names})
-
-    def describe(self) -> str:
-        if self.is_text:
-            return "nothing" if self.is_null else f"'{brief(self.value)}'"
-        return "a list" if isinstance(self.value, list) else "a mapping"
 
 
 def shown_path(path: Path) -> str:
@@ -103,19 +57,6 @@ def read_override(text: str, origin: str, problems: Problems) -> Node:
     except InputError:
         return as_text
     return node if node.is_text else dataclasses.replace(node, typed=text)
-
-
-def from_python(value: Any, depth: int = 0) -> Node:
-    if depth > MAX_DEPTH:
-        raise InputError(f"The mapping {_TOO_DEEP}")
-    if isinstance(value, Mapping):
-        entries = {str(name): from_python(item, depth + 1) for name, item in value.items()}
-        return Node(entries, python=value if dataclasses.is_dataclass(value) else None)
-    if isinstance(value, list | tuple):
-        return Node([from_python(item, depth + 1) for item in value])
-    if value is None or isinstance(value, bool | int | float):
-        return Node("null" if value is None else str(value))
-    return Node(str(value), quoted=True, python=value)
 
 
 def _joined(escapes: str) -> str:
@@ -167,7 +108,7 @@ class _Parser:
         if mark is None:
             return f"{self.template.origin}: is not YAML: {str(error).splitlines()[0]}."
         if "nesting depth" in str(error):  # libyaml reads ahead, and can meet its own limit first
-            return f"{self.at(mark)}: {_TOO_DEEP}"
+            return f"{self.at(mark)}: {TOO_DEEP}"
         message = f"{self.at(mark)}: is not valid YAML: {getattr(error, 'problem', '')}"
         if (start := getattr(error, "context_mark", None)) and start.line != mark.line:
             message += f" ({getattr(error, 'context', '')} from line {start.line + 1})"
@@ -180,7 +121,7 @@ class _Parser:
     def spend(self, count: int, depth: int, origin: str) -> None:
         self.count, self.deepest = self.count + count, max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise InputError(f"{origin}: {_TOO_DEEP}")
+            raise InputError(f"{origin}: {TOO_DEEP}")
         if self.count > MAX_VALUES:
             raise InputError(
                 f"{origin}: is over the limit of {MAX_VALUES:,} values, with aliases expanded."

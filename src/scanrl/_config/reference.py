@@ -11,12 +11,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from scanrl._config import dump, hints, scalars
+from scanrl._config import dump
 from scanrl._config.files import load_module
-from scanrl._config.problems import MOUNT, join
-from scanrl._config.schema import RAY_KEYS, Settings
+from scanrl._config.problems import MOUNT
+from scanrl._config.schema import Settings
+from scanrl._config.spellings import RAY_KEYS
 from scanrl._core.modules import is_workflow, shipped_algorithms
-from scanrl._core.options import hints_of, is_tunable, rule_of
+from scanrl._core.options import hints, hints_of, is_tunable, rule_of, scalars
+from scanrl._core.options.problems import join
 from scanrl._core.settings import EnvConfig
 
 _INTRODUCTION = """\

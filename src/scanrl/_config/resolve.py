@@ -8,17 +8,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from scanrl._config import checks, files, hints, search
+from scanrl._config import checks, files, search, spellings
 from scanrl._config.compose import compose
-from scanrl._config.convert import BAD, build, refuse_unknown
 from scanrl._config.envs import read_envs
 from scanrl._config.experiment import Experiment, ask
-from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems, brief
-from scanrl._config.read import Node
+from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems
 from scanrl._config.schema import MAX_MEMBERS, Settings
 from scanrl._config.sizes import check_sizes, sized
 from scanrl._core.modules import is_workflow
-from scanrl._core.options import BaseConfig
+from scanrl._core.options import BaseConfig, hints
+from scanrl._core.options.convert import BAD, build, refuse_unknown
+from scanrl._core.options.nodes import Node
+from scanrl._core.options.problems import brief
 from scanrl._core.settings import EnvConfig, RunConfig
 
 _PBT_SIGNS = (MOUNT, "workflow_cls", "pop_size", "search_space")
@@ -43,7 +44,7 @@ def load(
     problems = Problems()
     script = files.load_module(file) if file else None
     fallback = checks.about(script).default_config if script else None
-    tree = compose(config, overrides, problems, fallback)
+    tree = spellings.respelt(compose(config, overrides, problems, fallback))
     workflow = _workflow(tree, script, problems)
     pbt_node = _EMPTY
     if workflow:

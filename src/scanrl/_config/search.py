@@ -4,13 +4,13 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from scanrl._config import hints, scalars
-from scanrl._config.convert import BAD, convert, unmet_need
 from scanrl._config.merge import merge
-from scanrl._config.problems import MOUNT, Problems, join
-from scanrl._config.read import Node
+from scanrl._config.problems import MOUNT, Problems
 from scanrl._core.errors import nearest
-from scanrl._core.options import is_tunable, rule_of
+from scanrl._core.options import hints, is_tunable, rule_of, scalars
+from scanrl._core.options.convert import BAD, convert, unmet_need
+from scanrl._core.options.nodes import Node
+from scanrl._core.options.problems import join
 from scanrl._core.settings import RunConfig
 from scanrl._core.tunable import keys_by_name
 

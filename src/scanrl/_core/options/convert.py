@@ -11,13 +11,14 @@ from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from scanrl._config import dump, hints, scalars
-from scanrl._config.problems import Problems, brief, join
-from scanrl._config.read import Node, from_python
-from scanrl._config.schema import RAY_KEYS
+from yaml.representer import SafeRepresenter
+
 from scanrl._core.errors import nearest, suggest
 from scanrl._core.modules import describe
-from scanrl._core.options import BaseConfig, Rule, alternatives, hints_of, rule_of
+from scanrl._core.options import hints, scalars
+from scanrl._core.options.nodes import Node, from_python
+from scanrl._core.options.problems import Problems, brief, join
+from scanrl._core.options.rules import Rule, alternatives, hints_of, rule_of
 
 BAD: Any = object()  # in place of a value that was refused
 _UNWRITABLE = re.compile(r"[\x00\ud800-\udfff]")  # in a path, or in UTF-8
@@ -46,7 +47,7 @@ def build(
     if not (node.is_null or isinstance(node.value, dict)):
         return _refuse(cls, node, key, Rule(), problems)
     values = dict(given or {})
-    if issubclass(cls, BaseConfig) and (target := node.entries.get("_target_")):
+    if "_target_" in hints_of(cls) and (target := node.entries.get("_target_")):
         node = node.without("_target_")
         if target.value and not target.is_null:
             cls, values["_target_"] = (
@@ -73,8 +74,8 @@ def refuse_unknown(
     key = join(parent, name)
     if problems.full:
         return
-    if reason := RAY_KEYS.get(re.sub(r"^env\.\d+", "env", key)):
-        problems.add(key, f"only places Ray actors, and there are none: {reason}.", node.origin)
+    if reason := problems.explain_unknown(key):
+        problems.add(key, reason, node.origin)
         return
     name, siblings = name[:100], list(siblings)
     homes = [k for k in problems.known if f".{k}".endswith(f".{name}") and k != key]
@@ -225,7 +226,9 @@ def _field(
 def _spells(node: Node, default: Any) -> bool:
     """Whether a node is a default as it is printed, which must read back even if it is `inf`."""
     is_scalar = default is None or type(default) in (int, float)
-    return is_scalar and not node.quoted and node.value == dump.inline(default)
+    if node.quoted or not is_scalar:
+        return False
+    return node.value == SafeRepresenter().represent_data(default).value
 
 
 def _create(cls: type, values: dict[str, Any], key: str, problems: Problems) -> Any:

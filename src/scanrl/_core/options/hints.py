@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from scanrl._config.problems import join
-from scanrl._core.options import alternatives, hints_of
+from scanrl._core.options.problems import join
+from scanrl._core.options.rules import alternatives, hints_of
 
 Field = dataclasses.Field[Any]
 _NAMES = {int: "integer", float: "number", bool: "true or false", str: "text", Path: "path"}

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from scanrl._config.read import NULLS
-from scanrl._core.options import Rule
+from scanrl._core.options.nodes import NULLS
+from scanrl._core.options.rules import Rule
 
 LARGEST_FLOAT = 3.4e38  # of a float32
 LARGEST_INT = 2**63 - 1
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][-+]?\d{1,4})?", re.ASCII)
 _NOT_FINITE = re.compile(r"[-+]?\.?(nan|inf|infinity)", re.IGNORECASE)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_MISSPELT = {"warining": "warning"}  # in RLightning's docs
 
 
 def _decimal(text: str) -> Decimal | None:
@@ -44,7 +43,7 @@ def to_choice(text: str, choices: Sequence[Any]) -> Any:
         return text
     wanted = text.strip().lower()
     by_lower = {str(choice).lower(): choice for choice in choices}
-    return by_lower.get(wanted, by_lower.get(_MISSPELT.get(wanted, wanted)))
+    return by_lower.get(wanted)
 
 
 def guess(text: str) -> Any:
