@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from scanrl._config.schema import Settings
 from scanrl._core.contract import DATA, MEMBER
 from scanrl._core.errors import InputError
+from scanrl._cpu import switch, xla
 from scanrl._cpu.lanes import LANE
 from scanrl._run import hosts
 
@@ -21,7 +22,6 @@ _POOL_WORTHY = 2**22  # multiplications in one matrix product
 # On a CPU, XLA makes one kernel of a loop whose body touches fewer bytes than this and calls no
 # library. Its own limit, 1 KiB, leaves a rollout as thousands of operations, dispatched one by one.
 _ONE_KERNEL = f"xla_cpu_small_while_loop_byte_threshold={2**20}"
-_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 
 
 def usable_cores(cgroup: Path = CGROUP) -> int:
@@ -133,14 +133,14 @@ def make_mesh(devices: list[Any], members: int, split: int, paired: bool) -> Mes
 
     With `paired`, each member gets two lanes if there are cores to spare.
     """
-    several = jax.process_count() > 1
+    several = len({device.process_index for device in devices}) > 1
     if split > len(devices) or (several and len(devices) % split):
         fits = [n for n in range(1, len(devices) + 1) if not several or len(devices) % n == 0]
         raise InputError(
             f"cluster.train_worker_num: {split} devices cannot share a member when there are "
             f"{len(devices)}. Use {' or '.join(map(str, fits[-2:]))}, or raise cluster.num_devices."
         )
-    spare = 2 * members <= min(len(devices), usable_cores()) and jax.default_backend() == "cpu"
+    spare = 2 * members <= min(len(devices), usable_cores()) and switch.is_on(devices[0].platform)
     if paired and spare and split == 1 and not several:
         return Mesh(np.array(devices[: 2 * members]).reshape(members, 1, 2), (MEMBER, DATA, LANE))
     rows = len(devices) // split
@@ -151,14 +151,4 @@ def make_mesh(devices: list[Any], members: int, split: int, paired: bool) -> Mes
 
 def compiler_options(once: bool = False) -> dict[str, Any]:
     """XLA settings for this backend. A program that runs `once` is not worth optimising."""
-    if jax.default_backend() != "cpu":
-        return {}
-    if once:
-        return {"xla_backend_optimization_level": 0}
-    return {
-        "xla_cpu_prefer_vector_width": 512,
-        # Operations are too small to hand to other threads, so order them for the cache instead.
-        "xla_cpu_enable_concurrency_optimized_scheduler": False,
-        # Call the library for products only: a short sum is faster fused with its neighbours.
-        "xla_cpu_experimental_ynn_fusion_type": _PRODUCTS,
-    }
+    return xla.options(jax.default_backend(), once)

@@ -10,6 +10,7 @@ import jax
 
 from scanrl._config.checks import about
 from scanrl._config.experiment import Experiment
+from scanrl._config.guesses import needs_of
 from scanrl._config.sizes import split_problems
 from scanrl._config.suites import make_env
 from scanrl._core.contract import DATA
@@ -82,9 +83,12 @@ def launch(
     return directory.path
 
 
-def build_executor(experiment: Experiment, earlier_split: int | None = None) -> Executor:
+def build_executor(
+    experiment: Experiment, earlier_split: int | None = None, usable: list[Any] | None = None
+) -> Executor:
+    """Lay the members out on the `usable` devices, which are by default this run's own."""
     settings, seeds = experiment.settings, [seed for seed, _ in experiment.members()]
-    usable, env = devices.available(settings), make_env(settings.env)
+    usable, env = list(usable or devices.available(settings)), make_env(settings.env)
     cfg, split = experiment.run_config(env), settings.cluster.train_worker_num
     if split == "auto":
         split = earlier_split or _widest_split(experiment, cfg, len(usable))
@@ -104,8 +108,8 @@ def _widest_split(experiment: Experiment, cfg: RunConfig, count: int) -> int:
     settings = experiment.settings
     free = max(1, count // len(experiment.members())) if settings.train.parallel else 1
     sizes = [count] if jax.process_count() > 1 else []  # every process must have a place
-    if hasattr(experiment.algorithm, "initial_memory") and cfg.buffer.type == "RolloutBuffer":
-        sizes.append(cfg.train.batch_size // cfg.train.max_rollout_steps)  # whole sequences
+    if (sequence := needs_of(experiment.algorithm, cfg).sequence) > 1:
+        sizes.append(cfg.train.batch_size // sequence)  # each device takes whole sequences
     fitting = (n for n in range(free, 0, -1) if all(size % n == 0 for size in sizes))
     return next(n for n in fitting if not split_problems(settings, n))
 

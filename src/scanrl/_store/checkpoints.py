@@ -55,6 +55,11 @@ def _orbax() -> Any:
     return orbax.checkpoint
 
 
+def preload() -> None:
+    """Import Orbax, which is slow, ahead of the first save. Any thread may call this."""
+    _orbax()
+
+
 def _name(path: Any) -> str:
     text = jax.tree_util.keystr(path, simple=True, separator=".")
     return text.replace("%", "%25").replace("/", "%2F")
