@@ -1,7 +1,8 @@
 """From the `env` options to an `Env`, through the adapter of each suite."""
 
 import importlib
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from scanrl._config.own_tasks import label, load_class, user_task
@@ -11,7 +12,11 @@ from scanrl._core.errors import InputError, suggest
 from scanrl._core.modules import describe
 from scanrl._core.settings import EnvConfig
 
-SUITES = ("gymnax", "brax", "pgx")
+
+def names() -> list[str]:
+    """The suites: the files in `envs/` that make tasks. This does not start JAX."""
+    files = pkgutil.iter_modules(importlib.import_module("scanrl.envs").__path__)
+    return sorted(file.name for file in files if hasattr(adapter(file.name), "make"))
 
 
 def adapter(suite: str) -> Any:
@@ -31,13 +36,14 @@ def task_problem(config: EnvConfig) -> str | None:
         return "swimmer does not run in brax 0.14 itself. gymnax has Swimmer-misc."
     kind = "one-player game" if config.backend == "pgx" else "task"
     message = f"{config.backend} has no {kind} '{config.task}'."
-    for suite in SUITES:
+    for suite in names():
         if suite != config.backend and config.task in adapter(suite).tasks():
             return f"{message} Set env.backend={suite}."
     return f"{message} {suggest(config.task, known)}"
 
 
-def make_env(configs: Sequence[EnvConfig]) -> Env:
+def make_env(configs: Sequence[EnvConfig], stored: Mapping[str, Any] | None = None) -> Env:
+    """`stored` is the summary of a run that has already trained on these tasks."""
     batches = [_make_batch(config) for config in configs]
     first = batches[0]
     for batch in batches[1:]:

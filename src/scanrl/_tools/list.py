@@ -5,7 +5,7 @@ import importlib.util
 import textwrap
 
 from scanrl._config.compose import shipped_configs
-from scanrl._config.suites import SUITES, adapter
+from scanrl._config.suites import adapter, names
 from scanrl._core.modules import shipped_algorithms
 
 
@@ -15,10 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sections = {"Algorithms": list(shipped_algorithms()), "Configs": shipped_configs()}
-    for suite in SUITES:
+    for suite in names():
         missing = "" if importlib.util.find_spec(suite) else f" (needs the extra '{suite}')"
         sections[f"{suite} tasks{missing}"] = adapter(suite).tasks()
-    for title, names in sections.items():
-        lines = textwrap.wrap("  ".join(names), 96, break_on_hyphens=False)
+    for title, items in sections.items():
+        lines = textwrap.wrap("  ".join(items), 96, break_on_hyphens=False)
         print(f"{title}:", *(f"  {line}" for line in lines), sep="\n")
     return 0
