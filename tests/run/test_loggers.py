@@ -1,36 +1,30 @@
 import json
 import os
+import shutil
 import signal
 import sqlite3
 import sys
-import threading
 from contextlib import closing
+from unittest import mock
 
+import numpy as np
 import pytest
+import steady
+from runs import rows, scanrl_command, summary
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from scanrl._config.schema import LogConfig
-from scanrl._core.errors import InputError
-from scanrl._run.loggers import Loggers, check_loggers
+from scanrl._run.events import EventFile, Scalars
 
-CONFIG = {"train": {"lr": 0.125}, "policy": {"hidden_sizes": (64, 64)}}
+TWO = "sweep.offset=[0, 10]"
 
 
-def rows(step, members=2, offset=0):
-    return [
-        {"member": m, "epoch": 1, "step": step, "time": 0.5, "loss": step + m + offset, "gap": None}
-        for m in range(members)
-    ]
-
-
-def log_steps(log, run, steps, members=2, resume_step=None, offset=0):
-    check_loggers(log)
-    loggers = Loggers(log, run, CONFIG, "abc123", members, resume_step)
-    for step in steps:
-        loggers.write(rows(step, members, offset))
-    loggers.flush()
-    loggers.close()
+def train(run, *overrides, status=0, epochs=2):
+    with mock.patch("scanrl._tools.plot.write_curves"):
+        words = steady.words(run, "train.lr=0.125", *overrides, epochs=epochs)
+        done = scanrl_command("train", "--config", os.devnull, *words)
+    assert done.returncode == status, done.stderr
+    return done
 
 
 def read_events(run):
@@ -44,8 +38,7 @@ def read_events(run):
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """A run directory, beside an empty home and working directory that must stay so."""
-    for name in ("home", "run"):
-        (tmp_path / name).mkdir()
+    (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path / "home")
     yield tmp_path / "run"
@@ -53,66 +46,67 @@ def run(tmp_path, monkeypatch):
 
 
 def test_tensorboard_has_the_config_and_a_curve_per_member(run):
-    log_steps(LogConfig(), run, [10, 2**33])
+    train(run, f"sweep.offset={list(range(12))}")
     events = read_events(run)
-    assert events["loss/member_1"][0] == (10, 11) and events["loss/mean"][0] == (10, 10.5)
-    assert events["loss/member_0"][1] == (2**33, 2**33)
+    assert events["loss/member_07"] == [(6, 7), (12, 8)]
+    assert events["loss/mean"] == [(6, 5.5), (12, 6.5)] and events["epoch"] == [(6, 1), (12, 2)]
+    assert events["episode_return/mean"] == [(12, 5)]
+    assert "gap/member_00" not in events and events["gap/member_01"] == [(6, 0), (12, 0)]
     assert b"lr: 0.125" in events["config/text_summary"][0][1]
-    assert not any(tag.startswith("gap") for tag in events)
+    assert len(os.listdir(run / "tensorboard")) == 1
+    plugins = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert list(plugins.PluginTagToContent("text")) == ["config/text_summary"]
+
+
+def test_tensorboard_takes_long_names_and_large_steps(run):
+    (run / "tensorboard").mkdir(parents=True)
+    events = EventFile(run / "tensorboard", "")
+    with closing(events.file):
+        events.summary(2**33, Scalars(["é" * 200]).encode(np.array([1.5])))
+    assert read_events(run) == {"é" * 200: [(2**33, 1.5)]}
 
 
 def test_tensorboard_forgets_what_a_resume_repeats(run):
-    log_steps(LogConfig(), run, [10, 20, 30, 40], members=1)
-    log_steps(LogConfig(), run, [30], members=1, resume_step=20, offset=100)
-    assert read_events(run)["loss"] == [(10, 10), (20, 20), (30, 130)]
+    train(run, epochs=4)
+    shutil.rmtree(run / "checkpoints" / "4")
+    train(run, "--resume", epochs=5)
+    assert read_events(run)["loss"] == [(6 * (n + 1), n) for n in range(5)]
 
 
-def test_many_members_share_one_file_and_start_no_thread(run):
-    before = set(threading.enumerate())
-    loggers = Loggers(LogConfig(), run, CONFIG, "abc123", 200, None)
-    loggers.write(rows(10, 200))
-    loggers.flush()
-    assert set(threading.enumerate()) <= before and len(os.listdir(run / "tensorboard")) == 1
-    assert read_events(run)["loss/member_007"] == [(10, 17)]
-    loggers.close()
-
-
-def test_a_logger_that_cannot_start_warns_once(run, caplog):
+def test_a_logger_that_cannot_start_warns_once(run):
+    run.mkdir()
     (run / "tensorboard").write_text("in the way")
-    log_steps(LogConfig(), run, [10, 20])
-    assert [record.name for record in caplog.records] == ["scanrl"]
-    assert "tensorboard logger failed" in caplog.text
+    assert train(run).stderr.count("tensorboard logger failed") == 1
+    assert len(rows(run)) == 2
 
 
-def test_a_logger_that_fails_later_warns_once(run, caplog, monkeypatch):
-    def full(*_):
-        raise OSError("No space left on device")
+def test_a_logger_that_fails_later_warns_once(run, monkeypatch):
+    write = EventFile.summary
 
-    loggers = Loggers(LogConfig(), run, CONFIG, "abc123", 1, None)
-    loggers.write(rows(10, 1))
-    monkeypatch.setattr("tensorboardX.record_writer.RecordWriter.write", full)
-    loggers.write(rows(20, 1))
-    loggers.write(rows(30, 1))
-    loggers.close()
-    assert len(caplog.records) == 1 and "No space left" in caplog.text
-    assert read_events(run)["loss"] == [(10, 10)]
+    def full(self, step, values):
+        if step > steady.STEPS:
+            raise OSError("No space left on device")
+        write(self, step, values)
+
+    monkeypatch.setattr(EventFile, "summary", full)
+    assert train(run, epochs=4).stderr.count("No space left") == 1
+    assert read_events(run)["loss"] == [(6, 0)] and len(rows(run)) == 4
 
 
 @pytest.mark.parametrize(
-    "log", [LogConfig(backend=("none",)), LogConfig(backend=("wandb", "swanlab"), mode="disabled")]
+    "log", [["log.backend=none"], ["log.backend=[wandb,swanlab]", "log.mode=disabled"]]
 )
 def test_loggers_that_are_off_write_nothing(run, log):
-    log_steps(log, run, [10])
-    assert os.listdir(run) == []
+    train(run, *log)
+    assert not {"tensorboard", "wandb", "swanlab"} & set(os.listdir(run))
 
 
 @pytest.mark.parametrize("name", ["wandb", "swanlab"])
-def test_a_logger_that_could_not_start_is_refused_first(name, monkeypatch):
-    with pytest.raises(InputError, match=r"log\.project"):
-        check_loggers(LogConfig(backend=(name,), project="a/b"))
+def test_a_logger_that_could_not_start_is_refused_first(name, run, monkeypatch):
+    assert "log.project" in train(run, f"log.backend={name}", "log.project=a/b", status=2).stderr
     monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(InputError, match=rf"pip install .*\[{name}\]"):
-        check_loggers(LogConfig(backend=(name,)))
+    assert f'pip install ".[{name}]"' in train(run, f"log.backend={name}", status=2).stderr
+    assert not run.exists()
 
 
 def wandb_records(path):
@@ -126,44 +120,48 @@ def wandb_records(path):
         at += 7 + size
 
 
-def test_wandb_logs_offline_and_resumes_the_same_run(run, monkeypatch, capfd, caplog):
+def test_wandb_logs_offline_and_resumes_the_same_run(run, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")  # were it obeyed, nothing would be written
-    log = LogConfig(backend=("wandb",), project="mine")
-    log_steps(log, run, [10, 20])
-    log_steps(log, run, [20], resume_step=10, offset=100)
+    log = [TWO, "log.backend=wandb", "log.project=mine"]
+    both = [train(run, *log), train(run, *log, "--resume", epochs=3)]
     sys.modules["wandb"].teardown()
-    files = sorted(run.glob("wandb/offline-run-*/run-abc123.wandb"))
+    files = sorted(run.glob(f"wandb/offline-run-*/run-{summary(run)['id']}.wandb"))
     records = [record for path in files for record in wandb_records(path)]
     history = [
         {item.key or item.nested_key[0]: json.loads(item.value_json) for item in r.history.item}
         for r in records
         if r.HasField("history")
     ]
-    assert [(row["step"], row["loss/member_1"]) for row in history] == [
-        (10, 11),
-        (20, 21),
-        (20, 121),
-    ]
-    started = next(record.run for record in records if record.HasField("run"))
-    assert started.project == "mine" and "0.125" in str(started.config)
-    assert capfd.readouterr().out == "" and "logger failed" not in caplog.text
+    losses = [(row["step"], row["loss/member_1"], row["loss/mean"]) for row in history]
+    assert losses == [(6, 10, 5), (12, 11, 6), (18, 12, 7)] and "gap/member_0" not in history[0]
+    starts = [next(r.run for r in wandb_records(path) if r.HasField("run")) for path in files]
+    assert starts[0].project == "mine" and "0.125" in str(starts[0].config)
+    assert [start.resume for start in starts] == [True, True]  # so a sync adds to the run
+    assert all("wandb:" not in done.stdout and "logger failed" not in done.stderr for done in both)
     assert os.environ["WANDB_MODE"] == "disabled"
 
 
-def test_swanlab_logs_locally_and_leaves_ctrl_c_alone(run, monkeypatch, capfd, caplog):
-    posts = []
+def test_swanlab_logs_locally_and_leaves_ctrl_c_alone(run, monkeypatch):
+    posts, handlers, write = [], [], EventFile.summary
     monkeypatch.setattr("requests.Session.request", lambda *call, **_: posts.append(call))
     monkeypatch.setenv("SWANLAB_MODE", "disabled")
     monkeypatch.setenv("SWANLAB_WEBHOOK", "not-an-address")
-    log, handler = LogConfig(backend=("swanlab",)), signal.getsignal(signal.SIGINT)
-    loggers = Loggers(log, run, CONFIG, "abc123", 2, None)
-    assert signal.getsignal(signal.SIGINT) is handler
-    loggers.write(rows(10))
-    loggers.close()
-    log_steps(log, run, [20], resume_step=10)
-    first, second = sorted(run.glob("swanlab/run-*-abc123"))
+
+    def watch(*arguments):  # first before swanlab starts, then at each logging point
+        handlers.append(signal.getsignal(signal.SIGINT))
+        write(*arguments)
+
+    log, before = [TWO, "log.backend=[tensorboard,swanlab]"], signal.getsignal(signal.SIGINT)
+    with mock.patch.object(EventFile, "summary", watch):
+        both = [train(run, *log)]
+    assert handlers == [handlers[0]] * 3 and signal.getsignal(signal.SIGINT) is before
+    both.append(train(run, *log, "--resume", epochs=3))
+    first, second = sorted(run.glob(f"swanlab/run-*-{summary(run)['id']}"))
     assert "0.125" in (first / "files/config.yaml").read_text()
     assert all(b"loss/member_1" in next(f.glob("*.swanlab")).read_bytes() for f in (first, second))
     with closing(sqlite3.connect(run / "swanlab/runs.swanlab")) as board:
         assert ("loss/member_1",) in board.execute("select name from tag").fetchall()
-    assert capfd.readouterr().out == "" and "logger failed" not in caplog.text and not posts
+    assert all(
+        "swanlab:" not in done.stdout and "logger failed" not in done.stderr for done in both
+    )
+    assert not posts

@@ -30,7 +30,10 @@ def test_seeds_are_one_line_and_a_t_band(tmp_path):
 def test_a_wide_sweep_colours_only_its_best_settings(tmp_path):
     figure = draw(write_run(tmp_path / "run", {lr: [lr, lr + 1] for lr in range(1, 31)}))
     assert legend(figure)[0] == "ppo lr=30 (2 seeds)" and legend(figure)[7:] == ["23 more"]
-    assert (len(figure.axes[0].lines), len(figure.axes[0].collections)) == (30, 7)
+    grey, *bands = figure.axes[0].collections
+    assert (len(figure.axes[0].lines), len(bands)) == (7, 7)
+    assert sorted(line[-1, 1] for line in grey.get_segments()) == [n + 0.5 for n in range(1, 24)]
+    assert figure.axes[0].get_ylim()[0] < 1
 
 
 def test_any_metric_against_time_with_a_panel_per_task(tmp_path):

@@ -1,25 +1,26 @@
 """TensorBoard, wandb and swanlab behind one interface. None of them can stop a run."""
 
 import contextlib
+import functools
+import importlib
 import json
 import logging
-import math
 import os
 import re
 import signal
 import sys
 import textwrap
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import yaml
 
 from scanrl._config.schema import LogConfig
 from scanrl._core.errors import InputError, import_extra
+from scanrl._run.events import EventFile, Scalars
+from scanrl._store.columns import finite_mean, numbers
 
 # What each library is told for a `log.mode`. Any other mode keeps it on this machine.
 WANDB_ONLINE = {"online": "online", "shared": "shared"}
@@ -34,8 +35,27 @@ class Start(NamedTuple):
     resume_step: int | None
 
 
+class Point(NamedTuple):
+    """One logging point. A value that is not finite is missing."""
+
+    step: int
+    overall: dict[str, np.ndarray]  # by tag, each [1]
+    by_member: dict[str, np.ndarray]  # by metric, each [members]; empty with one member
+
+    def scalars(self) -> dict[str, float]:
+        pairs = [(tag, numbers(value)[0]) for tag, value in self.overall.items()]
+        for name, values in self.by_member.items():
+            pairs += zip(_member_tags(name, len(values)), numbers(values), strict=True)
+        return {tag: value for tag, value in pairs if value is not None}
+
+
+def _member_tags(name: str, members: int) -> list[str]:
+    digits = len(str(members - 1))
+    return [f"{name}/member_{index:0{digits}}" for index in range(members)]
+
+
 class Backend(Protocol):
-    def write(self, scalars: dict[str, float], step: int) -> None: ...
+    def write(self, point: Point) -> None: ...
     def flush(self) -> None: ...
     def close(self) -> None: ...
 
@@ -44,34 +64,27 @@ class TensorBoard:
     """One event file, written in the caller's thread so that a failure is seen at once."""
 
     def __init__(self, start: Start) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import SessionLog
-        from tensorboardX.summary import text
-
         folder = start.run_dir / "tensorboard"
         folder.mkdir(parents=True, exist_ok=True)
         # The number keeps a quick resume from overwriting the file of the same second.
-        self.file = EventsWriter(str(folder / "events"), f".{len(os.listdir(folder)):04}")
-        # TensorBoard forgets what it has read from a START's step on, except at the first START.
+        self.events = EventFile(folder, f".{len(os.listdir(folder)):04}")
         first = 0 if start.resume_step is None else start.resume_step + 1
-        self._event(first, session_log=SessionLog(status=SessionLog.START))
-        config = yaml.safe_dump(start.config, sort_keys=False)
-        self._event(first, summary=text("config", textwrap.indent(config, "    ")))  # a code block
+        self.events.start(first)
+        code_block = textwrap.indent(yaml.safe_dump(start.config, sort_keys=False), "    ")
+        self.events.text(first, "config/text_summary", code_block)
+        self._one = functools.cache(lambda tag: Scalars([tag]))
+        self._each = functools.cache(lambda name, members: Scalars(_member_tags(name, members)))
 
-    def _event(self, step: int, **content: Any) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
-        self.file.write_event(Event(wall_time=time.time(), step=step, **content))
-
-    def write(self, scalars: dict[str, float], step: int) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
-        self._event(step, summary={"value": values})
+    def write(self, point: Point) -> None:
+        values = [self._one(tag).encode(x) for tag, x in point.overall.items()]
+        values += [self._each(name, len(x)).encode(x) for name, x in point.by_member.items()]
+        self.events.summary(point.step, b"".join(values))
 
     def flush(self) -> None:
-        self.file.flush()
+        os.fsync(self.events.file.fileno())
 
     def close(self) -> None:
-        self.file.close()
+        self.events.file.close()
 
 
 class Wandb:
@@ -87,7 +100,8 @@ class Wandb:
                 project=start.log.project,
                 name=start.run_dir.name,
                 id=start.run_id,
-                resume="allow" if mode == "online" else None,
+                # Offline too, or syncing a later part could replace the earlier ones.
+                resume=None if mode == "shared" else "allow",
                 config=start.config,
                 mode=mode,
                 reinit="create_new",  # leaves alone a run that the caller has open
@@ -102,8 +116,8 @@ class Wandb:
         # wandb's own step can neither go back after a resume nor be set in shared mode.
         self.run.define_metric("*", step_metric="step")
 
-    def write(self, scalars: dict[str, float], step: int) -> None:
-        self.run.log(scalars | {"step": step})
+    def write(self, point: Point) -> None:
+        self.run.log(point.scalars() | {"step": point.step})
 
     def flush(self) -> None:
         """wandb's own process writes as it goes."""
@@ -132,8 +146,8 @@ class Swanlab:
                 settings=swanlab.Settings(**settings),
             )
 
-    def write(self, scalars: dict[str, float], step: int) -> None:
-        self.run.log(scalars, step=step)
+    def write(self, point: Point) -> None:
+        self.run.log(point.scalars(), step=point.step)
 
     def flush(self) -> None:
         """swanlab's own thread writes as it goes."""
@@ -171,6 +185,12 @@ def check_loggers(log: LogConfig) -> None:
             import_extra("swanboard", "swanlab")
 
 
+def preload(log: LogConfig) -> None:
+    """Import what the loggers need and `check_loggers` has not. Any thread may call this."""
+    if "tensorboard" in _chosen(log):
+        importlib.import_module("google_crc32c")
+
+
 class Loggers:
     """The loggers of one run. One that fails is warned of once and dropped."""
 
@@ -180,22 +200,26 @@ class Loggers:
         run_dir: Path,
         config: dict[str, Any],
         run_id: str,
-        num_members: int,
         resume_step: int | None,
     ) -> None:
         plain = json.loads(json.dumps(config, default=str))  # no tuples or paths
         start = Start(log, run_dir.absolute(), plain, run_id, resume_step)
-        self._num_members = num_members
         self._open: dict[str, Backend] = {}
         for name in _chosen(log):
             with self._guard(name):
                 self._open[name] = BACKENDS[name](start)
 
-    def write(self, rows: list[dict[str, Any]]) -> None:
-        """Log every member's row of one logging point."""
-        if rows and self._open:
-            scalars = _scalars(rows, self._num_members)
-            self._each(lambda backend: backend.write(scalars, rows[0]["step"]))
+    def write(self, step: int, shared: dict[str, float], columns: dict[str, np.ndarray]) -> None:
+        """Log `name` for one member; for several, `name/mean` and `name/member_3`."""
+        if not self._open:
+            return
+        overall = {name: np.array([value], float) for name, value in shared.items()}
+        if all(len(values) == 1 for values in columns.values()):
+            point = Point(step, overall | columns, {})
+        else:
+            means = {f"{name}/mean": np.array([finite_mean(x)]) for name, x in columns.items()}
+            point = Point(step, overall | means, columns)
+        self._each(lambda backend: backend.write(point))
 
     def flush(self) -> None:
         self._each(lambda backend: backend.flush())
@@ -222,23 +246,6 @@ class Loggers:
                 )
                 with contextlib.suppress(Exception):
                     self._open.pop(name).close()
-
-
-def _scalars(rows: list[dict[str, Any]], num_members: int) -> dict[str, float]:
-    """`name` for one member; for several, `name/mean` and `name/member_3`."""
-    by_name: dict[str, dict[int, float]] = defaultdict(dict)
-    for row in rows:
-        for name, value in row.items():
-            if name not in ("member", "step") and value is not None and math.isfinite(value):
-                by_name[name][row["member"]] = float(value)
-    scalars, digits = {}, len(str(num_members - 1))
-    for name, values in by_name.items():
-        if num_members == 1 or name in ("epoch", "time"):
-            scalars[name] = fmean(values.values())
-        else:
-            scalars[f"{name}/mean"] = fmean(values.values())
-            scalars |= {f"{name}/member_{i:0{digits}}": value for i, value in values.items()}
-    return scalars
 
 
 @contextlib.contextmanager

@@ -1,9 +1,14 @@
 """Messages and progress on stderr: a bar on a terminal, plain lines anywhere else."""
 
 import datetime
+import math
 import sys
 import time
 from typing import Any
+
+import numpy as np
+
+from scanrl._store.columns import finite_mean
 
 _LINE_EVERY_S = 2.0
 
@@ -27,11 +32,11 @@ class Progress:
             self._task = self._bar.add_task("", total=total_steps)
             self._bar.start()
 
-    def note(self, rows: list[dict[str, Any]]) -> None:
+    def note(self, columns: dict[str, np.ndarray]) -> None:
         """Remember the latest returns, as means over members."""
         for key, word in (("episode_return", "return"), ("eval_return", "eval")):
-            if values := [row[key] for row in rows if row.get(key) is not None]:
-                self._returns[word] = sum(values) / len(values)
+            if key in columns and math.isfinite(mean := finite_mean(columns[key])):
+                self._returns[word] = mean
 
     def show(self, steps: int, seconds: float) -> None:
         rate = steps / max(seconds, 1e-9)

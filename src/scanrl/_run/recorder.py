@@ -1,9 +1,11 @@
 """What a run records as it goes: rows of metrics, lineage, the summary and the progress bar."""
 
+import contextlib
 import importlib.metadata
 import platform
 import time
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +14,39 @@ import numpy as np
 from scanrl._config.experiment import Experiment
 from scanrl._core.contract import DATA, MEMBER, Mean, Metrics, Total
 from scanrl._core.env import copies_of, spaces_of
+from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.log import log
 from scanrl._core.tunable import options_of
 from scanrl._run import hosts
 from scanrl._run.executor import Executor
 from scanrl._run.loggers import Loggers
 from scanrl._run.progress import Progress
-from scanrl._store import records
+from scanrl._store import counts, records
+from scanrl._store.columns import append_columns, numbers
 from scanrl._store.directory import RunDirectory, task_label
 from scanrl._store.files import append_rows, number
 
 _PACKAGES = ("scanrl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 _SUMMARY_EVERY_S = 2.0
+_SUMMARY_SHARE = 0.01  # of the time, at most: a summary of many members is slow to write
+_OUR_COLUMNS = ("member", "epoch", "step", "time", "eval_return")
+_OUR_PREFIXES = ("eval_return/", "hyper/")
+_NAMED_MEMBERS = 5  # when more diverge at once, they share a warning
+
+
+def is_reserved(name: object) -> bool:
+    """Whether the harness itself fills the column of this name."""
+    return name in _OUR_COLUMNS or str(name).startswith(_OUR_PREFIXES)
+
+
+def refuse_reserved(names: Iterable[str], file: str | Path) -> None:
+    """Refuse metrics that would replace a real column. Not for a run that is being resumed."""
+    if taken := [name for name in names if is_reserved(name)]:
+        ours = ", ".join([*_OUR_COLUMNS, *(f"{prefix}..." for prefix in _OUR_PREFIXES)])
+        raise InputError(
+            f"{file}: train returns a metric named {', '.join(map(repr, taken))}, which would "
+            f"replace one of scanrl's own columns ({ours}). Rename it, as in 'my_{taken[0]}'."
+        )
 
 
 def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[str, Any]:
@@ -31,6 +54,7 @@ def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[s
     packages = (*_PACKAGES, *sorted({env.backend for env in settings.env}))
     save_dir = settings.train.save_dir
     epochs = pbt["workflow_steps_per_iter"] if pbt else 0
+    hyper = {name: number(x) for name, x in options_of(cfg).items()}
     return {
         "format": records.FORMAT,
         "id": uuid.uuid4().hex,
@@ -48,7 +72,7 @@ def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[s
         "members": [
             {
                 "seed": seed,
-                "hyper": {name: number(x) for name, x in (options_of(cfg) | swept).items()},
+                "hyper": hyper | {name: number(x) for name, x in swept.items()},
                 "eval_return": None,
                 "status": "running",
             }
@@ -84,18 +108,38 @@ class Recorder:
         settings, cfg = experiment.settings, executor.cfg
         self._members, self._steps_per_epoch = summary["members"], cfg.steps_per_epoch
         self._tasks = [batch.name for batch in copies_of(executor.env)]
-        self._leader, self._written = hosts.is_leader(), 0.0
+        self._leader, self._summary_due = hosts.is_leader(), 0.0
+        self._renamed: set[str] = set()
+        if not summary.keys() >= set(counts.NAMES):
+            self._start_counts()
         self._clock: float | None = None
         self._loggers = self._leader and Loggers(
             settings.log,
             directory.path,
             experiment.to_dict(),
             summary["id"],
-            len(self._members),
             summary["steps"] if resumed else None,
         )
         shown = settings.verbose and self._leader
         self._progress = Progress(cfg.train.total_timesteps or 0, len(self._members), shown)
+
+    def _start_counts(self) -> None:
+        """From zero, or from the rows of a run whose checkpoint predates the counts."""
+        totals = dict.fromkeys(counts.NAMES, 0)
+        if self._leader and self.summary["epoch"]:
+            with contextlib.suppress(InputError):  # a damaged row does not stop a resume
+                for row in records.iter_rows(self._directory.path / "metrics.jsonl"):
+                    for name in counts.FAULTS:
+                        totals[name] += int(row.get(name) or 0)
+        self.summary.update(totals)
+
+    def count(self, name: str, number: Any) -> None:
+        """Add to one of `counts.NAMES`: a number, or one for each member."""
+        before = self.summary[name]
+        self.summary[name] += int(np.nansum(np.asarray(number, float)))
+        if self._leader and not before:
+            for line in counts.describe({name: self.summary[name]}):
+                log.warning(f"so far, {line}")
 
     def start_clock(self) -> None:
         self._clock = time.perf_counter() - self.summary["timing"]["train_s"]
@@ -119,7 +163,7 @@ class Recorder:
         self, epoch: int, metrics: Metrics, finite: np.ndarray, returns: np.ndarray | None
     ) -> None:
         """`finite` is [members], and `returns` [members, tasks] if they were evaluated."""
-        columns = {name: _over_devices(value) for name, value in metrics.items()}
+        columns = self._take_metrics(metrics)
         if returns is not None:
             columns["eval_return"] = returns.mean(axis=1)
             if len(self._tasks) > 1:
@@ -136,12 +180,13 @@ class Recorder:
         options: dict[str, np.ndarray],
     ) -> None:
         """One round of a workflow, which trained with the options `used` and left `options`."""
-        columns = {name: _over_devices(value) for name, value in metrics.items()}
+        columns = self._take_metrics(metrics)
         columns |= {f"hyper/{name}": used[name] for name in self.summary["varied"]}
         self._write_rows(epoch, columns | {"eval_return": scores}, ~np.isnan(scores))
         iteration, copies = epoch // self.summary["pbt"]["epochs_per_round"], []
+        values = {name: numbers(options[name]) for name in self._members[0]["hyper"]}
         for index, member in enumerate(self._members):
-            member["hyper"] = {name: number(options[name][index]) for name in member["hyper"]}
+            member["hyper"] = {name: each[index] for name, each in values.items()}
             if parent[index] != index:
                 member.pop("diverged_at", None)
                 member.update(status="running", eval_return=None)
@@ -150,35 +195,72 @@ class Recorder:
         if self._leader:
             append_rows(self._directory.path / "lineage.jsonl", copies)
 
+    def _take_metrics(self, metrics: Metrics) -> dict[str, np.ndarray]:
+        """The algorithm's metrics as columns, with the faults among them counted."""
+        missing = np.full(len(self._members), np.nan)
+        columns = {"episode_return": missing, "episode_length": missing}
+        for name, metric in metrics.items():
+            values = _over_devices(metric)[: len(self._members)]
+            if values.ndim > 1:
+                raise ScanrlError(
+                    f"the metric {name!r} has shape {values.shape[1:]}, and must be a scalar. "
+                    "In the algorithm file, take its mean or its sum."
+                )
+            if name in counts.FAULTS and isinstance(metric, Total):
+                self.count(name, values)
+            columns[self._column_name(str(name))] = values
+        return columns
+
+    def _column_name(self, name: str) -> str:
+        """Only a run that began before such names were refused can have a reserved one."""
+        if not is_reserved(name):
+            return name
+        if name not in self._renamed:
+            self._renamed.add(name)
+            log.warning(f"the algorithm's metric '{name}' is now logged as 'algorithm/{name}'.")
+        return f"algorithm/{name}"
+
     def _write_rows(self, epoch: int, columns: dict[str, np.ndarray], finite: np.ndarray) -> None:
-        step, seconds, rows = epoch * self._steps_per_epoch, round(self._seconds(), 3), []
-        for index, member in enumerate(self._members):
-            row: dict[str, Any] = {"member": index, "epoch": epoch, "step": step, "time": seconds}
-            row |= {"episode_return": None, "episode_length": None}
-            rows.append(row | {name: number(values[index]) for name, values in columns.items()})
-            member["eval_return"] = rows[-1].get("eval_return", member["eval_return"])
-            if not finite[index] and member["status"] != "diverged":
-                member.update(status="diverged", diverged_at=step, eval_return=None)
-                log.warning(f"member {index} has diverged by step {step:,}.")
+        step, size = epoch * self._steps_per_epoch, len(self._members)
+        seconds = round(self._seconds(), 3)
+        columns = {name: values[:size] for name, values in columns.items()}
+        if "eval_return" in columns:
+            for member, score in zip(self._members, numbers(columns["eval_return"]), strict=True):
+                member["eval_return"] = score
+        self._mark_diverged(np.flatnonzero(~finite[:size]).tolist(), step)
         if self._loggers:
-            append_rows(self._directory.path / "metrics.jsonl", rows)
-            self._loggers.write(rows)
-            self._progress.note(rows)
-            if time.monotonic() - self._written > _SUMMARY_EVERY_S:
+            when = {"epoch": epoch, "step": step, "time": seconds}
+            place = {"member": np.arange(size)} | {k: np.full(size, x) for k, x in when.items()}
+            append_columns(self._directory.path / "metrics.jsonl", place | columns)
+            self._loggers.write(step, {"epoch": epoch, "time": seconds}, columns)
+            self._progress.note(columns)
+            if time.monotonic() > self._summary_due:
                 self.write_summary()
+
+    def _mark_diverged(self, indices: list[int], step: int) -> None:
+        new = [index for index in indices if self._members[index]["status"] != "diverged"]
+        for index in new:
+            self._members[index].update(status="diverged", diverged_at=step, eval_return=None)
+        for index in new[:_NAMED_MEMBERS]:
+            log.warning(f"member {index} has diverged by step {step:,}.")
+        if more := len(new[_NAMED_MEMBERS:]):
+            log.warning(f"so have {more:,} more; summary.json has each member's status.")
 
     def notes(self) -> dict[str, Any]:
         """What a checkpoint needs, beyond its arrays, to put the records back as they are now."""
         if not self._loggers:
             return {}
         self._loggers.flush()
-        kept = {key: self.summary[key] for key in ("epoch", "steps", "members", "timing")}
+        keys = ("epoch", "steps", "members", "timing", *counts.NAMES)
+        kept = {key: self.summary[key] for key in keys}
         return {"summary": kept, "journals": self._directory.journal_sizes()}
 
     def write_summary(self) -> None:
         if self._leader:
+            began = time.monotonic()
             self._directory.write_summary(self.summary)
-            self._written = time.monotonic()
+            took = time.monotonic() - began
+            self._summary_due = began + max(_SUMMARY_EVERY_S, took / _SUMMARY_SHARE)
 
     def close(self) -> None:
         self._progress.close()
@@ -189,6 +271,9 @@ class Recorder:
         self.summary["status"] = status
         for member in self._members:
             member["status"] = "diverged" if member["status"] == "diverged" else status
+        if self._leader:
+            for line in counts.describe(self.summary):
+                log.warning(f"in all, {line}")
         self.write_summary()
 
 

@@ -72,10 +72,14 @@ def _is_member(member: Any, varied: list[str]) -> bool:
 
 def iter_rows(path: Path) -> Iterator[Row]:
     """Stream a JSON-lines file. A file not yet written is empty; a torn last line is skipped."""
+    import orjson
+
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if (row := _parse_row(line)) is not None:
+                # json is slower, but reads the NaN that a user's own script may have written.
+                row = _parse_row(line, orjson.loads) or _parse_row(line, json.loads)
+                if row is not None:
                     yield row
                 elif line.endswith(b"\n") and line.strip():
                     raise InputError(f"{path}, line {number}, is damaged. Mend or delete the line.")
@@ -85,9 +89,9 @@ def iter_rows(path: Path) -> Iterator[Row]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _parse_row(line: bytes) -> Row | None:
+def _parse_row(line: bytes, loads: Callable[[str], Any]) -> Row | None:
     try:
-        row = json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
+        row = loads(line.removeprefix(codecs.BOM_UTF8).decode())
     except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) else None
@@ -96,10 +100,11 @@ def _parse_row(line: bytes) -> Row | None:
 def iter_metrics(run: Path, summary: Summary) -> Iterator[Row]:
     """The rows of `metrics.jsonl`, each known to say whose it is and when."""
     path = run / "metrics.jsonl"
+    members, numeric = len(summary["members"]), {int, float}
     for number, row in enumerate(iter_rows(path), 1):
-        placed = all(isinstance(row.get(key), int | float) for key in ("epoch", "step", "time"))
+        placed = {type(row.get("epoch")), type(row.get("step")), type(row.get("time"))} <= numeric
         member = row.get("member")
-        if not (placed and isinstance(member, int) and 0 <= member < len(summary["members"])):
+        if not (placed and isinstance(member, int) and 0 <= member < members):
             raise InputError(
                 f"{path}, row {number}, lacks a valid member, epoch, step or time. "
                 "Mend or delete the row."

@@ -1,6 +1,6 @@
 """Metrics as curves of bounded length, however many rows a run has."""
 
-import math
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -9,6 +9,7 @@ import numpy as np
 from scanrl._store.records import Row
 
 MAX_POINTS = 512
+_ROWS_AT_ONCE = 2048
 
 
 class Curve:
@@ -17,21 +18,23 @@ class Curve:
     def __init__(self, members: int) -> None:
         self._sums = np.zeros((MAX_POINTS, members))
         self._counts = np.zeros((MAX_POINTS, members))
-        self._x_sums = np.zeros(MAX_POINTS)
-        self._step, self._point, self._stride = -1, -1, 1
+        self._x_sums, self._x_counts = np.zeros((2, MAX_POINTS))
+        self._step, self._point, self._stride = -1.0, -1, 1
 
-    def add(self, step: int, x: float, member: int, value: float) -> None:
-        if step != self._step:
-            self._step, self._point = step, self._point + 1
-        if self._point == MAX_POINTS * self._stride:
+    def add(self, step: np.ndarray, x: np.ndarray, member: np.ndarray, value: np.ndarray) -> None:
+        """Each is [rows], in the order of the file. A new step begins a new point."""
+        point = self._point + np.cumsum(np.diff(step, prepend=self._step) != 0)
+        self._step, self._point = step[-1], point[-1]
+        while self._point >= MAX_POINTS * self._stride:
             self._halve()
-        slot = self._point // self._stride
-        self._sums[slot, member] += value
-        self._counts[slot, member] += 1
-        self._x_sums[slot] += x
+        slot = point // self._stride
+        np.add.at(self._sums, (slot, member), value)
+        np.add.at(self._counts, (slot, member), 1)
+        np.add.at(self._x_sums, slot, x)
+        np.add.at(self._x_counts, slot, 1)
 
     def _halve(self) -> None:
-        for array in (self._sums, self._counts, self._x_sums):
+        for array in (self._sums, self._counts, self._x_sums, self._x_counts):
             array[: MAX_POINTS // 2] = array[0::2] + array[1::2]
             array[MAX_POINTS // 2 :] = 0
         self._stride *= 2
@@ -40,7 +43,7 @@ class Curve:
         """x (points,) and values (points, members), with NaN where a member has none."""
         counts = self._counts[:, members]
         used = counts.any(axis=1)
-        x = self._x_sums[used] / self._counts[used].sum(axis=1)
+        x = self._x_sums[used] / self._x_counts[used]
         with np.errstate(invalid="ignore"):
             return x, self._sums[:, members][used] / counts[used]
 
@@ -50,11 +53,15 @@ def read_curves(
 ) -> tuple[dict[str, Curve], list[str]]:
     """The curve of each wanted metric that has a value, and the names of all metrics."""
     curves: dict[str, Curve] = defaultdict(lambda: Curve(members))
-    is_wanted: dict[str, bool] = {}
-    for row in rows:
-        for name, value in row.items():
-            if name not in is_wanted:
-                is_wanted[name] = wanted(name)
-            if is_wanted[name] and isinstance(value, int | float) and math.isfinite(value):
-                curves[name].add(row["step"], row[x], row["member"], value)
-    return dict(curves), [name for name in is_wanted if name != "member"]
+    names: Row = {}
+    rows = iter(rows)
+    while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        for row in some:
+            names.update(row)
+        step, xs, member = (np.array([row[key] for row in some]) for key in ("step", x, "member"))
+        for name in filter(wanted, names):
+            cells = (row.get(name) for row in some)
+            values = np.array([c if isinstance(c, (int, float)) else None for c in cells], float)
+            if (has := np.isfinite(values)).any():
+                curves[name].add(step[has], xs[has], member[has], values[has])
+    return dict(curves), [name for name in names if name != "member"]

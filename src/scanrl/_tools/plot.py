@@ -1,9 +1,11 @@
 """`scanrl plot`, and the curves that every run ends with."""
 
 import argparse
+import importlib
 import io
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -76,6 +78,13 @@ def run(args: argparse.Namespace) -> int:
     _save(entries, args.metric or [], args.x, out, dpi=300)
     emit(printable(str(out)))
     return 0
+
+
+def preload(bands: bool = True) -> None:
+    """Import what `write_curves` needs. Any thread may call this. One seed has no `bands`."""
+    modules = ["matplotlib.figure", "matplotlib.backends.backend_agg", "PIL.PngImagePlugin"]
+    for module in [*modules, *["scipy.special"] * bands]:
+        importlib.import_module(module)
 
 
 def write_curves(run: Path) -> None:
@@ -160,10 +169,13 @@ def _draw_methods(entries: list[Entry], panels: Panels, x: str) -> "Figure":
 
 def _by_prominence(entries: list[Entry]) -> list[str]:
     """Each run's best method, then each run's second best, and so on."""
-    by_run: dict[Path, list[str]] = {}
-    for entry in entries:
-        by_run.setdefault(entry.run, []).append(entry.method)
-    ranked = sorted(entries, key=lambda entry: by_run[entry.run].index(entry.method))
+    seen: Counter[Path] = Counter()
+
+    def place(entry: Entry) -> int:
+        seen[entry.run] += 1
+        return seen[entry.run]
+
+    ranked = sorted(entries, key=place)  # which asks for each entry's place once, in order
     return list(dict.fromkeys(entry.method for entry in ranked))
 
 
@@ -182,11 +194,10 @@ def _draw_bands(ax: "Axes", lines: list[Line], colours: dict[str, str]) -> None:
         ax.text(0.5, 0.5, "No values", ha="center", color="grey", transform=ax.transAxes)
         ax.set(xticks=[], yticks=[])
         return
-    for rank, line in enumerate(lines):
-        mean, half = t_band(line.values)
-        if (colour := colours.get(line.method)) is None:
-            ax.plot(line.x, mean, color=GREY, lw=0.6, marker=_marker(line.x), ms=2, zorder=0.9)
-            continue
+    if others := [line for line in lines if line.method not in colours]:
+        _draw_grey(ax, others)
+    for rank, line in enumerate(line for line in lines if line.method in colours):
+        (mean, half), colour = t_band(line.values), colours[line.method]
         top = 2 + 1 / (1 + rank)  # the best is drawn over the rest
         ax.plot(line.x, mean, color=colour, lw=1.4, marker=_marker(line.x), ms=3, zorder=top)
         if len(line.x) == 1:
@@ -200,6 +211,17 @@ def _draw_bands(ax: "Axes", lines: list[Line], colours: dict[str, str]) -> None:
         bottom, top = ax.get_ylim()
         ax.set_ylim(max(bottom, low - margin), min(top, high + margin))
     ax.set_xlim(left=0)
+
+
+def _draw_grey(ax: "Axes", lines: list[Line]) -> None:
+    """As one artist, since a sweep can have thousands of them."""
+    from matplotlib.collections import LineCollection
+
+    means = [np.column_stack([line.x, np.nanmean(line.values, axis=1)]) for line in lines]
+    ax.add_collection(LineCollection(means, colors=GREY, linewidths=0.6, zorder=0.9))
+    if marked := [mean for mean in means if _marker(mean)]:
+        ax.plot(*np.concatenate(marked).T, color=GREY, ls="", marker="o", ms=2, zorder=0.9)
+    ax.autoscale_view()
 
 
 def _draw_population(entry: Entry, x: str) -> "Figure":

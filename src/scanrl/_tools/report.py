@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from scanrl._core.errors import InputError
-from scanrl._store import records
+from scanrl._store import counts, records
 from scanrl._tools import formats, statistics
 from scanrl._tools.formats import Table, printable, show
 from scanrl._tools.methods import Entry, read_entries
@@ -156,15 +156,17 @@ def _improvement_rows(ranked: list[str], scores: Scores) -> Iterator[dict[str, A
 
 
 def _warnings(entries: list[Entry], scores: Scores) -> Iterator[str]:
-    counts = [len(values) for by_task in scores.values() for values in by_task.values()]
-    if few := [count for count in counts if count < FEW_SEEDS]:
+    seeds = [len(values) for by_task in scores.values() for values in by_task.values()]
+    if few := [count for count in seeds if count < FEW_SEEDS]:
         yield (
-            f"too few seeds to tell methods apart: {len(few)} of {len(counts)} results have fewer "
+            f"too few seeds to tell methods apart: {len(few)} of {len(seeds)} results have fewer "
             f"than {FEW_SEEDS} (as few as {min(few)}). Train with num_seeds={FEW_SEEDS} or more."
         )
     floors = _floors(entries)
     for entry in entries:
         yield from _entry_warnings(entry, scores, floors[entry.task])
+    for run, summary in {entry.run: entry.summary for entry in entries}.items():
+        yield from (f"{run} has {line}" for line in counts.describe(summary))
     complete = _on_all_tasks(scores)
     if len(_tasks(scores)) > 1 and (partial := [m for m in scores if m not in complete]):
         yield f"not run on every task, so left out across tasks: {', '.join(partial)}."

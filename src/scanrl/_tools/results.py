@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from scanrl._store import records
+from scanrl._store import counts, records
 from scanrl._store.records import Row, Summary
 from scanrl._tools.formats import Cell, Table, as_text, emit, printable, show
 from scanrl._tools.statistics import t_estimate
@@ -27,6 +27,7 @@ def print_results(run: Path) -> None:
         lines += [*_settings(summary), _winner(summary)]
     elif (score := records.score_of(summary["members"][0])) is not None:
         lines.append(f"Evaluation return: {show(score)}")
+    lines += [f"Warning: {line}" for line in counts.describe(summary, why=False)]
     emit("\n".join([*lines, printable(str(run))]))
 
 
