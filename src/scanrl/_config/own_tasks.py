@@ -1,11 +1,18 @@
 """Tasks that are the user's own classes: how they are named, found and loaded."""
 
+import importlib
 import inspect
+import re
 from pathlib import Path
+from types import ModuleType
 
+from scanrl._config.files import locate
+from scanrl._config.read import Node
 from scanrl._core.errors import InputError, suggest
-from scanrl._core.modules import load_file
+from scanrl._core.modules import describe, load_file
 from scanrl._core.settings import EnvConfig
+
+_IN_MODULE = re.compile(r"(?P<module>[^\W\d]\w*(\.\w+)*):(?P<name>[^\W\d]\w*)")
 
 
 def user_task(task: str) -> tuple[Path, str] | None:
@@ -14,13 +21,46 @@ def user_task(task: str) -> tuple[Path, str] | None:
     return (Path(file), name) if file.endswith(".py") else None
 
 
+def is_own(task: str) -> bool:
+    """Whether a task is `file.py:Class` or `package.module:Class`, rather than a suite's id."""
+    return bool(user_task(task) or _IN_MODULE.fullmatch(task))
+
+
 def label(config: EnvConfig) -> str:
-    own = user_task(config.task)
-    return config.name or (own[1] if own else config.task)
+    return config.name or (config.task.rpartition(":")[2] if is_own(config.task) else config.task)
+
+
+def located(task: str, node: Node) -> str:
+    """The task that `node` states, in a form that means the same from any folder."""
+    if own := user_task(task):
+        return f"{locate(str(own[0]), node)}:{own[1]}"
+    return task
+
+
+def own_problem(task: str) -> str | None:
+    """Why a located task for which `is_own` holds names nothing. No code is run."""
+    if own := user_task(task):
+        return None if own[0].is_file() else f"there is no file {own[0]}."
+    return None
+
+
+def task_class(task: str, base: type) -> type:
+    """The class of a located task for which `is_own` holds. It must subclass `base`."""
+    if own := user_task(task):
+        return load_class(*own, base)
+    module, _, name = task.partition(":")
+    try:
+        loaded = importlib.import_module(module)
+    except Exception as error:
+        raise InputError(f"{module} cannot be imported. {describe(error)}") from error
+    return _class_in(loaded, name, base)
 
 
 def load_class(path: Path, name: str, base: type) -> type:
-    module = load_file(path)
+    return _class_in(load_file(path), name, base)
+
+
+def _class_in(module: ModuleType, name: str, base: type) -> type:
     classes = {
         name: value
         for name, value in vars(module).items()
