@@ -1,111 +1,119 @@
 """Starting JAX's backend, and laying members out on its devices."""
 
+import contextlib
 import math
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
 from jax.sharding import Mesh
 
+from scanrl._config.checks import about
+from scanrl._config.experiment import Experiment
+from scanrl._config.guesses import needs_of
 from scanrl._config.schema import Settings
+from scanrl._config.sizes import sized
 from scanrl._core.contract import DATA, MEMBER
 from scanrl._core.errors import InputError
+from scanrl._core.log import log
 from scanrl._cpu import switch, xla
+from scanrl._cpu.cores import pool_size, usable_cores
 from scanrl._cpu.lanes import LANE
-from scanrl._run import hosts
+from scanrl._run import backend, cache, hosts, restart
+from scanrl._run.backend import Plan
+from scanrl._run.cache import use_compilation_cache
 
-CGROUP = Path("/sys/fs/cgroup")
-_POOL_WORTHY = 2**22  # multiplications in one matrix product
-# On a CPU, XLA makes one kernel of a loop whose body touches fewer bytes than this and calls no
-# library. Its own limit, 1 KiB, leaves a rollout as thousands of operations, dispatched one by one.
-_ONE_KERNEL = f"xla_cpu_small_while_loop_byte_threshold={2**20}"
-
-
-def usable_cores(cgroup: Path = CGROUP) -> int:
-    """The cores that affinity and a container's quota leave to this process."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
-        except (OSError, ValueError):  # no such controller, or "max"
-            continue
-        if quota > 0:
-            cores = min(cores, math.ceil(quota / period))
-    return cores
+_DETERMINISTIC = "xla_gpu_deterministic_ops"
+_START_LATER = (
+    "Use the command `scanrl train`, or make no array and import no task suite before the run."
+)
 
 
-def use_compilation_cache() -> None:
-    """Keep compiled programs between runs, unless the user has chosen a place of their own."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "scanrl"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError:
-            return
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def start(settings: Settings, members: int, lanes: int | None = None) -> None:
-    """Set up the backend for this run. One that is already running is taken as it is.
-
-    `lanes` is how many cores a member can use. With None, later runs may want all the cores.
-    """
-    cluster = settings.cluster
+def start(experiment: Experiment, own_process: bool) -> None:
+    """Set up the backend for this run. In a process that is not ours, later runs share it."""
+    cluster = experiment.settings.cluster
+    if not backend.has_started():
+        with backend.prepared(_plan(experiment, own_process)):
+            hosts.join(cluster)
+            backend.open_devices()
+    else:
+        _take_over(experiment, own_process)
+    backend.warn_of_idle_gpu()
     use_compilation_cache()
-    if xla_bridge.backends_are_initialized():
-        if cluster.deterministic and jax.default_backend() == "gpu" and not _has_flag("determin"):
-            raise InputError("cluster.deterministic: JAX has already started. Use a new process.")
-        if cluster.coordinator_address and not jax.distributed.is_initialized():
-            raise InputError(
-                "cluster.coordinator_address: JAX has already started, alone. Use a new process, "
-                "or call jax.distributed.initialize first."
-            )
-        return
-    if cluster.deterministic:
-        _add_flag("--xla_gpu_deterministic_ops")
-    if not _has_flag("backend_extra_options"):  # XLA takes this one only from the environment
-        _add_flag(f"--xla_backend_extra_options={_ONE_KERNEL}")
-    cores, split = usable_cores(), cluster.train_worker_num
-    busy = cores if split == "auto" else members * split
-    preset = jax.config.values["jax_num_cpu_devices"] > 0 or _has_flag("platform_device_count")
+    cache.drop_unless_shared()
+
+
+def ready_for_any_run() -> contextlib.AbstractContextManager[None]:
+    """For loading a user's files, which may start JAX, in a process that cannot be restarted."""
+    if backend.has_started() or backend.platform() != "cpu":
+        return contextlib.nullcontext()
+    count = None if _is_count_preset() else usable_cores()
+    return backend.prepared(Plan(_cpu_flags(), count, 1 if switch.is_allowed() else None))
+
+
+def _cpu_flags() -> tuple[str, ...]:
+    return xla.flags(os.environ.get("XLA_FLAGS", ""))
+
+
+def _is_count_preset() -> bool:
+    return jax.config.values["jax_num_cpu_devices"] > 0 or backend.has_flag("platform_device_count")
+
+
+def _plan(experiment: Experiment, own_process: bool) -> Plan:
+    settings, cluster = experiment.settings, experiment.settings.cluster
+    is_set = backend.has_started() and backend.has_flag("deterministic_ops")
+    wants_flag = cluster.deterministic and not is_set
+    flags = (f"--{_DETERMINISTIC}",) if wants_flag and xla.knows(_DETERMINISTIC) else ()
+    if backend.platform() != "cpu":
+        return Plan(flags)
+    cores, split, members = usable_cores(), cluster.train_worker_num, len(experiment.members())
+    is_paired = own_process and switch.is_allowed() and about(experiment.algorithm).side_by_side
+    lanes, busy = 2 if is_paired else 1, cores if split == "auto" else members * split
+    count: int | None = None
     if cluster.num_devices != "auto":
-        jax.config.update("jax_num_cpu_devices", max(cluster.num_devices, 0 if lanes else cores))
-    elif not preset:
+        count = max(cluster.num_devices, 0 if own_process else cores)
+    elif not _is_count_preset():
         # XLA keeps a thread for each device and hands work to idle ones, so make none to spare.
-        useful = min(cores, max(busy, members * lanes)) if lanes else cores
+        useful = min(cores, max(busy, members * lanes)) if own_process else cores
         needed = 1 if split == "auto" else math.ceil(split / (cluster.num_processes or 1))
-        jax.config.update("jax_num_cpu_devices", max(useful, needed))
-    # Handing a small product to a thread pool costs more than it saves, and so does a pool on
-    # cores that members and their lanes already fill.
-    has_room = busy * (lanes or 1) < cores
-    threads = cores if has_room and _largest_product(settings) >= _POOL_WORTHY else 1
-    ours = "PJRT_NPROC" not in os.environ
-    os.environ.setdefault("PJRT_NPROC", str(threads))
-    hosts.join(cluster)
-    jax.devices()
-    if ours:
-        del os.environ["PJRT_NPROC"]  # child processes make their own choice
+        count = max(useful, needed)
+    if not switch.is_allowed():
+        return Plan(flags, count)
+    limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
+    width = needs_of(experiment.algorithm, sized(settings, experiment.pbt, limit)).width
+    threads = pool_size(cores, busy * lanes, settings.train.batch_size * width**2)
+    return Plan(flags + _cpu_flags(), count, None if "PJRT_NPROC" in os.environ else threads)
 
 
-def _has_flag(text: str) -> bool:
-    return text in os.environ.get("XLA_FLAGS", "")
-
-
-def _add_flag(flag: str) -> None:
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
-
-
-def _largest_product(settings: Settings) -> float:
-    model: Any = settings.policy.get("model_cfg")
-    widths = getattr(model, "hidden_sizes", None)
-    if widths is None or getattr(model, "encoder", "mlp") != "mlp":
-        return math.inf
-    return settings.train.batch_size * max(widths, default=1) ** 2
+def _take_over(experiment: Experiment, own_process: bool) -> None:
+    """JAX is running already. Start again if that loses anything, or else say what it loses."""
+    cluster, followed = experiment.settings.cluster, backend.followed()
+    plan = _plan(experiment, own_process)
+    must_join = cluster.coordinator_address and not jax.distributed.is_initialized()
+    files = [module.__file__ for module in (experiment.algorithm, experiment.workflow) if module]
+    may_restart = own_process and followed is None and not jax.distributed.is_initialized()
+    if may_restart and (must_join or plan != Plan()) and restart.is_possible(files):
+        restart.restart(plan, cluster)
+    is_gpu = jax.default_backend() == "gpu"
+    if is_gpu and f"--{_DETERMINISTIC}" in plan.flags:
+        raise InputError(f"cluster.deterministic: JAX has already started. {_START_LATER}")
+    if must_join:
+        raise InputError(
+            f"cluster.coordinator_address: JAX has already started, alone. {_START_LATER} "
+            "Or call jax.distributed.initialize first."
+        )
+    if followed is None and jax.default_backend() == "cpu" and not _is_count_preset():
+        if plan.flags or plan.cpu_threads or (plan.cpu_devices or 0) > jax.local_device_count():
+            log.warning(
+                "JAX had already started, so this run has one CPU device and lacks some tuning. "
+                + _START_LATER
+            )
+    elif followed and (followed.cpu_threads or math.inf) < (plan.cpu_threads or 0):
+        log.warning(
+            "JAX had already started, without the thread pool that networks of this size gain "
+            f"from. Set PJRT_NPROC={plan.cpu_threads}, or use the command `scanrl train`."
+        )
 
 
 def available(settings: Settings) -> list[Any]:

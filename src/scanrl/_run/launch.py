@@ -17,6 +17,7 @@ from scanrl._core.contract import DATA
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.log import log, set_level
 from scanrl._core.settings import RunConfig
+from scanrl._cpu.cores import PAIR_WORTHY
 from scanrl._run import devices, hosts, memory, signals
 from scanrl._run.executor import Executor
 from scanrl._run.loggers import check_loggers
@@ -26,8 +27,6 @@ from scanrl._run.runner import Diverged, Runner
 from scanrl._store import checkpoints
 from scanrl._store.directory import RunDirectory, checkpoint_folder
 from scanrl._store.files import writing
-
-_PAIR_WORTHY = 256  # steps in an epoch; with fewer, two cores spend their gain on meeting
 
 
 def launch(
@@ -41,8 +40,7 @@ def launch(
     set_level(settings.log.level)
     check_loggers(settings.log)
     directory = RunDirectory(experiment, resume)
-    lanes = 2 if about(experiment.algorithm).side_by_side else 1
-    devices.start(settings, len(experiment.members()), lanes if own_process else None)
+    devices.start(experiment, own_process)
     earlier = hosts.together(directory.earlier)
     executor = build_executor(experiment, earlier["mesh"][DATA] if earlier else None)
     if earlier and _nothing_left(earlier, executor, directory.path):
@@ -98,7 +96,7 @@ def build_executor(
             f"{earlier_split} device(s), and they cannot be dealt again. Resume with "
             f"cluster.train_worker_num={earlier_split}, on at least that many devices."
         )
-    paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= _PAIR_WORTHY
+    paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= PAIR_WORTHY
     mesh = devices.make_mesh(usable, len(seeds), split, paired)
     return Executor(experiment.algorithm, cfg, env, mesh, seeds)
 

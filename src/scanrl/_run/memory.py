@@ -8,8 +8,8 @@ import jax
 import psutil
 
 from scanrl._core.errors import InputError
+from scanrl._cpu.cores import CGROUP
 from scanrl._cpu.lanes import LANE
-from scanrl._run.devices import CGROUP
 
 
 def host_bytes(cgroup: Path = CGROUP) -> int:
