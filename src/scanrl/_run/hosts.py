@@ -98,7 +98,7 @@ def _take_gpus() -> None:
 def exchange(value: Any) -> list[Any]:
     """Every process's `value`, which must be JSON. It needs no device, and all must call it."""
     state = distributed.global_state
-    if state.client is None:
+    if state.client is None or state.num_processes == 1:
         return [value]
     key = f"scanrl/{next(_rounds)}"
     state.client.key_value_set(f"{key}/{state.process_id}", json.dumps(value))

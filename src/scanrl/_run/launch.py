@@ -1,6 +1,7 @@
 """From a validated config to a finished run directory: set-up, resuming and the last word."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +25,7 @@ from scanrl._run.loggers import check_loggers
 from scanrl._run.programs import Programs
 from scanrl._run.recorder import Recorder, new_summary
 from scanrl._run.runner import Diverged, Runner
-from scanrl._store import checkpoints
+from scanrl._store import arrays, checkpoints
 from scanrl._store.directory import RunDirectory, checkpoint_folder
 from scanrl._store.files import writing
 
@@ -41,33 +42,40 @@ def launch(
     check_loggers(settings.log)
     directory = RunDirectory(experiment, resume)
     devices.start(experiment, own_process)
-    earlier = hosts.together(directory.earlier)
-    executor = build_executor(experiment, earlier["mesh"][DATA] if earlier else None)
+    earlier = hosts.from_leader(hosts.together(directory.earlier))
+    executor = hosts.together(lambda: build_executor(experiment, earlier))
     if earlier and _nothing_left(earlier, executor, directory.path):
         log.info(f"{directory.path} has already finished.")
         return directory.path
 
     began = time.perf_counter()
     programs = Programs(experiment, executor)
-    memory.check_fits(programs.shapes, executor.size, executor.mesh)
+    has_saved = bool(earlier and earlier["steps"])
+    memory.check_fits(programs.shapes, executor.size, executor.mesh, 0, has_saved)
     with contextlib.ExitStack() as undo:
         undo.callback(directory.release)
         programs.compile()
         scratch = programs.scratch_bytes()
-        memory.check_fits(programs.shapes, executor.size, executor.mesh, scratch)
+        memory.check_fits(programs.shapes, executor.size, executor.mesh, scratch, has_saved)
         compile_s = time.perf_counter() - began
 
         stop = undo.enter_context(signals.deferred(own_process))
-        summary, checkpoint, sizes = hosts.together(lambda: _open(experiment, executor, directory))
+        chosen = hosts.together(
+            lambda: hosts.is_leader() and _open(experiment, executor, directory)
+        )
+        summary, checkpoint, sizes = hosts.from_leader(chosen)
+        folder = checkpoint_folder(directory.path, summary)
+        carry = checkpoint and hosts.together(  # first, as it may be refused
+            lambda: arrays.restore(folder / checkpoint, programs.shapes, executor.size)
+        )
         summary["timing"]["compile_s"] += compile_s
         hosts.together(lambda: _rewind(directory, summary, sizes))
         log.info(_announcement(summary, directory.path))
         recorder = Recorder(experiment, executor, directory, summary, earlier is not None)
-        folder = checkpoint_folder(directory.path, summary)
         runner = Runner(experiment, executor, programs, recorder, folder)
         try:
             with contextlib.closing(recorder):
-                signal = runner.run(checkpoint, stop)
+                signal = runner.run(carry, stop)
         except Diverged:
             _conclude(recorder, directory.path, "diverged", finish)
             raise
@@ -82,11 +90,15 @@ def launch(
 
 
 def build_executor(
-    experiment: Experiment, earlier_split: int | None = None, usable: list[Any] | None = None
+    experiment: Experiment, earlier: dict[str, Any] | None = None, usable: list[Any] | None = None
 ) -> Executor:
-    """Lay the members out on the `usable` devices, which are by default this run's own."""
+    """Lay the members out on the `usable` devices, which are by default this run's own.
+
+    `earlier` is the summary of the run that is being resumed.
+    """
+    earlier_split = earlier["mesh"][DATA] if earlier else None
     settings, seeds = experiment.settings, [seed for seed, _ in experiment.members()]
-    usable, env = list(usable or devices.available(settings)), make_env(settings.env)
+    usable, env = list(usable or devices.available(settings)), make_env(settings.env, earlier)
     cfg, split = experiment.run_config(env), settings.cluster.train_worker_num
     if split == "auto":
         split = earlier_split or _widest_split(experiment, cfg, len(usable))
@@ -124,27 +136,38 @@ def _nothing_left(earlier: dict[str, Any], executor: Executor, run: Path) -> boo
 
 def _open(
     experiment: Experiment, executor: Executor, directory: RunDirectory
-) -> tuple[dict[str, Any], Path | None, dict[str, int]]:
-    """Claim the directory. Returns the summary, checkpoint and row files' sizes to start from."""
-    if hosts.is_leader():
-        directory.claim()
+) -> tuple[dict[str, Any], str | None, dict[str, int]]:
+    """Claim the directory. Returns the summary, checkpoint and row files' sizes to start from.
+
+    Only the leader does this, so that all processes start from the same checkpoint.
+    """
+    if experiment.settings.log.name and not os.path.exists(directory.path):  # before it is made
+        fresh = new_summary(experiment, executor, directory.name)
+        _check_unused(checkpoint_folder(directory.path, fresh))
+    directory.claim()
     earlier = directory.earlier()  # again, as another process may have written since
     summary = new_summary(experiment, executor, directory.name)
     if earlier:
         summary |= {key: earlier[key] for key in ("id", "algorithm", "checkpoint_dir")}
     folder = checkpoint_folder(directory.path, summary)
-    if not earlier and checkpoints.numbered(folder):
-        raise InputError(
-            f"{folder} holds another run's checkpoints, or folders numbered like them. "
-            "Choose another train.save_dir."
-        )
+    if not earlier:
+        _check_unused(folder)
     checkpoint, notes = next(checkpoints.whole_ones(folder), (None, {}))
     if earlier and not checkpoint and _had_checkpoints(earlier, folder):
         raise InputError(
             f"{folder} holds no whole checkpoint, so the run cannot be resumed. "
             "Restore one from a copy, or start again under another log.name."
         )
-    return summary | notes.get("summary", {}), checkpoint, notes.get("journals", {})
+    name = checkpoint.name if checkpoint else None
+    return summary | notes.get("summary", {}), name, notes.get("journals", {})
+
+
+def _check_unused(folder: Path) -> None:
+    if checkpoints.numbered(folder):
+        raise InputError(
+            f"{folder} holds another run's checkpoints, or folders numbered like them. "
+            "Choose another train.save_dir."
+        )
 
 
 def _had_checkpoints(earlier: dict[str, Any], folder: Path) -> bool:

@@ -1,45 +1,102 @@
 """Refusing a run that cannot fit, before anything is allocated."""
 
 import math
+import socket
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import psutil
 
 from scanrl._core.errors import InputError
-from scanrl._cpu.cores import CGROUP
-from scanrl._cpu.lanes import LANE
+from scanrl._core.log import log
+from scanrl._cpu.cores import CGROUP, control_groups
+from scanrl._run import hosts
+
+_SAVING = 2  # copies of the state that a save holds on the host: as it was, and compressed
+_WORKING = 2**28  # bytes that importing, writing and drawing add to a process
+
+
+class _Use(NamedTuple):
+    """What one process takes from one memory, in bytes."""
+
+    memory: str  # processes that name the same one share it
+    limit: int
+    fixed: int  # however few the members
+    least: int  # for the members, if their state compresses to nothing
+    most: int
+
+
+def _host_limits(cgroup: Path = CGROUP) -> dict[str, int]:
+    limits = {"": psutil.virtual_memory().available}
+    for group in control_groups("memory", cgroup):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            try:
+                limits[str(group)] = int((group / name).read_text())
+            except (OSError, ValueError):  # no such controller, or "max"
+                continue
+    return limits
 
 
 def host_bytes(cgroup: Path = CGROUP) -> int:
-    """The memory that the machine, and the container if there is one, can give."""
-    limit = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        try:
-            limit = min(limit, int((cgroup / name).read_text()))
-        except (OSError, ValueError):  # no such controller, or "max"
-            continue
-    return limit
+    """The memory that the machine, and a container or Slurm job if there is one, can give."""
+    return min(_host_limits(cgroup).values())
 
 
-def check_fits(shapes: Any, members: int, mesh: Any, scratch: int = 0) -> None:
-    """`shapes` describes the whole state; `scratch` is what a program needs on each device."""
-    state = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-    limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
-    if limit:
-        needed, limit = state + scratch * mesh.size, limit * mesh.size
-    else:  # on a CPU, a checkpoint that is being written holds one more copy of the state
-        needed, limit = (
-            (1 + mesh.shape.get(LANE, 1)) * state + scratch * mesh.size,
-            host_bytes() * jax.process_count(),
-        )
+def _uses(shapes: Any, mesh: Any, scratch: int) -> list[_Use]:
+    leaves, devices = jax.tree.leaves(shapes), mesh.local_devices
+    each = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    whole = sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)
+    saved, held = min(whole, each * len(devices)), each + scratch  # copies are saved only once
+    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
+    machine = f" on {socket.gethostname()}" if jax.process_count() > 1 else ""
+    uses, own = [], psutil.Process().memory_info()
+    if all(limits):
+        where = f"memory on each {devices[0].platform.upper()}{machine}|{jax.process_index()}"
+        uses.append(_Use(where, min(limits), 0, held, held))
+        where, least, most = f"host memory for checkpoints{machine}", 0, _SAVING * saved
+    else:
+        where, on_host = f"memory{machine}", held * len(devices)
+        least, most = on_host + saved, on_host + _SAVING * saved
+    for group, limit in _host_limits().items():
+        # What is available leaves out this process's share, unlike a group's limit.
+        taken = 0 if group else own.rss - getattr(own, "shared", 0)
+        uses.append(_Use(f"{where}|{group}", limit + taken, own.rss + _WORKING, least, most))
+    return uses
+
+
+def check_fits(
+    shapes: Any, members: int, mesh: Any, scratch: int = 0, has_saved: bool = False
+) -> None:
+    """`shapes` describes the whole state; `scratch` is what a program needs on each device.
+
+    All processes call this, and come to the same answer. A run that `has_saved` is refused only
+    if it cannot fit at best.
+    """
+    limits: dict[str, int] = {}
+    fixed, least, most = Counter[str](), Counter[str](), Counter[str]()
+    for uses in hosts.exchange(_uses(shapes, mesh, scratch)):
+        for use in map(_Use._make, uses):
+            limits[use.memory] = min(use.limit, limits.get(use.memory, use.limit))
+            fixed[use.memory] += use.fixed
+            least[use.memory] += use.least
+            most[use.memory] += use.most
+    worst = min(limits, key=lambda name: (limits[name] - fixed[name]) / max(most[name], 1))
+    needed, limit = fixed[worst] + most[worst], limits[worst]
+    estimate = (
+        f"{members} member(s) need about {math.ceil(needed / 2**30 * 10) / 10} GiB of "
+        f"{worst.split('|')[0]}, and there are {limit / 2**30:.1f} GiB."
+    )
     if needed <= limit:
+        log.debug(estimate)
         return
-    fit = int(members * limit / needed)
+    if has_saved and all(least[name] <= limits[name] for name in limits):
+        if scratch:
+            log.warning(f"{estimate} The run goes on, but may be killed as it saves.")
+        return
+    fit = max(0, members * (limit - fixed[worst]) // most[worst])
     advice = f"At most {fit} members would fit; or lower" if fit else "Not even one fits. Lower"
     raise InputError(
-        f"{members} member(s) need about {needed / 2**30:.1f} GiB of memory, and there are "
-        f"{limit / 2**30:.1f} GiB. {advice} buffer.capacity, env.num_envs or "
-        "train.max_rollout_steps."
+        f"{estimate} {advice} buffer.capacity, env.num_envs or train.max_rollout_steps."
     )

@@ -9,7 +9,6 @@ import copy
 import functools
 import json
 import logging
-import re
 import shutil
 import sys
 import traceback
@@ -20,16 +19,20 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from scanrl._core.errors import InputError, ScanrlError
+from scanrl._core.errors import ScanrlError
 from scanrl._core.log import log
+from scanrl._store import arrays
+from scanrl._store.arrays import cause_of, is_key, name_of, reading
+from scanrl._store.arrays import read as read
+from scanrl._store.arrays import typed as typed
 from scanrl._store.files import write_atomically
 
 KEEP = 3
 SEAL = "seal.json"
 _PARTIAL = "*.orbax-checkpoint-tmp*"
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_CHUNK = 2**24  # bytes; an array is compressed and read in pieces, each whole in memory
 
 
 def _is_not_from_orbax(record: logging.LogRecord) -> bool:
@@ -60,21 +63,16 @@ def preload() -> None:
     _orbax()
 
 
-def _name(path: Any) -> str:
-    text = jax.tree_util.keystr(path, simple=True, separator=".")
-    return text.replace("%", "%25").replace("/", "%2F")
-
-
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def _new_saver() -> Any:
     ocp = _orbax()
     # Sharing out the writing of a replicated array would compile a slice for each one.
-    arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
-    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
-    return ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry))
+    handler = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+    registry = ocp.type_handlers.create_type_handler_registry((jax.Array, handler))
+    return ocp.AsyncCheckpointer(  # a GPU's pinned memory is capped at 64 GiB, so use ordinary
+        ocp.PyTreeCheckpointHandler(
+            type_handler_registry=registry, enable_pinned_host_transfer=False
+        )
+    )
 
 
 class Writer:
@@ -89,13 +87,14 @@ class Writer:
         self.wait()
         ocp, path = _orbax(), self._folder / str(epoch)
         self._saver = self._saver or _new_saver()
-        arrays = {
-            _name(where): jax.random.key_data(x) if _is_key(x) else x
+        named = {
+            name_of(where): jax.random.key_data(x) if is_key(x) else x
             for where, x in jax.tree.leaves_with_path(tree)
             if x.size  # orbax refuses an empty array
         }
+        pieces = dict.fromkeys(named, ocp.SaveArgs(chunk_byte_size=_CHUNK))
         with self._reported():
-            self._saver.save(path, args=ocp.args.PyTreeSave(arrays))
+            self._saver.save(path, args=ocp.args.PyTreeSave(named, pieces))
         self._pending = self._background.submit(self._seal, path, copy.deepcopy(notes))
 
     def wait(self) -> None:
@@ -109,8 +108,7 @@ class Writer:
         if jax.process_index() == 0:
             write_atomically(path / SEAL, json.dumps(notes | {"files": _checksums(path)}))
             for old in _sealed(self._folder)[KEEP:]:
-                (old / SEAL).unlink()
-                shutil.rmtree(old)
+                _remove(old)
 
     @contextlib.contextmanager
     def _reported(self) -> Iterator[None]:
@@ -119,10 +117,9 @@ class Writer:
         except (OSError, ValueError) as error:  # tensorstore raises ValueError for any I/O fault
             for partial in self._folder.glob(_PARTIAL):
                 shutil.rmtree(partial, ignore_errors=True)
-            cause = re.split(r" \[\w+=|\n", str(error))[0]
             raise ScanrlError(
-                f"{self._folder}: a checkpoint cannot be written ({cause}). Earlier ones are "
-                "whole. Free some space or make the folder writable, then use --resume."
+                f"{self._folder}: a checkpoint cannot be written ({cause_of(error)}). Earlier ones "
+                "are whole. Free some space or make the folder writable, then use --resume."
             ) from error
 
 
@@ -144,22 +141,36 @@ def _crc(path: Path) -> int:
 
 def numbered(folder: Path) -> list[Path]:
     """Newest first."""
-    found = [path for path in folder.glob("*") if path.name.isdecimal() and path.is_dir()]
+    with reading(folder):
+        try:
+            found = [path for path in folder.iterdir() if path.name.isdecimal() and path.is_dir()]
+        except _ABSENT:
+            return []
     return sorted(found, key=lambda path: -int(path.name))
 
 
 def _sealed(folder: Path) -> list[Path]:
-    return [path for path in numbered(folder) if (path / SEAL).exists()]
+    return [path for path in numbered(folder) if _is_sealed(path)]
+
+
+def _is_sealed(checkpoint: Path) -> bool:
+    with reading(checkpoint), contextlib.suppress(*_ABSENT):
+        return bool((checkpoint / SEAL).stat())
+    return False
 
 
 def whole_ones(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Each undamaged checkpoint and its notes, newest first."""
+    """Each undamaged checkpoint and its notes, newest first.
+
+    A file that is there but cannot be read is an error, not damage: the fault may pass.
+    """
     for path in numbered(folder):
-        try:
-            notes = json.loads((path / SEAL).read_bytes())
-            whole = all(_crc(path / name) == value for name, value in notes["files"].items())
-        except (OSError, ValueError, KeyError, TypeError):
-            whole = False
+        with reading(path):
+            try:
+                notes = json.loads((path / SEAL).read_bytes())
+                whole = all(_crc(path / name) == value for name, value in notes["files"].items())
+            except (*_ABSENT, ValueError, KeyError, TypeError, AttributeError):
+                whole = False
         if whole:
             yield path, notes
         else:
@@ -172,44 +183,18 @@ def any_sealed(folder: Path) -> bool:
 
 def remove_after(folder: Path, epoch: int) -> None:
     """Clear away what a killed process left, and damaged checkpoints that will be made again."""
-    later = [path for path in numbered(folder) if int(path.name) > epoch]
-    for path in [*later, *folder.glob(_PARTIAL)]:
-        shutil.rmtree(path)
+    kept = [path for path in _sealed(folder) if int(path.name) <= epoch][:KEEP]
+    for path in [*numbered(folder), *folder.glob(_PARTIAL)]:
+        if path not in kept:
+            _remove(path)
 
 
-def read(checkpoint: Path, like: Any) -> Any:
-    """The arrays at the paths of `like`, in numpy, with their leading axes as saved."""
-    ocp = _orbax()
-    leaves, structure = jax.tree.flatten_with_path(like)
-    wanted = {_name(path): ocp.RestoreArgs(restore_type=np.ndarray) for path, x in leaves if x.size}
-    args = ocp.args.PyTreeRestore(dict.fromkeys(wanted, 0), wanted, partial_restore=True)
-    stored = ocp.Checkpointer(ocp.PyTreeCheckpointHandler()).restore(
-        checkpoint.resolve(), args=args
+def _remove(checkpoint: Path) -> None:
+    (checkpoint / SEAL).unlink(missing_ok=True)  # first, so that half of one never counts
+    shutil.rmtree(checkpoint)
+
+
+def restore(checkpoint: Any, shapes: Any, members: int) -> Any:
+    return (
+        arrays.restore(checkpoint, shapes, members) if isinstance(checkpoint, Path) else checkpoint
     )
-    arrays = []
-    for path, x in leaves:
-        array = stored.get(_name(path)) if x.size else np.zeros(x.shape, x.dtype)
-        if not isinstance(array, np.ndarray) or not (_is_key(x) or array.dtype == x.dtype):
-            raise InputError(
-                f"{checkpoint}: its '{_name(path)}' is not what the run's algorithm.py and "
-                "config.yaml describe. Restore those files to what they were when it was saved."
-            )
-        arrays.append(array)
-    return jax.tree.unflatten(structure, arrays)
-
-
-def typed(array: Any, like: Any) -> Any:
-    """Undo the storing of random keys as integers."""
-    return jax.random.wrap_key_data(array) if _is_key(like) else array
-
-
-def restore(checkpoint: Path, shapes: Any, members: int) -> Any:
-    """Lay a checkpoint out as `shapes` asks, which may be with another number of spare slots."""
-
-    def place(array: np.ndarray, like: Any) -> jax.Array:
-        if len(array) != like.shape[0]:
-            array = array[np.minimum(np.arange(like.shape[0]), members - 1)]
-        placed = jax.make_array_from_callback(array.shape, like.sharding, array.__getitem__)
-        return typed(placed, like)
-
-    return jax.tree.map(place, read(checkpoint, shapes), shapes)

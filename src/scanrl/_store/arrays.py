@@ -1,0 +1,130 @@
+"""Reading a checkpoint's arrays, whole or shard by shard.
+
+Orbax writes them with TensorStore, and this reads them with it directly: Orbax's own reader cannot
+repeat a row, and when it fails on one process the others wait for it.
+"""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from scanrl._core.errors import InputError, ScanrlError
+
+_ADDED_LATER = re.compile(r"metrics\..*|.*\.strays")  # counts, which an older run starts at zero
+_ANY_WIDTH = ("best.score", "best.epoch")  # with JAX_ENABLE_X64, older runs stored 64 bits
+
+
+def name_of(path: Any) -> str:
+    text = jax.tree_util.keystr(path, simple=True, separator=".")
+    return text.replace("%", "%25").replace("/", "%2F")
+
+
+def is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def typed(array: Any, like: Any) -> Any:
+    """Undo the storing of random keys as integers."""
+    return jax.random.wrap_key_data(array) if is_key(like) else array
+
+
+def cause_of(error: Exception) -> str:
+    return re.split(r" \[\w+=|\n", str(error))[0]
+
+
+@contextlib.contextmanager
+def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except ScanrlError:
+        raise
+    except (OSError, *faults) as error:
+        raise ScanrlError(
+            f"{path} cannot be read ({cause_of(error)}). Nothing has been changed or deleted: "
+            "check the disk and the permissions, and try again."
+        ) from error
+
+
+class _Stored:
+    """One checkpoint. TensorStore raises ValueError for any fault in reading it."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        import tensorstore
+
+        self._path = checkpoint
+        metadata = json.loads((checkpoint / "_METADATA").read_bytes())
+        self._names = {x["key_metadata"][0]["key"] for x in metadata["tree_metadata"].values()}
+        self._driver = "zarr3" if metadata["use_zarr3"] else "zarr"
+        self._base = {"driver": "file", "path": f"{checkpoint.resolve()}/"}
+        self._open = functools.partial(tensorstore.open, read=True, context=tensorstore.Context())
+
+    def open(self, name: str, like: Any) -> Any:
+        """The array, still on disk; or None if zeros stand for it."""
+        if not like.size or (name not in self._names and _ADDED_LATER.fullmatch(name)):
+            return None
+        if name not in self._names:
+            raise self.mismatch(name, "is missing")
+        place = {"driver": "ocdbt", "base": self._base, "path": name}
+        array = self._open({"driver": self._driver, "kvstore": place}).result()
+        dtype = array.dtype.numpy_dtype
+        if not is_key(like) and dtype != like.dtype and name not in _ANY_WIDTH:
+            is_width = {dtype.itemsize, like.dtype.itemsize} == {4, 8}
+            raise self.mismatch(name, f"is {dtype}, not {like.dtype}", is_width)
+        return array
+
+    def mismatch(self, name: str, how: str, is_width: bool = False) -> InputError:
+        also = ", and JAX_ENABLE_X64," if is_width else ""
+        return InputError(
+            f"{self._path}: its '{name}' is not what the run's algorithm.py and config.yaml "
+            f"describe: it {how}. Restore those files{also} to what they were when it was saved."
+        )
+
+
+def read(checkpoint: Path, like: Any) -> Any:
+    """The arrays at the paths of `like`, in numpy, with their leading axes as saved."""
+
+    def whole(path: Any, x: Any) -> np.ndarray:
+        array = stored.open(name_of(path), x)
+        return np.zeros(x.shape, x.dtype) if array is None else array.read().result()
+
+    with reading(checkpoint, ValueError):
+        stored = _Stored(checkpoint)
+        return jax.tree.map_with_path(whole, like)
+
+
+def restore(checkpoint: Path, shapes: Any, members: int) -> Any:
+    """Lay a checkpoint out as `shapes` asks, which may be with another number of spare slots.
+
+    Each process reads only what its own devices hold.
+    """
+
+    def place(path: Any, like: Any) -> jax.Array:
+        name = name_of(path)
+        plain = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
+        array, slots = stored.open(name, like), np.arange(like.shape[0])
+        if array is not None and array.shape != plain.shape:
+            if array.shape[1:] != plain.shape[1:] or array.shape[0] < members:
+                raise stored.mismatch(name, f"has the shape {array.shape}, not {plain.shape}")
+            slots = np.minimum(slots, members - 1)
+
+        def shard(index: Any) -> np.ndarray:
+            if array is None:
+                return np.zeros(like.sharding.shard_shape(plain.shape), plain.dtype)
+            rows = slots[index[0]]
+            part = array[(slice(rows[0], rows[-1] + 1), *index[1:])].read().result()
+            part = part if len(part) == len(rows) else part[rows - rows[0]]
+            return part.astype(plain.dtype, copy=False)
+
+        return typed(jax.make_array_from_callback(plain.shape, like.sharding, shard), like)
+
+    with reading(checkpoint, ValueError):
+        stored = _Stored(checkpoint)
+        return jax.tree.map_with_path(place, shapes)
