@@ -2,7 +2,23 @@ PYTHON ?= python3
 CONFIG ?= configs/ppo/cartpole.yaml
 BIN := .venv/bin
 
-.PHONY: train test lint install
+# What JAX is installed for. The choice is remembered, so it need be given only once.
+DEVICES := cpu cuda12 cuda13 tpu
+INSTALLED := $(or $(patsubst .venv/device-%,%,$(firstword $(wildcard .venv/device-*))),cpu)
+DEVICE ?= $(INSTALLED)
+ifneq ($(words $(DEVICE)) $(words $(filter $(DEVICES),$(DEVICE))),1 1)
+$(error DEVICE is '$(DEVICE)'. Choose one of: $(DEVICES))
+endif
+EXTRA := $(filter-out cpu,$(DEVICE))
+comma := ,
+
+# JAX would load another device's plugin beside the new one, so the old one goes.
+PLUGINS_cuda12 := jax-cuda12-plugin jax-cuda12-pjrt
+PLUGINS_cuda13 := jax-cuda13-plugin jax-cuda13-pjrt
+PLUGINS_tpu := libtpu
+CHANGED := $(if $(filter $(DEVICE),$(INSTALLED)),,change-device)
+
+.PHONY: train test lint install change-device
 
 train: .venv/installed
 	$(BIN)/python -m scanrl train --config $(CONFIG) $(ARGS)
@@ -21,10 +37,15 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "scanrl needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --compile --editable .
+change-device: | $(BIN)/python
+	$(if $(PLUGINS_$(INSTALLED)),$(BIN)/python -m pip uninstall --quiet --yes $(PLUGINS_$(INSTALLED)))
+	@rm -f .venv/installed .venv/installed-dev .venv/device-*
+	@touch .venv/device-$(DEVICE)
+
+.venv/installed: pyproject.toml $(CHANGED) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --compile --editable '.$(if $(EXTRA),[$(EXTRA)])'
 	@touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --compile --editable '.[dev]'
+.venv/installed-dev: pyproject.toml $(CHANGED) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --compile --editable '.[dev$(if $(EXTRA),$(comma)$(EXTRA))]'
 	@touch $@ .venv/installed
