@@ -18,7 +18,7 @@ PLUGINS_cuda13 := jax-cuda13-plugin jax-cuda13-pjrt
 PLUGINS_tpu := libtpu
 CHANGED := $(if $(filter $(DEVICE),$(INSTALLED)),,change-device)
 
-.PHONY: train test lint install change-device
+.PHONY: train test lint install record change-device
 
 train: .venv/installed
 	$(BIN)/python -m scanrl train --config $(CONFIG) $(ARGS)
@@ -32,6 +32,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 install: .venv/installed-dev
+
+# Notes the shipped files' hashes, by which a resume tells an upgrade from an edit.
+record: .venv/installed
+	$(BIN)/python -m scanrl._tools.release $(VERSION)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "scanrl needs Python 3.11 or later: make PYTHON=python3.11")'

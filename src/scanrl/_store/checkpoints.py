@@ -6,9 +6,11 @@ written last and lists a checksum for every other file.
 
 import contextlib
 import copy
+import ctypes
 import functools
 import json
 import logging
+import platform
 import shutil
 import sys
 import traceback
@@ -105,6 +107,7 @@ class Writer:
 
     def _seal(self, path: Path, notes: dict[str, Any]) -> None:
         self._saver.wait_until_finished()
+        _return_freed_memory()
         if jax.process_index() == 0:
             write_atomically(path / SEAL, json.dumps(notes | {"files": _checksums(path)}))
             for old in _sealed(self._folder)[KEEP:]:
@@ -121,6 +124,12 @@ class Writer:
                 f"{self._folder}: a checkpoint cannot be written ({cause_of(error)}). Earlier ones "
                 "are whole. Free some space or make the folder writable, then use --resume."
             ) from error
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what the writing threads have freed, so each save would add to the peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _checksums(checkpoint: Path) -> dict[str, int]:
