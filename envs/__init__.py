@@ -1,1 +1,20 @@
-"""One adapter per suite. Private: the harness loads them by name."""
+"""One file per suite, found by its name, which is what `env.backend` says.
+
+A suite's file defines:
+
+    tasks()                    The names of its tasks.
+    make(config, user_class)   A `Task`, from an `EnvConfig`. The class is None for a named task.
+
+and any of these that it needs:
+
+    base_class()     What a user's own class must subclass.
+    view(config)     A `Scene` or a `Page` for `scanrl render`, or None.
+    has_task(name)   Asked about a name that `tasks()` lacks, before that is refused.
+    REFUSED          Why a name cannot be run, by name.
+    KIND             What to call a task in messages.
+    PACKAGES         The packages whose versions a run records.
+    EXTRA            The extra of scanrl that installs them.
+
+Importing the file and calling `tasks()` must not start JAX, so import the suite's library inside
+the other functions. A file without `make` is a helper, not a suite.
+"""

@@ -1,22 +1,28 @@
-"""brax tasks, and users' subclasses of its `Env`. brax's own wrappers are not used."""
+"""brax's tasks, and users' subclasses of its `Env`."""
 
 import contextlib
 import dataclasses
+import importlib
 import io
+import math
 import sys
 import warnings
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._core.adapting import construct, converted_params
+from scanrl._core.adapting import Page, construct, converted_params
 from scanrl._core.errors import InputError, import_extra
-from scanrl._core.settings import EnvConfig
-from scanrl._core.spaces import box_spaces, leaves_of
+from scanrl._core.settings import MAX_INT32, EnvConfig
+from scanrl._core.spaces import Spaces, box_spaces, leaves_of
 from scanrl._core.task import Outcome, Snapshot, Task
 
+PACKAGES, EXTRA = ("brax",), "brax"
+REFUSED = {"swimmer": "swimmer does not run in brax 0.14 itself. gymnax has Swimmer-misc."}
 _TIME_LIMIT = 1000  # as in brax's trainers
 # Listed here because importing brax takes seconds, and a misspelt task should be caught sooner.
 _TASKS = (
@@ -32,7 +38,7 @@ def _envs() -> Any:
 
 def tasks() -> list[str]:
     registered = _envs()._envs if "brax.envs" in sys.modules else ()
-    return sorted({*_TASKS.split(), *registered} - {"swimmer"})  # swimmer fails in brax itself
+    return sorted({*_TASKS.split(), *registered} - REFUSED.keys())
 
 
 def base_class() -> type:
@@ -49,27 +55,84 @@ def make(config: EnvConfig, user_class: type | None) -> Task:
 
 class BraxTask(Task):
     def __init__(self, env: Any, config: EnvConfig) -> None:
-        self.env = env
+        self.env, self.is_own = env, not type(env).__module__.startswith("brax.")
         self.max_episode_steps = config.max_episode_steps or _TIME_LIMIT
         self.short_vectors = getattr(env, "backend", None) in ("positional", "spring")
         if config.init_params:
             _set_params(env.unwrapped, config.init_params)
-        self._reset = jax.jit(env.reset)
-        first = self._reset.eval_shape(jax.eval_shape(jax.random.key, 0))
-        self.spaces = box_spaces(leaves_of(first.obs), -1.0, 1.0, (int(env.action_size),))
+        for wrapper in _wrappers(env):
+            self._take_over(wrapper, config)
+
+    def _take_over(self, wrapper: Any, config: EnvConfig) -> None:
+        """The harness batches, restarts and cuts episodes, so brax's wrappers need not."""
+        training = _envs().training
+        if isinstance(wrapper, training.EpisodeWrapper) and not config.max_episode_steps:
+            steps = math.ceil(wrapper.episode_length / wrapper.action_repeat)
+            self.max_episode_steps = max(self.max_episode_steps, min(steps, MAX_INT32))
+            self.unchecked_limit = _TIME_LIMIT
+        if type(wrapper).step is training.VmapWrapper.step:
+            wrapper.reset, wrapper.step = _inner(wrapper, "reset"), _inner(wrapper, "step")
+        elif type(wrapper).step is training.AutoResetWrapper.step:
+            wrapper.step = _inner(wrapper, "step")  # its own drops the last observation
+        elif isinstance(wrapper, training.AutoResetWrapper):
+            self.warn(
+                "it restarts episodes as an AutoResetWrapper, so a truncated one is valued from "
+                "its first observation, not its last. Subclass brax's Wrapper instead."
+            )
+
+    def find_spaces(self, first: Snapshot) -> Spaces:
+        leaves, env = leaves_of(first.obs), self.env
+        # Unless it is the user's own, this property would reset the environment to find out.
+        owner = next(cls for cls in type(env).__mro__ if "observation_size" in vars(cls))
+        if not owner.__module__.startswith("brax.") and hasattr(leaves, "shape"):
+            with contextlib.suppress(Exception):  # brax steps it without asking
+                size = env.observation_size
+                if isinstance(size, int) and size not in (
+                    math.prod(leaves.shape),
+                    *leaves.shape[-1:],
+                ):
+                    self.warn(
+                        f"its observation has shape {leaves.shape}, but "
+                        f"{self.origin('observation_size')} is {size}. What is returned is used."
+                    )
+        return box_spaces(leaves, -1.0, 1.0, (int(env.action_size),))
+
+    def _run(self, method: str, *args: Any) -> Any:
+        # By default an accelerator multiplies matrices with 10 bits or fewer, which is enough for
+        # networks, but changes the physics.
+        with jax.default_matmul_precision("highest"):
+            state = getattr(self.env, method)(*args)
+        if not all(hasattr(state, name) for name in ("obs", "reward", "done")):
+            kind = type(state).__name__
+            raise InputError(f"{self.origin(method)} returns a {kind}. Return brax's State.")
+        return state
 
     def reset(self, key: jax.Array) -> Snapshot:
-        state = self._reset(key)
+        state = self._run("reset", key)
         return Snapshot(state, state.obs, None)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
-        state = self.env.step(state, action)
+        state = self._run("step", state, action)
         reward = state.reward
         for name in ("q", "qd"):  # physics can go NaN in a part that is not observed
             if hasattr(state.pipeline_state, name):
                 sound = jnp.isfinite(getattr(state.pipeline_state, name)).all()
                 reward = jnp.where(sound, reward, jnp.nan)
-        return Outcome(Snapshot(state, state.obs, None), reward, state.done)
+        moment, cut = Snapshot(state, state.obs, None), getattr(state, "info", {}).get("truncation")
+        if cut is None:
+            return Outcome(moment, reward, state.done)
+        truncated = jnp.logical_and(state.done, cut)  # how brax marks a `done` that is only a cut
+        return Outcome(moment, reward, jnp.logical_and(state.done, ~truncated), truncated)
+
+
+def _wrappers(env: Any) -> Iterator[Any]:
+    while isinstance(env, _envs().Wrapper):
+        yield env
+        env = env.env
+
+
+def _inner(wrapper: Any, method: str) -> Any:
+    return lambda *args: getattr(wrapper.env, method)(*args)
 
 
 def _set_params(env: Any, overrides: dict[str, Any]) -> None:
@@ -91,3 +154,16 @@ def _numeric_fields(node: Any, prefix: str) -> dict[str, Any]:
         elif isinstance(value, jax.Array | np.ndarray | float):
             found[prefix + field.name] = value
     return found
+
+
+def view(config: EnvConfig) -> Page:
+    return Page(_viewer, "The page loads brax's viewer from a CDN, so it needs a network.")
+
+
+def _viewer(moments: Iterable[Snapshot], task: BraxTask) -> str | None:
+    if not hasattr(task.env, "sys"):
+        return None
+    # The viewer reads only the links' places.
+    poses = [SimpleNamespace(x=jax.device_get(m.state.pipeline_state.x)) for m in moments]
+    system = task.env.sys.tree_replace({"opt.timestep": task.env.dt})  # so it plays in real time
+    return importlib.import_module("brax.io.html").render(system, poses, "100vh", colab=False)

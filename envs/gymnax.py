@@ -1,26 +1,41 @@
-"""gymnax tasks, and users' subclasses of its `Environment`."""
+"""gymnax's tasks, and users' subclasses of its `Environment`."""
 
+import copy
 import dataclasses
+import functools
 import importlib
+import inspect
+import math
 import sys
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from scanrl._core.adapting import construct, converted_params
-from scanrl._core.errors import InputError
-from scanrl._core.settings import EnvConfig
-from scanrl._core.spaces import Spaces, box_spaces, leaves_of, plain
+from scanrl._core.adapting import Scene, construct, converted_params, unpacked
+from scanrl._core.errors import InputError, suggest
+from scanrl._core.settings import MAX_INT32, EnvConfig
+from scanrl._core.spaces import Bounds, Leaf, Spaces, box_spaces, leaves_of, plain
 from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl._core.tracing import Once
 
-_NO_LIMIT = 2**31 - 1
+PACKAGES = ("gymnax",)
+_LIMIT = "max_steps_in_episode"
+# Listed here because importing gymnax starts JAX, after which the `cluster` keys have no effect.
+_TASKS = (
+    "CartPole-v1 Pendulum-v1 Acrobot-v1 MountainCar-v0 MountainCarContinuous-v0 Snake-misc "
+    "Asterix-MinAtar Breakout-MinAtar Freeway-MinAtar Seaquest-MinAtar SpaceInvaders-MinAtar "
+    "Catch-bsuite DeepSea-bsuite MemoryChain-bsuite UmbrellaChain-bsuite DiscountingChain-bsuite "
+    "MNISTBandit-bsuite SimpleBandit-bsuite FourRooms-misc MetaMaze-misc PointRobot-misc "
+    "BernoulliBandit-misc GaussianBandit-misc Reacher-misc Swimmer-misc Pong-misc FrozenLake-misc"
+)
 
 
-def _import_gymnax() -> Any:
+def _gymnax() -> Any:
     """gymnax imports seaborn to draw Pong, at a second and 100 MiB. Put that off until used."""
-    if "seaborn" in sys.modules:
+    if "seaborn" in sys.modules or "gymnax" in sys.modules:
         return importlib.import_module("gymnax")
 
     def load(name: str) -> Any:
@@ -36,101 +51,348 @@ def _import_gymnax() -> Any:
         del sys.modules["seaborn"]
 
 
-gymnax = _import_gymnax()
-spaces = gymnax.environments.spaces
-Environment = gymnax.environments.environment.Environment
-
-
 def tasks() -> list[str]:
-    return list(gymnax.registered_envs)
+    return list(_gymnax().registered_envs) if "gymnax" in sys.modules else _TASKS.split()
 
 
-def base_class() -> type:
-    return Environment
+def has_task(name: str) -> bool:
+    return name in _gymnax().registered_envs  # a later gymnax may have more
+
+
+def base_class() -> Any:
+    return _gymnax().environments.environment.Environment
 
 
 def make(config: EnvConfig, user_class: type | None) -> Task:
+    gymnax = _gymnax()
+    if not user_class and not has_task(config.task):
+        raise InputError(f"this version of gymnax lacks it. {suggest(config.task, tasks())}")
     # The registry's factory is private; without it, a misspelt argument gets no suggestion.
     factory = user_class or getattr(gymnax.registration, "_registry", {}).get(config.task)
     factory = factory or (lambda **kwargs: gymnax.make(config.task, **kwargs)[0])
-    return GymnaxTask(construct(factory, config.env_kwargs), config)
+    env = construct(factory, config.env_kwargs)
+    is_builtin = type(env).__module__.startswith("gymnax.environments.")
+    return GymnaxTask(env, config) if is_builtin else OwnTask(env, config)
 
 
 class GymnaxTask(Task):
     def __init__(self, env: Any, config: EnvConfig) -> None:
-        self.env, params = env, env.default_params
-        fields = dataclasses.fields(params) if dataclasses.is_dataclass(params) else ()
-        defaults = {field.name: getattr(params, field.name) for field in fields}
+        self.env, self.methods = env, {"reset": "reset_env", "step": "step_env"}
+        params = env.default_params
+        params = params() if inspect.ismethod(params) else params
         if config.init_params:
-            params = dataclasses.replace(params, **converted_params(config.init_params, defaults))
-        own_limit = getattr(params, "max_steps_in_episode", None)
-        limit = config.max_episode_steps or own_limit
+            params = _replace(params, converted_params(config.init_params, _fields(params)))
+        limit = config.max_episode_steps or getattr(params, _LIMIT, None)
         if limit is None:
             raise InputError("its parameters have no time limit. Set env.max_episode_steps.")
         if limit < 1:
             raise InputError(f"its max_steps_in_episode is {limit}. Give 1 or more.")
-        self.max_episode_steps = int(limit)
+        self.params, self.max_episode_steps = params, int(min(limit, MAX_INT32))
 
-        # A class in the style of gymnax 0.0.x folds its time limit into `done`. To tell the two
-        # apart, `done` is read from a second step with the limit lifted; XLA merges the two.
-        self.params, self.unlimited = params, None
-        is_builtin = type(env).__module__.startswith("gymnax.")
-        if own_limit is not None and not is_builtin:
-            self.params = dataclasses.replace(params, max_steps_in_episode=max(own_limit, limit))
-            self.unlimited = dataclasses.replace(params, max_steps_in_episode=_NO_LIMIT)
-        self.spaces = self._find_spaces(binary=is_builtin and ".minatar." in type(env).__module__)
+    def reset(self, key: jax.Array) -> Snapshot:
+        obs, state = self.env.reset_env(key, self.params)
+        return Snapshot(state, obs, None)
 
-    def _find_spaces(self, binary: bool) -> Spaces:
-        first = jax.eval_shape(self.reset, jax.eval_shape(jax.random.key, 0))
-        try:
-            declared = self.env.observation_space(self.params)
-        except NotImplementedError:
-            declared = None
-        observation = _describe(leaves_of(first.obs), declared, binary)
-        action = self.env.action_space(self.params)
-        if isinstance(action, spaces.Discrete):
-            if first.mask is not None and first.mask.shape != (action.n,):
-                raise InputError(
-                    f"its action_mask has shape {first.mask.shape}. "
-                    f"Return one boolean for each of its {action.n} actions."
-                )
-            return Spaces(observation, int(action.n), masked=first.mask is not None)
-        if not isinstance(action, spaces.Box):
+    def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
+        obs, state, reward, terminated, _ = self.env.step_env(key, state, action, self.params)
+        return Outcome(Snapshot(state, obs, None), reward, terminated)
+
+    def find_spaces(self, first: Snapshot) -> Spaces:
+        """Shapes and dtypes come from a real observation, as several tasks declare wrong ones."""
+        binary = type(self.env).__module__.startswith("gymnax.environments.minatar.")
+
+        def describe(leaf: Leaf, space: Any) -> Leaf:
+            if not (_is(space, "Discrete") and leaf.shape == ()):
+                return dataclasses.replace(leaf, binary=binary)
+            return dataclasses.replace(leaf, categories=int(space.n), start=_start(space))
+
+        leaves = leaves_of(first.obs)
+        observation = jax.tree.map(describe, leaves, _declared(leaves, self.observation_space))
+        action, origin = self._space("action_space"), self.origin("action_space")
+        if _is(action, "Discrete"):
+            masked = first.mask is not None
+            return Spaces(observation, int(action.n), masked, action_start=_start(action))
+        if not _is(action, "Box"):
+            kind = f"{type(action).__module__.split('.')[0]}'s {type(action).__name__}"
             raise InputError(
-                f"its action space is a {type(action).__name__}. Use a Discrete or a Box."
+                f"{origin} gives {'None' if action is None else kind}. "
+                "Use a Discrete or a Box, of gymnax or Gymnasium."
             )
-        if first.mask is not None:
-            raise InputError("it has an action_mask, but only discrete actions can be masked.")
-        shape = (action.shape,) if isinstance(action.shape, int) else tuple(action.shape)
-        return box_spaces(observation, action.low, action.high, shape)
+        is_whole = np.dtype(action.dtype or float).kind in "iub"
+        dtype = jax.dtypes.canonicalize_dtype(action.dtype).name if is_whole else "float32"
+        return box_spaces(observation, *self._box(action), dtype)
 
-    def _moment(self, state: Any, obs: Any) -> Snapshot:
+    def declared_bounds(self) -> Any:
+        def bounds(leaf: Leaf, space: Any) -> Bounds | None:
+            if _is(space, "Box") and _fits(space, leaf.shape):
+                return Bounds(np.asarray(space.low), np.asarray(space.high))
+            return None
+
+        leaves = self.spaces.observation
+        return jax.tree.map(bounds, leaves, _declared(leaves, self.observation_space))
+
+    @functools.cached_property
+    def observation_space(self) -> Any:
+        try:
+            return self._space("observation_space")
+        except NotImplementedError:
+            return None
+        except Exception as error:  # gymnax itself never asks for it
+            self.warn(
+                f"{self.origin('observation_space')} raised {error!r}, so it is left unread: "
+                "an index is not shown one-hot."
+            )
+            return None
+
+    def _space(self, name: str) -> Any:
+        space = getattr(self.env, name)
+        if not callable(space):
+            return space
+        return space(self.params) if inspect.signature(space).parameters else space()
+
+    def _box(self, box: Any) -> tuple[Any, Any, tuple[int, ...]]:
+        """An action Box's low, high and shape. Bounds that contradict the shape overrule it."""
+        shape = _shape(box)
+        if shape is not None and _fits(box, shape):
+            return box.low, box.high, shape
+        low, high = np.broadcast_arrays(box.low, box.high)
+        if shape is not None and low.size == math.prod(shape):
+            return low.reshape(shape), high.reshape(shape), shape
+        self.warn(
+            f"{self.origin('action_space')} declares shape {shape}, but bounds of shape "
+            f"{low.shape}. Actions take the shape of the bounds."
+        )
+        return low, high, low.shape
+
+
+class OwnTask(GymnaxTask):
+    """A user's class, which may have a mask, and may be written for gymnax 0.0.x."""
+
+    is_own = True
+
+    def __init__(self, env: Any, config: EnvConfig) -> None:
+        super().__init__(env, config)
+        own_limit = getattr(self.params, _LIMIT, None)
+        is_given = config.max_episode_steps or _LIMIT in config.init_params
+        if not is_given and _inherits_limit(self.params):
+            self.doubtful_limit = (
+                f"its {type(self.params).__name__} inherits max_steps_in_episode = 1 from gymnax, "
+                "which would cut every episode after one step. Declare max_steps_in_episode in "
+                "its parameters, or set env.max_episode_steps."
+            )
+        self.limit: Any = None  # the one in its parameters, if that can ever be reached
+        if own_limit is not None and own_limit < MAX_INT32:
+            self.limit = max(own_limit, self.max_episode_steps)
+            self.params = _replace(self.params, {_LIMIT: self.limit})
+        self._traced_step = Once(self._step_with)
+
+        if self._defines("is_terminal") and not self._has("is_terminated"):
+            vars(env)["is_terminated"] = env.is_terminal  # the name that `discount` now calls
+        for role, inner in self.methods.items():
+            if self._defines(role) and not self._has(inner):
+                self.methods = {**self.methods, role: role}
+            elif self._defines(role):
+                self.warn(
+                    f"its own {role} is never called, as scanrl restarts episodes itself. Whatever "
+                    f"else {role} does is lost: do that in {inner}."
+                )
+
+    def _defines(self, name: str) -> bool:
+        """Whether the class has its own version of a method, rather than one of gymnax's tasks'."""
+        owner = next((cls for cls in type(self.env).__mro__ if name in vars(cls)), None)
+        return owner is not None and not owner.__module__.startswith("gymnax.environments.")
+
+    def _has(self, name: str) -> bool:
+        """Whether it has a method at all, rather than `Environment`'s placeholder."""
+        return getattr(type(self.env), name, None) is not getattr(base_class(), name)
+
+    def _snapshot(self, state: Any, obs: Any) -> Snapshot:
         has_mask = hasattr(self.env, "action_mask")
         mask = jnp.asarray(self.env.action_mask(state, self.params)) if has_mask else None
         return Snapshot(state, plain(obs), mask)
 
     def reset(self, key: jax.Array) -> Snapshot:
-        obs, state = self.env.reset_env(key, self.params)
-        return self._moment(state, obs)
+        result = getattr(self.env, self.methods["reset"])(key, self.params)
+        obs, state = unpacked(result, self.origin("reset"), "obs", "state")
+        return self._snapshot(state, obs)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
-        obs, following, reward, terminated, _ = self.env.step_env(key, state, action, self.params)
-        truncated = False
-        if self.unlimited is not None:
-            terminated = self.env.step_env(key, state, action, self.unlimited)[3]
-            if type(self.env).is_truncated is not Environment.is_truncated:
-                truncated = self.env.is_truncated(following, self.unlimited)
-        return Outcome(self._moment(following, obs), reward, terminated, truncated)
+        if self.methods["step"] == "step":
+            return self._whole_step(state, action, key)
+        (obs, following, reward, done), outlasts = self._step_twice(state, action, key)
+        terminated, truncated = done, jnp.zeros((), bool)
+        if outlasts is not None and all(getattr(x, "size", 0) == 1 for x in (done, outlasts)):
+            # In the style of gymnax 0.0.x, the time limit is folded into `done`. That is an end
+            # which comes at the limit, and would not have come with a later one.
+            truncated = jnp.logical_and(done, outlasts == 0) & _has_reached(following, self.limit)
+            terminated = jnp.where(truncated, jnp.zeros_like(done), done)
+        if self._defines("is_truncated"):
+            truncated = jnp.logical_or(truncated, self.env.is_truncated(following, self.params))
+        return Outcome(self._snapshot(following, obs), reward, terminated, truncated)
+
+    def _step_twice(self, *args: Any) -> tuple[Any, Any]:
+        """A step, and its `done` with a later limit, or None. XLA merges what the two share."""
+        if self.limit is None:
+            return self._step_with(None, *args), None
+        try:
+            return self._traced_step(self.limit, *args), self._traced_step(self.limit + 1, *args)[3]
+        except InputError:
+            raise
+        except Exception:  # it needs the limit as a Python number, or it fails again here
+            pass
+        result = jax.tree.map(jnp.asarray, self._step_with(self.limit, *args))
+        try:
+            return result, jnp.asarray(self._step_with(self.limit + 1, *args)[3])
+        except Exception:  # the limit is a size in its state, so no other will do
+            return result, None
+
+    def _step_with(self, limit: Any, state: Any, action: jax.Array, key: jax.Array) -> Any:
+        params = self.params if limit is None else _replace(self.params, {_LIMIT: limit})
+        result = self.env.step_env(key, state, action, params)
+        names = ("obs", "state", "reward", "done", "info")
+        obs, state, reward, done, _ = unpacked(result, self.origin("step"), *names)
+        return plain(obs), state, reward, done
+
+    def _whole_step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
+        """For a class with no `step_env`, whose `step` may restart the episode as gymnax's does."""
+        result, origin = self.env.step(key, state, action, self.params), self.origin("step")
+        names = ("obs", "state", "reward", "terminated", "truncated", "info")
+        obs, state, reward, terminated, truncated, info = unpacked(result, origin, *names)
+        if "final_observation" not in (info or {}):
+            self.warn(
+                f"{origin} gives no info['final_observation']. If it restarts episodes, a "
+                "truncated one is valued from the next one's start. Define step_env instead."
+            )
+        obs = (info or {}).get("final_observation", obs)
+        return Outcome(self._snapshot(state, obs), reward, terminated, truncated)
+
+    def find_spaces(self, first: Snapshot) -> Spaces:
+        leaves, origin = leaves_of(first.obs), self.origin("observation_space")
+
+        def compare(path: Any, leaf: Leaf, space: Any) -> None:
+            if self.observation_space is None or _shape(space) == leaf.shape:
+                return
+            said = "no such array" if _shape(space) is None else f"shape {_shape(space)}"
+            self.warn(
+                f"observation{jax.tree_util.keystr(path)} has shape {leaf.shape}, but {origin} "
+                f"declares {said}. What is returned is used."
+            )
+
+        jax.tree.map_with_path(compare, leaves, _declared(leaves, self.observation_space))
+        return super().find_spaces(first)
 
 
-def _describe(leaf: Any, declared: Any, binary: bool) -> Any:
-    """Shapes and dtypes come from a real observation, as several tasks declare wrong ones."""
-    children: Any = getattr(declared, "spaces", None)
-    if isinstance(leaf, dict):
-        known: Any = children if hasattr(children, "get") else {}
-        return {name: _describe(x, known.get(name), binary) for name, x in leaf.items()}
-    if isinstance(leaf, tuple):
-        known = children if isinstance(children, list | tuple) else [None] * len(leaf)
-        return tuple(_describe(x, space, binary) for x, space in zip(leaf, known, strict=False))
-    is_index = isinstance(declared, spaces.Discrete) and leaf.shape == ()
-    return dataclasses.replace(leaf, categories=int(declared.n) if is_index else 0, binary=binary)
+def _fields(params: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(params):
+        return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
+    if hasattr(params, "_asdict"):
+        return params._asdict()
+    return dict(params) if isinstance(params, dict) else getattr(params, "__dict__", {})
+
+
+def _replace(params: Any, changes: dict[str, Any]) -> Any:
+    if dataclasses.is_dataclass(params) and changes.keys() <= _fields(params).keys():
+        return dataclasses.replace(params, **changes)  # type: ignore[type-var]
+    if hasattr(params, "_replace"):
+        return params._replace(**changes)
+    changed = copy.copy(params)
+    (changed if isinstance(changed, dict) else vars(changed)).update(changes)
+    return changed
+
+
+def _inherits_limit(params: Any) -> bool:
+    owner = next((cls for cls in type(params).__mro__ if _LIMIT in vars(cls)), None)
+    return owner is _gymnax().EnvParams and params.max_steps_in_episode == 1
+
+
+def _has_reached(state: Any, limit: Any) -> jax.Array:
+    """Whether the state's count of steps is at the limit. True if it keeps none."""
+    time = getattr(state, "time", None)
+    if getattr(time, "size", 0) == 1 and jnp.issubdtype(time.dtype, jnp.integer):  # type: ignore[union-attr]
+        return time >= limit
+    numbers = [x for x in jax.tree.leaves(state) if x.size == 1]
+    numbers = [x.reshape(()) for x in numbers if jnp.issubdtype(x.dtype, jnp.number)]
+    is_uncounted = not any(jnp.issubdtype(x.dtype, jnp.integer) for x in numbers)
+    return jnp.array([is_uncounted, *(x == limit for x in numbers)]).any()
+
+
+def _is(space: Any, kind: str) -> bool:
+    """Whether a space is gymnax's or Gymnasium's class of that name. gymnax imports both."""
+    homes = (_gymnax().environments.spaces, importlib.import_module("gymnasium.spaces"))
+    return isinstance(space, tuple(getattr(home, kind) for home in homes))
+
+
+def _start(space: Any) -> int:
+    return int(getattr(space, "start", 0))
+
+
+def _shape(space: Any) -> tuple[int, ...] | None:
+    shape = getattr(space, "shape", None)
+    return None if shape is None else tuple(int(n) for n in np.atleast_1d(shape))
+
+
+def _fits(box: Any, shape: tuple[int, ...]) -> bool:
+    try:
+        return np.broadcast_shapes(np.shape(box.low), np.shape(box.high), shape) == shape
+    except ValueError:
+        return False
+
+
+def _declared(leaves: Any, space: Any) -> Any:
+    """A tree like `leaves`, with the space that is declared for each, or None."""
+    children: Any = getattr(space, "spaces", space)
+    if isinstance(leaves, dict):
+        named = {str(k): x for k, x in children.items()} if hasattr(children, "items") else {}
+        return {name: _declared(x, named.get(name)) for name, x in leaves.items()}
+    if isinstance(leaves, tuple):
+        listed = dict(enumerate(children if isinstance(children, list | tuple) else ()))
+        return tuple(_declared(x, listed.get(index)) for index, x in enumerate(leaves))
+    return space
+
+
+def view(config: EnvConfig) -> Scene | None:
+    if config.task.endswith("-MinAtar"):
+        return Scene(lambda canvas, moment, task: canvas.planes(moment.obs), 100)
+    return {
+        "CartPole-v1": Scene(_cartpole, 20),
+        "Pendulum-v1": Scene(_pendulum, 50),
+        "Acrobot-v1": Scene(_acrobot, 70),
+        "MountainCar-v0": Scene(_mountain_car, 30),
+        "MountainCarContinuous-v0": Scene(_mountain_car, 30),
+    }.get(config.task)
+
+
+def _cartpole(canvas: Any, moment: Snapshot, task: GymnaxTask) -> None:
+    edge, pole, x = task.params.x_threshold, 2 * task.params.length, float(moment.state.x)
+    canvas.frame((-edge - 0.5, -0.4), (edge + 0.5, pole + 0.6), 480)
+    canvas.line([(-edge, 0), (edge, 0)], "grey", 0.03)
+    canvas.box((x, 0), 0.55, 0.3, "blue")
+    canvas.rod((x, 0.1), float(moment.state.theta), pole, 0.1, "orange")
+
+
+def _pendulum(canvas: Any, moment: Snapshot, task: GymnaxTask) -> None:
+    canvas.frame((-1.3, -1.3), (1.3, 1.3), 260)
+    canvas.rod((0, 0), -float(moment.state.theta), 1.0, 0.16, "orange")
+
+
+def _acrobot(canvas: Any, moment: Snapshot, task: GymnaxTask) -> None:
+    upper, lower = task.params.link_length_1, task.params.link_length_2
+    reach, angle = 1.1 * (upper + lower), math.pi - float(moment.state.joint_angle1)
+    canvas.frame((-reach, -reach), (reach, reach), 260)
+    canvas.line([(-reach, 1), (reach, 1)], "green", 0.03)  # the height to reach
+    elbow = canvas.rod((0, 0), angle, upper, 0.16, "blue")
+    canvas.rod(elbow, angle - float(moment.state.joint_angle2), lower, 0.16, "orange")
+
+
+def _mountain_car(canvas: Any, moment: Snapshot, task: GymnaxTask) -> None:
+    def ground(x: float, above: float = 0.0) -> tuple[float, float]:
+        slope = math.atan(1.35 * math.cos(3 * x))
+        return x - above * math.sin(slope), 0.45 * math.sin(3 * x) + above * math.cos(slope)
+
+    left, right = task.params.min_position, task.params.max_position
+    canvas.frame((left - 0.1, -0.5), (right + 0.1, 0.68), 360)
+    canvas.line([ground(x) for x in np.linspace(left, right, 60)], "grey", 0.012)
+    x, y = ground(task.params.goal_position)
+    canvas.line([(x, y), (x, y + 0.18)], "ink", 0.008)
+    canvas.box((x + 0.04, y + 0.15), 0.08, 0.06, "green")
+    canvas.disc(ground(float(moment.state.position), 0.056), 0.05, "blue")

@@ -4,13 +4,15 @@ import importlib
 from typing import Any
 
 import jax
+import numpy as np
 
-from scanrl._core.adapting import construct
+from scanrl._core.adapting import Scene, construct
 from scanrl._core.errors import InputError, import_extra
 from scanrl._core.settings import EnvConfig
 from scanrl._core.spaces import Spaces, leaves_of
 from scanrl._core.task import Outcome, Snapshot, Task
 
+PACKAGES, EXTRA, KIND = ("pgx",), "pgx", "one-player game"
 _TIME_LIMIT = 10_000  # pgx has none, and a good Breakout policy would play for ever
 _GAMES = {
     "2048": ("play2048", "Play2048"),
@@ -20,6 +22,10 @@ _GAMES = {
     "minatar-seaquest": ("minatar.seaquest", "MinAtarSeaquest"),
     "minatar-space_invaders": ("minatar.space_invaders", "MinAtarSpaceInvaders"),
 }
+_TILES = (
+    "#CDC1B4", "#EEE4DA", "#EDE0C8", "#F2B179", "#F59563", "#F67C5F",
+    "#F65E3B", "#EDCF72", "#EDCC61", "#EDC850", "#EDC53F", "#EDC22E",
+)  # fmt: skip
 
 
 def tasks() -> list[str]:
@@ -44,10 +50,12 @@ class PgxTask(Task):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         if env.num_players != 1:
             raise InputError(f"it has {env.num_players} players. Only one-player games can be run.")
-        self.env = env
+        self.env, self.methods = env, {"reset": "_init", "step": "_step"}
+        self.is_own = not type(env).__module__.startswith("pgx.")
         self.max_episode_steps = config.max_episode_steps or _TIME_LIMIT
-        first = jax.eval_shape(env.init, jax.eval_shape(jax.random.key, 0))
-        self.spaces = Spaces(leaves_of(first.observation), len(first.legal_action_mask), True)
+
+    def find_spaces(self, first: Snapshot) -> Spaces:
+        return Spaces(leaves_of(first.obs), first.mask.size, True)  # type: ignore[union-attr]
 
     def reset(self, key: jax.Array) -> Snapshot:
         state = self.env.init(key)
@@ -56,4 +64,19 @@ class PgxTask(Task):
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         state = self.env.step(state, action, key)
         moment = Snapshot(state, state.observation, state.legal_action_mask)
-        return Outcome(moment, state.rewards[0], state.terminated, state.truncated)
+        return Outcome(moment, state.rewards, state.terminated, state.truncated)
+
+
+def view(config: EnvConfig) -> Scene | None:
+    if config.task.startswith("minatar-"):
+        return Scene(lambda canvas, moment, task: canvas.planes(moment.obs), 100)
+    return Scene(_tiles, 150) if config.task == "2048" else None
+
+
+def _tiles(canvas: Any, moment: Snapshot, task: Task) -> None:
+    canvas.frame((-0.55, -3.55), (3.55, 0.55), 260)
+    canvas.box((1.5, -1.5), 4.1, 4.1, "#BBADA0")
+    for (row, column), power in np.ndenumerate(np.asarray(moment.obs).argmax(axis=2)):
+        canvas.box((column, -row), 0.9, 0.9, _TILES[min(power, len(_TILES) - 1)])
+        if power:
+            canvas.text((column, -row), str(2**power), 24 if power < 10 else 17)

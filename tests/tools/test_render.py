@@ -12,8 +12,10 @@ from PIL import Image, ImageSequence
 from policy_runs import tool, trained
 
 import scanrl
+from scanrl._config.suites import view
 from scanrl._core.env import copies_of
-from scanrl._tools import drawing, render
+from scanrl._core.settings import EnvConfig
+from scanrl._tools import render
 
 
 def frames_of(suite, task, steps, *overrides):
@@ -26,7 +28,8 @@ def frames_of(suite, task, steps, *overrides):
             return moment.mask.argmax(axis=1), memory
         return jnp.zeros(1, int) if env.discrete else jnp.ones((1, env.num_actions)), memory
 
-    return copies_of(env)[0], render.episode(copies_of(env)[0], act, None, None)
+    batch, shown = copies_of(env)[0], view(EnvConfig(backend=suite, task=task))
+    return batch, render.episode(batch, act, None, None), shown
 
 
 def test_a_run_becomes_a_gif_of_one_episode(log_dir, tmp_path, monkeypatch, capsys):
@@ -62,7 +65,7 @@ def test_a_task_with_no_picture_says_so(log_dir, tmp_path):
 )
 def test_pictures_move_and_long_episodes_are_cut(suite, task, monkeypatch):
     monkeypatch.setattr(render, "MOST_STEPS", 5)
-    data, last = render.as_gif(*frames_of(suite, task, 50), drawing.SCENES[task])
+    data, last = render.as_gif(*frames_of(suite, task, 50))
     assert (last.step, last.ended) == (5, False)
     gif = Image.open(io.BytesIO(data))
     above_caption = [np.array(x.convert("RGB"))[:-22] for x in ImageSequence.Iterator(gif)]
@@ -72,8 +75,8 @@ def test_pictures_move_and_long_episodes_are_cut(suite, task, monkeypatch):
 
 def test_brax_gets_its_viewer_with_every_pose():
     kwargs = "env.env_kwargs={backend: spring}"
-    batch, frames = frames_of("brax", "inverted_pendulum", 2, kwargs)
-    page, last = render.as_html(batch, frames)
+    batch, frames, viewer = frames_of("brax", "inverted_pendulum", 2, kwargs)
+    page, last = render.as_html(batch, frames, viewer)
     packed = re.search(rb'var system = "(.*?)"', page)[1]
     system = json.loads(zlib.decompress(base64.b64decode(packed)))
     poses = system["states"]["x"]

@@ -1,13 +1,39 @@
-"""What the adapters in `envs/` share."""
+"""What the adapters in `envs/` share. `envs/__init__.py` says what an adapter defines."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from scanrl._core.errors import InputError, suggest
+from scanrl._core.task import Snapshot
+
+
+class Scene(NamedTuple):
+    """A task that is shown as a GIF."""
+
+    draw: Callable[[Any, Snapshot, Any], None]  # on a `canvas.Canvas`, given a moment and the task
+    milliseconds: int  # for each frame
+
+
+class Page(NamedTuple):
+    """A task that is shown as a web page."""
+
+    write: Callable[[Iterable[Snapshot], Any], str | None]  # None if the task has nothing to show
+    note: str  # said when a page is written
+
+
+def unpacked(result: Any, origin: str, *names: str) -> Any:
+    """What a user's method returned, if it is one value for each name."""
+    if isinstance(result, tuple | list) and len(result) == len(names):
+        return result
+    count = len(result) if isinstance(result, tuple | list) else int(result is not None)
+    raise InputError(
+        f"{origin} returns {count} value{'s' * (count != 1)}. "
+        f"Return {len(names)}: {', '.join(names)}."
+    )
 
 
 def construct(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:

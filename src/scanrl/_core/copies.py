@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from scanrl._core.spaces import plain
+from scanrl._core.door import admit, cast
+from scanrl._core.spaces import Spaces
 from scanrl._core.task import Outcome, Snapshot, Task
 from scanrl._core.trees import where
 from scanrl._cpu import batch_last, switch
@@ -14,39 +15,21 @@ from scanrl._cpu import batch_last, switch
 class Copies:
     """Any number of copies of one task, with steady dtypes and the algorithm's units."""
 
-    def __init__(self, name: str, task: Task, num_envs: int) -> None:
+    def __init__(self, name: str, task: Task, num_envs: int, stored: Spaces | None = None) -> None:
         self.name, self.task, self.num_envs = name, task, num_envs
-        spaces, key = task.spaces, jax.eval_shape(jax.random.key, 0)
-        self._reset, self._step = jax.jit(task.reset), jax.jit(task.step)
-        action = (
-            jax.ShapeDtypeStruct((), jnp.int32)
-            if spaces.discrete
-            else jax.ShapeDtypeStruct(spaces.action_shape, jnp.float32)
-        )
-        # A reset often writes 0 where a step writes 0.5, and a loop needs one dtype for both.
-        first = self._reset.eval_shape(key).state
-        strong = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), first)
-        second = self._step.eval_shape(strong, action, key).moment.state
-        self._like = jax.tree.map(
-            lambda a, b: jax.ShapeDtypeStruct(
-                a.shape, a.dtype if a.dtype == b.dtype else jnp.result_type(a, b)
-            ),
-            first,
-            second,
-        )
+        reset, step, self._like = admit(task, stored)
+        # One environment, in the task's own units and dtypes.
+        self.reset_one = jax.jit(lambda key: reset(key))
+        self.step_one = jax.jit(lambda state, action, key: step(state, action, key))
 
     def _steady(self, moment: Snapshot) -> Snapshot:
-        def cast(like: Any, x: Any) -> jax.Array:
-            is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-            return x if is_key else jnp.asarray(x, like.dtype).reshape(like.shape)
-
         spaces = self.task.spaces
-        obs = jax.tree.map(cast, spaces.observation, plain(moment.obs))
+        obs = jax.tree.map(cast, spaces.observation, moment.obs)
         mask = None if moment.mask is None else moment.mask.astype(bool)
         return Snapshot(jax.tree.map(cast, self._like, moment.state), spaces.encode(obs), mask)
 
     def reset(self, key: jax.Array, count: int) -> Snapshot:
-        return jax.vmap(lambda key: self._steady(self._reset(key)))(jax.random.split(key, count))
+        return jax.vmap(lambda key: self._steady(self.reset_one(key)))(jax.random.split(key, count))
 
     def step(
         self, now: Snapshot, action: jax.Array, key: jax.Array
@@ -54,7 +37,7 @@ class Copies:
         """Returns the next moment, reward, terminated, truncated, and whether it went NaN."""
 
         def one(state: Any, action: jax.Array, key: jax.Array) -> Outcome:
-            moment, reward, terminated, truncated = self._step(state, action, key)
+            moment, reward, terminated, truncated = self.step_one(state, action, key)
             return Outcome(
                 self._steady(moment),
                 jnp.asarray(reward, jnp.float32).reshape(()),

@@ -1,7 +1,7 @@
 """What a task's observations and actions look like, in a form that a run directory can record."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import jax
@@ -19,11 +19,20 @@ class Leaf:
     dtype: str
     categories: int = 0  # above 0, it is an index, which the algorithm sees one-hot
     binary: bool = False  # only 0 and 1 occur, so the algorithm sees and stores booleans
+    start: int = 0  # an index's lowest value
 
     def encode(self, x: jax.Array) -> jax.Array:
         if self.categories:
-            return x[..., None] == jnp.arange(self.categories)
+            return x[..., None] == jnp.arange(self.start, self.start + self.categories)
         return x.astype(bool) if self.binary else x
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What a task declares of one array of an observation. Both broadcast to its shape."""
+
+    low: np.ndarray
+    high: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,9 @@ class Spaces:
     action_shape: tuple[int, ...] = ()  # continuous only, like the flat bounds below
     low: tuple[float, ...] | None = None
     high: tuple[float, ...] | None = None
+    action_dtype: str = "float32"  # continuous only; for any other, actions are rounded
+    action_start: int = 0  # discrete only: the task's number for the first choice
+    checked: bool = field(default=False, compare=False)  # false in runs older than `door.admit`
 
     @property
     def discrete(self) -> bool:
@@ -46,10 +58,24 @@ class Spaces:
     def scale(self, action: jax.Array) -> jax.Array:
         """From the algorithm's actions [..., num_actions], in [-1, 1], to the task's."""
         if self.discrete:
-            return action
-        low, high = np.array(self.low, np.float32), np.array(self.high, np.float32)
-        scaled = jnp.clip((high + low) / 2 + action * ((high - low) / 2), low, high)
+            return action + self.action_start if self.action_start else action
+        low, high = self.action_bounds()
+        if self.action_dtype == "float32":
+            scaled = jnp.clip((high + low) / 2 + action * ((high - low) / 2), low, high)
+        else:  # each whole number gets an equal share of [-1, 1]
+            steps = jnp.floor((action + 1) * ((high - low + 1) / 2))
+            scaled = jnp.clip(low + steps, low, high).astype(self.action_dtype)
         return scaled.reshape(*action.shape[:-1], *self.action_shape)
+
+    def action_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest continuous action, flat."""
+        low, high = np.array(self.low, np.float32), np.array(self.high, np.float32)
+        return (low, high) if self.action_dtype == "float32" else (np.ceil(low), np.floor(high))
+
+    def difference(self, other: "Spaces") -> str:
+        """The first part in which they differ, with both values."""
+        part = next(name for name, x in vars(self).items() if x != getattr(other, name))
+        return f"{part}: {getattr(self, part)} and {getattr(other, part)}"
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "observation": _observation_to_json(self.observation)}
@@ -59,7 +85,9 @@ class Spaces:
         return cls(**{**_tuples(data), "observation": _observation_from_json(data["observation"])})
 
 
-def box_spaces(observation: Any, low: Any, high: Any, shape: tuple[int, ...]) -> Spaces:
+def box_spaces(
+    observation: Any, low: Any, high: Any, shape: tuple[int, ...], dtype: str = "float32"
+) -> Spaces:
     """The spaces of a task with continuous actions."""
     low, high = (np.broadcast_to(np.asarray(x, float), shape).ravel() for x in (low, high))
     if not np.all(np.abs(high - low) < 1e30):
@@ -67,20 +95,25 @@ def box_spaces(observation: Any, low: Any, high: Any, shape: tuple[int, ...]) ->
             "its actions are unbounded, so [-1, 1] cannot be scaled to them. "
             "Give its action space finite bounds."
         )
-    return Spaces(
-        observation, math.prod(shape), False, shape, tuple(low.tolist()), tuple(high.tolist())
-    )
+    bounds = tuple(low.tolist()), tuple(high.tolist())
+    return Spaces(observation, math.prod(shape), False, shape, *bounds, dtype)
 
 
 def plain(obs: Any) -> Any:
-    """An observation with its containers as plain dicts and tuples."""
+    """An observation with its containers as plain dicts and tuples, less parts that are None."""
     if hasattr(obs, "items"):
-        return {str(name): plain(value) for name, value in obs.items()}
+        return {str(name): plain(value) for name, value in obs.items() if _is_data(value)}
     if isinstance(obs, tuple | list):
-        return tuple(plain(value) for value in obs)
+        return tuple(plain(value) for value in obs if _is_data(value))
     if hasattr(obs, "__dataclass_fields__") and not hasattr(obs, "shape"):
         return plain(vars(obs))
+    if obs is not None and not jax.tree_util.all_leaves([obs]):  # a pytree class of the user's
+        return tuple(jax.tree.leaves(obs))
     return obs
+
+
+def _is_data(part: Any) -> bool:
+    return not (part is None or isinstance(part, str))
 
 
 def leaves_of(obs: Any) -> Any:

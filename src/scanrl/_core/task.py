@@ -1,6 +1,10 @@
 """One environment of any suite, as an adapter in `envs/` presents it."""
 
+import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -23,17 +27,47 @@ class Outcome(NamedTuple):
 
 
 class Task(ABC):
-    """A single environment with no time limit, no automatic reset and no action scaling."""
+    """A single environment with no time limit, no automatic reset and no action scaling.
+
+    It sets `spaces`, or gives `find_spaces`. `door.admit` checks it before it is used.
+    """
 
     spaces: Spaces
     max_episode_steps: int
-    short_vectors = False  # a step is mostly sums on 3 or 4 numbers, which `_batch_last` speeds up
+    short_vectors = False  # a step is mostly sums on 3 or 4 numbers, which `batch_last` speeds up
+    env: Any = None  # the suite's own object
+    is_own = False  # whether the user wrote its class
+    methods: Mapping[str, str] = MappingProxyType({})  # its names for reset, step and the like
+    warnings: tuple[str, ...] = ()
+    doubtful_limit: str | None = None  # why to refuse it, unless all its episodes take one step
+    unchecked_limit: int | None = None  # its time limit in runs whose spaces are not `checked`
 
     @abstractmethod
     def reset(self, key: jax.Array) -> Snapshot: ...
 
     @abstractmethod
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome: ...
+
+    def find_spaces(self, first: Snapshot) -> Spaces:
+        """Its spaces, given the shapes that `reset` returns."""
+        return self.spaces
+
+    def declared_bounds(self) -> Any:
+        """None, or a tree like `spaces.observation` in which each leaf is `Bounds` or None."""
+        return None
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings = (*self.warnings, message)
+
+    def origin(self, role: str) -> str:
+        """The name of the method that has this role, with the line where it is written."""
+        name = self.methods.get(role, role)
+        method = inspect.getattr_static(self.env, name, None)
+        code = getattr(inspect.unwrap(getattr(method, "fget", method)), "__code__", None)  # type: ignore[arg-type]
+        if code is None:
+            return name
+        return f"{name} (line {code.co_firstlineno} of {Path(code.co_filename).name})"
 
 
 class Blank(Task):

@@ -5,7 +5,7 @@ import importlib.util
 import textwrap
 
 from scanrl._config.compose import shipped_configs
-from scanrl._config.suites import adapter, names
+from scanrl._config.suites import adapter, names, packages
 from scanrl._core.modules import shipped_algorithms
 
 
@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     sections = {"Algorithms": list(shipped_algorithms()), "Configs": shipped_configs()}
     for suite in names():
-        missing = "" if importlib.util.find_spec(suite) else f" (needs the extra '{suite}')"
+        extra = getattr(adapter(suite), "EXTRA", None)
+        is_missing = extra and not all(map(importlib.util.find_spec, packages(suite)))
+        missing = f" (needs the extra '{extra}')" if is_missing else ""
         sections[f"{suite} tasks{missing}"] = adapter(suite).tasks()
     for title, items in sections.items():
         lines = textwrap.wrap("  ".join(items), 96, break_on_hyphens=False)

@@ -1,22 +1,22 @@
-"""`scanrl render`: one greedy episode, as a GIF or in brax's viewer."""
+"""`scanrl render`: one greedy episode, as a GIF or a web page."""
 
 import argparse
 import io
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 
+from scanrl._config.suites import view
+from scanrl._core.adapting import Page, Scene
+from scanrl._core.canvas import Canvas
 from scanrl._core.copies import Copies
 from scanrl._core.env import copies_of
 from scanrl._core.errors import InputError
 from scanrl._core.evaluation import first_memory
-from scanrl._core.settings import EnvConfig
 from scanrl._core.task import Snapshot
-from scanrl._tools import drawing
 from scanrl._tools.formats import emit, printable, show, write_file
 from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
 
@@ -33,17 +33,17 @@ class Frame(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_policy_arguments(parser)
     parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="default: policy.gif, or policy.html for brax"
+        "--out", type=Path, metavar="FILE", help="default: policy.gif, or policy.html for a page"
     )
 
 
 def run(args: argparse.Namespace) -> int:
     saved = open_run(args)
-    configs = saved.experiment.settings.env
-    place = next((i for i, config in enumerate(configs) if _suffix(config)), None)
-    if place is None:
+    views = map(view, saved.experiment.settings.env)
+    place, shown = next(((i, shown) for i, shown in enumerate(views) if shown), (0, None))
+    if shown is None:
         raise _no_picture(saved.summary["task"])
-    suffix = _suffix(configs[place])
+    suffix = ".html" if isinstance(shown, Page) else ".gif"
     out = (args.out or Path(f"policy{suffix}")).expanduser()
     if out.suffix.lower() != suffix:
         raise InputError(f"--out {out}: for this task the name must end in {suffix}.")
@@ -56,11 +56,11 @@ def run(args: argparse.Namespace) -> int:
         return saved.algorithm.act(cfg, env, agent, moment.obs, moment.mask, memory, None)
 
     frames = episode(batch, act, agent, first_memory(saved.algorithm, cfg, 1))
-    if suffix == ".html":
-        data, last = as_html(batch, frames)
-        print("The page loads brax's viewer from a CDN, so it needs a network.", file=sys.stderr)
+    if isinstance(shown, Page):
+        data, last = as_html(batch, frames, shown)
+        print(shown.note, file=sys.stderr)
     else:
-        data, last = as_gif(batch, frames, drawing.SCENES[configs[place].task])
+        data, last = as_gif(batch, frames, shown)
     write_file(out, data)
     cut = "" if last.ended else " (cut short there)"
     about = f"Member {index} on {batch.name}: return {show(last.total)} in {last.step} steps{cut}."
@@ -69,16 +69,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _suffix(config: EnvConfig) -> str | None:
-    if config.backend == "brax":
-        return ".html"
-    return ".gif" if config.task in drawing.SCENES else None
-
-
 def _no_picture(name: str) -> InputError:
     return InputError(
-        f"{printable(name)} has no picture. scanrl draws gymnax's classic control, MinAtar, 2048 "
-        "and brax's physics tasks. For any other, step it with scanrl.load_policy and draw that."
+        f"{printable(name)} has no picture, as its suite does not draw it. "
+        "Step it with scanrl.load_policy, and draw that."
     )
 
 
@@ -110,26 +104,28 @@ def episode(batch: Copies, act: Callable[..., Any], agent: Any, memory: Any) -> 
             return
 
 
-def as_gif(batch: Copies, frames: Iterator[Frame], scene: drawing.Scene) -> tuple[bytes, Frame]:
+def as_gif(batch: Copies, frames: Iterator[Frame], scene: Scene) -> tuple[bytes, Frame]:
     """The file, and the last frame."""
-    pictures, params = [], getattr(batch.task, "params", None)
+    pictures = []
     for frame in frames:
-        caption = f"step {frame.step}    return {show(frame.total)}"
-        pictures.append(drawing.picture(scene, frame.moment, params, caption))
+        canvas = Canvas()
+        scene.draw(canvas, frame.moment, batch.task)
+        pictures.append(canvas.finish(f"step {frame.step}    return {show(frame.total)}"))
     file, waits = io.BytesIO(), [scene.milliseconds] * (len(pictures) - 1) + [1000]
     pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=waits, loop=0)
     return file.getvalue(), frame
 
 
-def as_html(batch: Copies, frames: Iterator[Frame]) -> tuple[bytes, Frame]:
+def as_html(batch: Copies, frames: Iterator[Frame], page: Page) -> tuple[bytes, Frame]:
     """The page, and the last frame."""
-    task: Any = batch.task
-    if not hasattr(task.env, "sys"):
-        raise _no_picture(batch.name)
-    from brax.io import html
+    last = []
 
-    poses = []
-    for frame in frames:  # the viewer reads only the links' places
-        poses.append(SimpleNamespace(x=jax.device_get(frame.moment.state.pipeline_state.x)))
-    system = task.env.sys.tree_replace({"opt.timestep": task.env.dt})  # so it plays in real time
-    return html.render(system, poses, height="100vh", colab=False).encode(), frame
+    def moments() -> Iterator[Snapshot]:
+        for frame in frames:
+            last[:] = [frame]
+            yield frame.moment
+
+    text = page.write(moments(), batch.task)
+    if text is None:
+        raise _no_picture(batch.name)
+    return text.encode(), last[0]

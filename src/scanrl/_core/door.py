@@ -1,0 +1,312 @@
+"""Checking a task once, before it is used: reset and step against each other and its spaces.
+
+The checks read the shapes of the programs that training will run, so they cost no trace.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from scanrl._core.errors import InputError
+from scanrl._core.spaces import Leaf, Spaces, plain
+from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl._core.tracing import Once
+
+_TRIALS = 256  # first steps that are played, to see whether a time limit of 1 is meant
+_AS_BEFORE = "This run goes on as it was trained, but a new one would"
+
+
+class Admitted(NamedTuple):
+    reset: Callable[[jax.Array], Snapshot]
+    step: Callable[[Any, jax.Array, jax.Array], Outcome]
+    state: Any  # the shapes and dtypes that hold the states of both
+
+
+def admit(task: Task, stored: Spaces | None = None) -> Admitted:
+    """Settle `task.spaces` and add to `task.warnings`, or raise `InputError`.
+
+    With the spaces of a `stored` run, whatever once ran is let in, and read as that run read it.
+    """
+    before = _python_state(task.env) if task.is_own else {}
+    try:
+        admitted = _Door(task, stored, lambda key: key).admit()
+    except Exception as error:
+        try:  # it may be written for `jax.random.PRNGKey`, whose keys are pairs of integers
+            admitted = _Door(task, stored, jax.random.key_data).admit()
+        except Exception:
+            raise error from error.__cause__
+    for name, now in _python_state(task.env).items() if task.is_own else ():
+        if before.get(name, now) != now:
+            task.warn(
+                f"{task.origin('reset')} or {task.origin('step')} changes {name}. Their Python "
+                "runs only once, so every episode sees the same values. Keep what changes in the "
+                "state, and draw random numbers from the key."
+            )
+    if task.doubtful_limit and not _ends_at_once(task.spaces, admitted):
+        _refuse_unless(stored, task, task.doubtful_limit)
+    return admitted
+
+
+class _Door:
+    def __init__(self, task: Task, stored: Spaces | None, keyed: Callable[[Any], Any]) -> None:
+        self.task, self.stored = task, stored
+        self.unchecked = stored is not None and not stored.checked
+        self.reset = Once(lambda key: _plain(task.reset(keyed(key))))
+
+        def step(state: Any, action: jax.Array, key: jax.Array) -> Outcome:
+            outcome = task.step(state, action, keyed(key))
+            return outcome._replace(moment=_plain(outcome.moment))
+
+        self.step = Once(step)
+
+    def admit(self) -> Admitted:
+        task, key = self.task, jax.eval_shape(jax.random.key, 0)
+        first = self.reset.shapes(key)
+        self._check_observation(first.obs, "reset")
+        found = task.find_spaces(first)
+        self._check_actions(found)
+        self._check_mask(found, first.mask, "reset")
+        self._compare("observation", found.observation, first.obs, "its spaces", "reset")
+        earlier = self._as_stored(found)
+        spaces = earlier or found
+        dtype = "int32" if spaces.discrete else spaces.action_dtype
+        action = jax.ShapeDtypeStruct(spaces.action_shape, dtype)
+
+        # A reset often writes 0 where a step writes 0.5, and a loop needs one dtype for both. One
+        # field's new dtype may change another's, so this goes on until they settle.
+        state = jax.tree.map(_strong, first.state)
+        outcome = self.step.shapes(state, action, key)
+        self._check_outcome(spaces, first, outcome)
+        if self.unchecked:
+            state = jax.tree.map(_unchecked_state, first.state, outcome.moment.state)
+            outcome = self.step.shapes(state, action, key)
+        while _dtypes(wider := jax.tree.map(_wider_state, state, outcome.moment.state)) != _dtypes(
+            state
+        ):
+            if self.unchecked:
+                task.warn(f"its state is cut to narrower dtypes. {_AS_BEFORE} keep it whole.")
+                break
+            state, outcome = wider, self.step.shapes(wider, action, key)
+            self._check_outcome(spaces, first, outcome)
+
+        seen = jax.tree.map(_wider_leaf, found.observation, first.obs, outcome.moment.obs)
+        found = replace(found, observation=seen, checked=not self.unchecked)
+        task.spaces = earlier or found
+        if task.spaces != found:
+            task.warn(
+                f"its spaces were misread when this run began. {_AS_BEFORE} differ in "
+                f"{task.spaces.difference(found)}."
+            )
+        elif found.action_dtype != "float32":
+            task.warn(
+                "its Box holds whole numbers, so the algorithm's continuous actions are rounded. "
+                "Declare a float Box if they are not meant to be, or a Discrete for plain choices."
+            )
+        if self.unchecked:
+            task.max_episode_steps = task.unchecked_limit or task.max_episode_steps
+        return Admitted(self.reset, self.step, state)
+
+    def _as_stored(self, found: Spaces) -> Spaces | None:
+        """The spaces of a run from before these checks, if they are its reading of this task."""
+        stored = self.stored
+        if stored is None or stored.checked:
+            return None
+        if jax.tree.structure(stored.observation) != jax.tree.structure(found.observation):
+            return None
+        seen = jax.tree.map(
+            lambda old, new: new if old.categories else replace(new, categories=0, start=0),
+            stored.observation,
+            found.observation,
+        )
+        is_same = replace(found, observation=seen, action_dtype="float32") == stored
+        return stored if is_same else None
+
+    def _check_outcome(self, spaces: Spaces, first: Snapshot, outcome: Outcome) -> None:
+        step = self.task.origin("step")
+        values = (outcome.reward, outcome.terminated, outcome.truncated)
+        fixes = ("Sum its parts.", "Combine them with any() or all().", "Combine them with any().")
+        for name, value, fix in zip(("reward", "done", "truncated"), values, fixes, strict=True):
+            if not _is_real(value):
+                raise InputError(f"{step} gives {_kind(value)} as its {name}. Give one number.")
+            if value.size != 1:
+                raise InputError(
+                    f"{step} gives a {name} of shape {value.shape}, and it must be one number, "
+                    f"of shape (). {fix}"
+                )
+        if outcome.reward.dtype == bool and jnp.issubdtype(outcome.terminated.dtype, jnp.floating):
+            self.task.warn(f"{step} gives a boolean reward and a float done. Are they swapped?")
+        self._check_observation(outcome.moment.obs, "step")
+        self._compare("observation", first.obs, outcome.moment.obs, "reset", "step")
+        self._compare("state", first.state, outcome.moment.state, "reset", "step")
+        self._check_mask(spaces, outcome.moment.mask, "step")
+
+    def _check_observation(self, obs: Any, role: str) -> None:
+        leaves = jax.tree.leaves_with_path(obs) or [((), None)]
+        for path, x in leaves:
+            if not _is_real(x):
+                raise InputError(
+                    f"{self.task.origin(role)} gives {_kind(x)} as its observation"
+                    f"{jax.tree_util.keystr(path)}. Give real numbers or booleans."
+                )
+
+    def _check_actions(self, spaces: Spaces) -> None:
+        space = self.task.origin("action_space")
+        if spaces.num_actions < 1:
+            raise InputError(f"{space} has no actions. Give it one or more.")
+        if not spaces.discrete and np.any(np.greater(*spaces.action_bounds())):
+            why = f"{space} has no action from low {spaces.low} to high {spaces.high}."
+            _refuse_unless(self.stored, self.task, f"{why} Put the lower bound first.")
+
+    def _check_mask(self, spaces: Spaces, mask: Any, role: str) -> None:
+        name = self.task.origin("action_mask")
+        if mask is None and not spaces.masked:
+            return
+        if not spaces.discrete:
+            raise InputError(f"it has an {name}, but only discrete actions can be masked.")
+        if getattr(mask, "shape", None) != (spaces.num_actions,):
+            raise InputError(
+                f"its {name} has shape {getattr(mask, 'shape', None)} after {role}, not "
+                f"{(spaces.num_actions,)}. Return one boolean for each of its "
+                f"{spaces.num_actions} actions."
+            )
+        if jnp.issubdtype(mask.dtype, jnp.floating):
+            self.task.warn(
+                f"its {name} holds floats: 0 is read as illegal, and all else, even -inf, as "
+                "legal. Return booleans."
+            )
+
+    def _compare(self, name: str, first: Any, second: Any, one: str, other: str) -> None:
+        one, other = self.task.origin(one), self.task.origin(other)
+        ours, theirs = _by_path(name, first), _by_path(name, second)
+        if jax.tree.structure(first) != jax.tree.structure(second):
+            raise InputError(
+                f"{one} gives {_parts(name, first, ours, theirs)}, but {other} gives "
+                f"{_parts(name, second, theirs, ours)}. Give the same parts from both."
+            )
+        for (path, a), b in zip(ours.items(), theirs.values(), strict=True):
+            both = f"{path} has shape {a.shape} from {one}, but {b.shape} from {other}."
+            why = f"{both} Give it one shape."
+            if math.prod(a.shape) != math.prod(b.shape):
+                raise InputError(why)
+            if [n for n in a.shape if n != 1] != [n for n in b.shape if n != 1]:
+                _refuse_unless(self.stored, self.task, why)
+            elif a.shape != b.shape and name == "observation":
+                self.task.warn(f"{both} The first is used.")
+            if a.dtype != b.dtype and (_is_key(a) or _is_key(b)):
+                raise InputError(
+                    f"{path} is {a.dtype} from {one}, but {b.dtype} from {other}. Give it one type."
+                )
+
+
+def _refuse_unless(stored: Spaces | None, task: Task, why: str) -> None:
+    if stored is None:
+        raise InputError(why)
+    task.warn(f"{why} {_AS_BEFORE} be refused.")
+
+
+def _plain(moment: Snapshot) -> Snapshot:
+    return moment._replace(obs=plain(moment.obs))
+
+
+def _is_key(x: Any) -> bool:
+    return not isinstance(x, Leaf) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _is_real(x: Any) -> bool:
+    return hasattr(x, "dtype") and not (_is_key(x) or jnp.iscomplexobj(x))
+
+
+def _kind(x: Any) -> str:
+    return "nothing" if x is None else f"a {getattr(x, 'dtype', type(x).__name__)}"
+
+
+def _by_path(name: str, tree: Any) -> dict[str, Any]:
+    return {name + jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def _parts(name: str, tree: Any, ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """What one tree has that the other lacks."""
+    if extra := [f"{path} of shape {x.shape}" for path, x in ours.items() if path not in theirs]:
+        return ", ".join(extra[:4]) + ", ..." * (len(extra) > 4)
+    if ours.keys() != theirs.keys():
+        return f"no {next(path for path in theirs if path not in ours)}"
+    return f"the {name} as {jax.tree.structure(tree)}"
+
+
+def _strong(x: Any, dtype: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype if dtype is None else dtype)
+
+
+def _dtypes(tree: Any) -> list[Any]:
+    return [x.dtype for x in jax.tree.leaves(tree)]
+
+
+def _holding(a: Any, b: Any) -> Any:
+    """A dtype for the values of both."""
+    if a == b:
+        return a
+    dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(a, b))
+    widest = max((x.itemsize for x in (a, b) if jnp.issubdtype(x, jnp.integer)), default=0)
+    if jnp.issubdtype(dtype, jnp.floating) and widest >= dtype.itemsize:
+        return jnp.promote_types(dtype, jnp.float32)  # float16 would round int32's values
+    return dtype
+
+
+def _wider_leaf(leaf: Leaf, first: Any, second: Any) -> Leaf:
+    dtype = _holding(_holding(jnp.dtype(leaf.dtype), first.dtype), second.dtype)
+    return replace(leaf, dtype=dtype.name)
+
+
+def _wider_state(first: Any, second: Any) -> jax.ShapeDtypeStruct:
+    return _strong(first, _holding(first.dtype, second.dtype))
+
+
+def _unchecked_state(first: Any, second: Any) -> jax.ShapeDtypeStruct:
+    """The dtypes in the checkpoints of a run from before these checks."""
+    return _strong(first, None if first.dtype == second.dtype else jnp.result_type(first, second))
+
+
+def _python_state(env: Any) -> dict[str, Any]:
+    """What Python code may change as it is traced, by the name that the user knows."""
+    found: dict[str, Any] = {"Python's random generator": random.getstate()}
+    generators = {"NumPy's random generator": np.random}
+    for name, value in getattr(env, "__dict__", {}).items():
+        if isinstance(value, np.random.RandomState):
+            generators[f"self.{name}"] = value  # type: ignore[assignment]
+        elif isinstance(value, np.random.Generator):
+            found[f"self.{name}"] = str(value.bit_generator.state)
+        elif isinstance(value, random.Random):
+            found[f"self.{name}"] = value.getstate()
+        elif isinstance(value, int | float):
+            found[f"self.{name}"] = repr(value)
+    for name, generator in generators.items():
+        _, words, *rest = generator.get_state()
+        found[name] = (np.asarray(words).tobytes(), rest)
+    return found
+
+
+def _ends_at_once(spaces: Spaces, task: Admitted) -> bool:
+    """Whether every episode that is tried really ends on its first step."""
+
+    def ends(key: jax.Array) -> jax.Array:
+        reset_key, act_key, step_key = jax.random.split(key, 3)
+        state, _, mask = task.reset(reset_key)
+        action = jax.random.uniform(act_key, (spaces.num_actions,), jnp.float32, -1, 1)
+        if spaces.discrete:
+            action = (action if mask is None else jnp.where(mask, action, -2)).argmax()
+        state = jax.tree.map(cast, task.state, state)
+        return task.step(state, spaces.scale(action), step_key).terminated
+
+    keys = jax.random.split(jax.random.key(0), _TRIALS)
+    return bool(jax.jit(jax.vmap(ends))(keys).all())
+
+
+def cast(like: Any, x: Any) -> jax.Array:
+    """`x` with the shape and dtype that were settled for it."""
+    return x if _is_key(like) else jnp.asarray(x, like.dtype).reshape(like.shape)
