@@ -1,9 +1,9 @@
 import textwrap
 
 import pytest
+from runs import scanrl_command
 
-from scanrl._config.resolve import load
-from scanrl._core.errors import InputError
+import scanrl
 
 PPO = """\
 env: {backend: gymnax, task: CartPole-v1, num_envs: 4}
@@ -50,11 +50,15 @@ def pbt(write):
 
 @pytest.fixture
 def refusal():
-    """The message with which `load` refuses its arguments."""
+    """The message with which `--print-config` refuses a config."""
 
-    def refusal(*args, **kwargs):
-        with pytest.raises(InputError) as caught:
-            load(*args, **kwargs)
-        return str(caught.value)
+    def refusal(config, overrides=(), algorithm=None):
+        if algorithm:
+            with pytest.raises(ValueError) as caught:
+                scanrl.build(config, overrides, algorithm=algorithm)
+            return str(caught.value)
+        result = scanrl_command("train", "--print-config", "--config", config, *overrides)
+        assert result.returncode == 2, result.stdout
+        return result.stderr.removeprefix("error: ").rstrip()
 
     return refusal

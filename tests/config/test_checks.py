@@ -4,7 +4,6 @@ from scanrl._config.resolve import load
 from scanrl._config.spellings import RAY_KEYS
 from scanrl._config.suites import make_env
 from scanrl._core.errors import InputError
-from scanrl._core.modules import shipped_algorithms
 
 HOSTS = "cluster.coordinator_address=localhost:1234 cluster.num_processes=2"
 REFUSED = {
@@ -104,7 +103,7 @@ def test_ray_keys_name_their_counterparts(ppo, refusal):
 
 def test_a_config_for_another_algorithm_says_so(refusal):
     said = "written for ppo, but the algorithm is sac"
-    assert said in refusal("ppo/cartpole", file=shipped_algorithms()["sac"])
+    assert said in refusal("ppo/cartpole", algorithm="sac")
     assert said in refusal("ppo/cartpole", ["policy.type=sac"])
 
 

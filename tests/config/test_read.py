@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from scanrl._config.compose import shipped_configs
@@ -127,6 +127,7 @@ def test_bad_files(message, write, refusal):
 @FUZZ
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1))
 def test_any_text_survives_printing(ppo, write, text):
+    assume("${" not in text and text != "???")
     quoted = yaml.dump(text, default_style='"', width=10**6).strip()
     printed = load(ppo, [f"log.project={quoted}", f"env.env_kwargs.x={quoted}"]).to_yaml()
     again = load(write("again.yaml", printed.encode())).settings

@@ -5,14 +5,13 @@ from pathlib import PurePosixPath, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
-import jax
-
+from scanrl._config import fallbacks
 from scanrl._config.own_tasks import label
 from scanrl._config.problems import Problems
 from scanrl._config.schema import ClusterConfig, LogConfig, Settings
 from scanrl._config.sizes import split_problems
 from scanrl._core.contract import About
-from scanrl._core.env import spaces_of
+from scanrl._core.modules import is_workflow, load_algorithm, shipped_algorithms
 from scanrl._core.options.problems import brief
 from scanrl._core.settings import RunConfig
 
@@ -61,21 +60,22 @@ def buffer_problems(settings: Settings, needs: About, name: str) -> dict[str, st
     return found
 
 
-def space_problems(cfg: RunConfig, env: Any, needs: About, name: str) -> dict[str, str]:
-    found, kind = {}, "discrete" if env.discrete else "continuous"
-    if kind not in needs.actions:
+def space_problems(cfg: RunConfig, env: Any, algorithm: Any, name: str) -> dict[str, str]:
+    handled = (algorithm if isinstance(algorithm, About) else about(algorithm)).actions
+    found = fallbacks.encoder_problems(algorithm, cfg, env)
+    if (kind := "discrete" if env.discrete else "continuous") not in handled:
         found["env.task"] = (
-            f"has {kind} actions, and {name} handles only {' and '.join(needs.actions)} ones. "
-            f"Use {'DQN' if env.discrete else 'SAC'} or PPO."
-        )
-    shapes = [list(part.shape) for part in jax.tree.leaves(spaces_of(env).observation)]
-    encoder = getattr(getattr(cfg.policy, "model_cfg", None), "encoder", None)
-    if encoder == "cnn" and all(len(shape) != 3 for shape in shapes):
-        found["policy.model_cfg.encoder"] = (
-            "cnn needs an observation of shape [height, width, channels], "
-            f"and this task's is {', '.join(map(str, shapes))}. Use mlp."
+            f"has {kind} actions, and {name} handles only {' and '.join(handled)} ones. "
+            f"Use {' or '.join(_shipped_for(kind)[:2])}."
         )
     return found
+
+
+def _shipped_for(kind: str) -> list[str]:
+    """The shipped algorithms that handle a kind of action, the most specialised first."""
+    modules = {name.upper(): load_algorithm(name) for name in shipped_algorithms()}
+    able = [name for name, x in modules.items() if kind in about(x).actions and not is_workflow(x)]
+    return sorted(able, key=lambda name: (len(about(modules[name]).actions), name))
 
 
 def _name_problems(settings: Settings) -> dict[str, str]:

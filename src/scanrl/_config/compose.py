@@ -7,45 +7,67 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from scanrl._config.merge import GROUPS, merge, nested, without_shorthands
-from scanrl._config.problems import MOUNT, Problems
-from scanrl._config.read import read_file, read_override, shown_path
+from scanrl._config import spellings
+from scanrl._config.merge import merge, nested
+from scanrl._config.overrides import Override, parse, removed
+from scanrl._config.placing import Place, place_of, placed
+from scanrl._config.problems import Problems
+from scanrl._config.read import Document, read_file, shown_path
+from scanrl._config.shorthands import home_of, without_shorthands
+from scanrl._config.stored import is_runs_config
 from scanrl._core.errors import InputError, suggest
 from scanrl._core.modules import shipped
-from scanrl._core.options.nodes import MAX_DEPTH, Node
+from scanrl._core.options.nodes import Node
 from scanrl._core.options.problems import brief
 
 MAX_FILES = 100
 SUFFIXES = (".yaml", ".yml", ".json")
 BLOCKS = ("agent", "env")  # the shipped groups, which are not ready to run
-_SHARED = ("env", "seed", "debug", "verbose", "log", "cluster")  # never under MOUNT
+Trail = tuple[Path, ...]  # the files that led to this one
+
+
+class Composed(NamedTuple):
+    tree: Node
+    layers: list[Node]  # that were merged, lowest first
+    is_stored: bool  # whether it is a run's own config, with nothing changed
 
 
 class Choice(NamedTuple):
-    """`group@mount: name`, in `defaults` or on the command line."""
+    """`group@package: name`, in `defaults` or on the command line."""
 
     group: str
-    mount: str
-    name: str
+    package: str
+    names: tuple[str, ...]  # none for `null`
     origin: str
     folder: Path | None = None
+    optional: bool = False
 
     @classmethod
     def of(cls, key: str, node: Node) -> "Choice":
-        group, _, mount = key.partition("@")
-        return cls(group.strip("/"), mount, node.text or "", node.origin, node.folder)
+        group, _, package = key.partition("@")
+        items = node.value if isinstance(node.value, list) else [] if node.is_null else [node]
+        names = tuple(item.text or "" for item in items)
+        return cls(group.strip("/"), package, names, node.origin, node.folder)
+
+    @property
+    def keys(self) -> list[str]:
+        """The ways to name this entry in an override, the most exact first."""
+        groups = (self.group, self.group.rpartition("/")[2])
+        return [key for group in groups for key in (f"{group}@{self.package}", group)]
 
 
 def shipped_configs() -> list[str]:
     """The names of the configs that are ready to run, such as `ppo/cartpole`."""
-    return [name for name in _names(shipped("configs")) if name.split("/")[0] not in BLOCKS]
+    names = _names(shipped("configs"))
+    return [name for name in names if name.split("/")[0] not in BLOCKS]
 
 
 def find_config(config: str | Path) -> Path:
     """The file that `--config` means: a path, a run directory, or a shipped name."""
     path = Path(os.path.expanduser(config))
     name = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
-    found = _first_file([path, path / "config.yaml", Path("configs", name), _shipped() / name])
+    ours = shipped("configs") / name
+    found = _first_file([path, path / "config.yaml", Path("configs", name), ours])
     if found is None and os.path.exists(path) and not path.is_dir():
         return path  # a pipe
     if found is None:
@@ -55,125 +77,174 @@ def find_config(config: str | Path) -> Path:
 
 
 def compose(
-    config: str | Path | None, overrides: Sequence[str], problems: Problems, fallback: str | None
-) -> Node:
+    config: str | Path | None,
+    overrides: Sequence[str],
+    problems: Problems,
+    fallback: str | None,
+) -> Composed:
     """`fallback` is the config to use when neither `config` nor a `+group=file` gives one."""
     path = None if config is None else find_config(config)
-    composer = _Composer(problems, [*([path.parent] if path else []), Path("configs"), _shipped()])
-    additions, settings = composer.sort(overrides)
-    if path is None and fallback and not additions:
+    folders = [*([path.parent] if path else []), Path("configs"), shipped("configs")]
+    composer = _Composer(problems, folders)
+    changes = composer.sort(filter(None, (parse(word, problems) for word in overrides)))
+    if path is None and fallback and not composer.additions:
         path = find_config(fallback)
     problems.source = shown_path(path) if path else ""
-    layers = composer.expand(path, "", (), ()) if path else []
-    for choice in additions:
-        layers += composer.include(choice, (), ())
-    layers = composer.with_unmatched_swaps(layers)
-    if composer.broken:
-        problems.raise_any()  # with a file missing, the keys' problems would mislead
-    for key, node in settings:
-        if key not in composer.swapped:
-            layers.append(nested(key.split("."), node))
+    layers = [without_shorthands(layer, problems) for layer in composer.layers(path)]
     tree = Node({}, problems.source)
     for layer in layers:
-        tree = merge(tree, without_shorthands(layer, problems), problems)
-    return tree
+        tree = merge(tree, layer, problems)
+    for change in changes:
+        if change.sign == "~" and change.key not in composer.dropped:
+            tree = removed(tree, home_of(change.key.split(".")), change, problems)
+        elif change.sign != "~" and change.node and change.key not in composer.swapped:
+            layers.append(without_shorthands(nested(change.key.split("."), change.node), problems))
+            tree = merge(tree, layers[-1], problems)
+    return Composed(tree, layers, bool(path and not overrides and is_runs_config(path)))
 
 
 @dataclass
 class _Composer:
+    """Files are visited last to first, so that the latest `override` of a group is met first."""
+
     problems: Problems
     folders: list[Path]
-    swaps: dict[str, Choice] = field(default_factory=dict)  # by `group` or `group@mount`
+    additions: list[Choice] = field(default_factory=list)
+    swaps: dict[str, Choice] = field(default_factory=dict)  # by `group` or `group@package`
     swapped: set[str] = field(default_factory=set)
+    drops: dict[str, Override] = field(default_factory=dict)
+    dropped: set[str] = field(default_factory=set)
     env_layers: list[Node] = field(default_factory=list)  # those that `env=` brought
+    documents: dict[Path, Document] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
     files: int = 0
-    broken: bool = False
 
     def fail(self, origin: str, message: str) -> list[Node]:
-        self.broken = True
-        self.problems.add("", message, origin)
+        self.failures.append(f"{origin}: {message}")
         return []
 
-    def sort(self, overrides: Sequence[str]) -> tuple[list[Choice], list[tuple[str, Node]]]:
-        """Split overrides into files to add and keys to set. Note those that may swap a group."""
-        additions, settings = [], []
+    def sort(self, overrides: Iterable[Override]) -> list[Override]:
+        """Note the files to add, and what may swap or drop a group. Returns what may set a key."""
+        changes = []
         for override in overrides:
-            origin = f"override {brief(override)}"
-            written, equals, text = override.partition("=")
-            key = re.sub(r"\[(\d+)\]", r".\1", written.strip().lstrip("+"))
-            if not equals or not all(key.split(".")) or key.count(".") > MAX_DEPTH:
-                self.problems.add("", "expected key=value, such as train.lr=1e-3.", origin)
-                continue
-            node = read_override(text, origin, self.problems)
-            choice = Choice.of(key, node)
-            names_file = node.is_text and not node.is_null and "." not in choice.group
-            if names_file and written.startswith("+") and self.is_group(choice):
-                additions.append(choice)
-                continue
-            if names_file:
-                self.swaps[key.strip("/")] = choice
-            settings.append((key.strip("/"), node))
-        return additions, settings
+            sign, key, node, _ = override
+            if sign == "~":
+                self.drops[key] = override
+            elif node and _names_files(node) and not node.is_null:
+                choice = Choice.of(key, node)
+                if "." not in choice.group and sign == "+" and self.is_group(choice):
+                    self.additions.append(choice)
+                    continue
+                if "." not in choice.group and (node.is_text or self.has_files(choice)):
+                    self.swaps[key] = choice
+            changes.append(override)
+        return changes
 
     def is_group(self, choice: Choice) -> bool:
         has_folder = any(os.path.isdir(folder / choice.group) for folder in self.folders)
-        return choice.group in BLOCKS or has_folder or choice.name.endswith(SUFFIXES)
+        return choice.group in BLOCKS or has_folder or choice.names[0].endswith(SUFFIXES)
+
+    def has_files(self, choice: Choice) -> bool:
+        return all(
+            _first_file(folder / choice.group / name for folder in self.folders)
+            for name in choice.names
+        )
+
+    def layers(self, path: Path | None) -> list[Node]:
+        """Every file's content, lowest first."""
+        typed = dict(self.swaps)
+        layers = self.visit(path)
+        if late := {k: v for k, v in self.swaps.items() if v.folder and k not in self.swapped}:
+            # An `override` stood before the entry that it swaps.
+            self.swaps, self.swapped, self.failures, self.files = late | typed, set(), [], 0
+            layers = self.visit(path)
+        layers = self.with_unmatched_swaps(layers)
+        if self.failures:
+            self.problems.lines += reversed(self.failures)
+            self.problems.raise_any()  # with a file missing, the keys' problems would mislead
+        return layers
+
+    def visit(self, path: Path | None) -> list[Node]:
+        layers: list[Node] = []
+        for choice in reversed(self.additions):
+            later = next((key for key in choice.keys if key in self.swaps), None)
+            if later and self.swaps[later].folder:
+                layers = self.swap(later, choice, Place(), ()) + layers
+            else:
+                layers = self.include(choice, Place(), ()) + layers
+        return (self.expand(path, Choice("", "", (), ""), Place(), ()) if path else []) + layers
 
     def with_unmatched_swaps(self, layers: list[Node]) -> list[Node]:
         """Apply an `env=` or `agent=` that met no entry of `defaults`."""
         had_config = bool(layers)
         for key, choice in list(self.swaps.items()):
-            if key in self.swapped or (choice.group not in BLOCKS and choice.folder is None):
-                continue  # on the command line, that is a plain key
-            if choice.group not in BLOCKS:
+            if key in self.swapped:
+                continue
+            if choice.group not in BLOCKS and choice.folder:
                 self.fail(choice.origin, f"`defaults` has no {key} to override. Check its name.")
-            elif choice.group == "agent" and had_config:
+            elif choice.group == "env" or (choice.group == "agent" and not had_config):
+                layers = self.swap(key, choice, Place(), ()) + layers
+            elif choice.group == "agent" or self.has_files(choice):  # or else it is a plain key
                 self.fail(choice.origin, f"`defaults` has no {key} to swap. Add one with +{key}=")
-            else:
-                layers = self.swap(key, choice, (), ()) + layers
         if "env" not in self.swapped:
             return layers
         brought = {id(layer) for layer in self.env_layers}
         return [layer if id(layer) in brought else _without_task(layer) for layer in layers]
 
-    def swap(
-        self, key: str, entry: Choice, mount: tuple[str, ...], trail: tuple[Path, ...]
-    ) -> list[Node]:
+    def follow(self, entry: Choice, place: Place, trail: Trail) -> list[Node]:
+        for key in (key for key in entry.keys if key in self.drops):
+            self.dropped.add(key)
+            _, _, node, origin = self.drops[key]
+            if node and Choice.of(key, node).names != entry.names:
+                chosen = brief(", ".join(entry.names)) or "null"
+                self.fail(origin, f"`defaults` chooses {chosen}. Leave out the value.")
+            return []
+        for key in entry.keys:
+            if key in self.swaps:
+                return self.swap(key, entry, place, trail)
+        return self.include(entry, place, trail)
+
+    def swap(self, key: str, entry: Choice, place: Place, trail: Trail) -> list[Node]:
         choice = self.swaps.pop(key)  # the new file may build on others of its own group
-        layers = self.include(choice._replace(mount=entry.mount), mount, trail)
+        layers = self.include(
+            choice._replace(group=entry.group, package=entry.package), place, trail
+        )
         self.swaps[key] = choice
         self.swapped.add(key)
         if key == "env":
             self.env_layers += layers
         return layers
 
-    def include(
-        self, choice: Choice, mount: tuple[str, ...], trail: tuple[Path, ...]
-    ) -> list[Node]:
+    def include(self, choice: Choice, place: Place, trail: Trail) -> list[Node]:
+        layers: list[Node] = []
+        for path in filter(None, (self.find(choice, name) for name in reversed(choice.names))):
+            if path.resolve() in trail:
+                cycle = " → ".join(map(shown_path, (*trail, path.resolve())))
+                return self.fail(choice.origin, f"`defaults` goes round in a cycle: {cycle}.")
+            layers = self.expand(path, choice, place, trail) + layers
+        return layers
+
+    def find(self, choice: Choice, name: str) -> Path | None:
         folders = list(dict.fromkeys([*([choice.folder] if choice.folder else []), *self.folders]))
-        name = os.path.expanduser(choice.name)
+        name, beside = os.path.expanduser(name), choice.folder or Path()
         inside = name.strip("/").removeprefix("configs/").removeprefix(f"{choice.group}/")
         candidates = [folder / choice.group / inside for folder in folders]
-        path = _first_file([*candidates, (choice.folder or Path()) / name])
-        if path is None:
-            known = sorted(
-                {n for folder in self.folders[-2:] for n in _names(folder / choice.group)}
-            )
+        if "/" in choice.group and choice.folder:
+            candidates.insert(0, beside / Path(choice.group).name / inside)
+        path = _first_file([*candidates, beside / name])
+        if path is None and "${" in name:
+            self.fail(choice.origin, "a reference cannot choose a file. Write the file's name.")
+        elif path is None and name == "???":
+            self.fail(choice.origin, f"??? asks for a choice. Give one, as {choice.group}=NAME.")
+        elif path is None and not choice.optional:
+            known = sorted({n for folder in self.folders for n in _names(folder, choice.group)})
             places = ", ".join(dict.fromkeys(shown_path(f.absolute()) for f in folders))
             wanted = brief(str(Path(choice.group, inside)))
-            return self.fail(
-                choice.origin, f"no file {wanted} in {places}. {suggest(inside, known)}"
-            )
-        if path.resolve() in trail:
-            cycle = " → ".join(map(shown_path, (*trail, path.resolve())))
-            return self.fail(choice.origin, f"`defaults` goes round in a cycle: {cycle}.")
-        if choice.mount not in ("", "_global_", choice.group):
-            mount = (*mount, *choice.mount.split("."))
-        return self.expand(path, choice.group, mount, trail)
+            hint = suggest(inside, known if choice.group else shipped_configs())
+            self.fail(choice.origin, f"no file {wanted} in {places}. {hint}")
+        return path
 
-    def expand(
-        self, path: Path, group: str, mount: tuple[str, ...], trail: tuple[Path, ...]
-    ) -> list[Node]:
+    def expand(self, path: Path, choice: Choice, includer: Place, trail: Trail) -> list[Node]:
         """A file's layers, lowest first: its `defaults` and itself."""
         self.files += 1
         if self.files > MAX_FILES:
@@ -181,26 +252,23 @@ class _Composer:
                 f"{shown_path(path)}: `defaults` is over the limit of {MAX_FILES} files."
             )
         try:
-            root = read_file(path, self.problems, mounted=bool(mount))
+            if path not in self.documents:  # a pipe can be read only once
+                self.documents[path] = read_file(path, self.problems, is_runs_config(path))
         except InputError as error:
-            self.broken = True
-            self.problems.lines.append(str(error))  # which names the file and the line
+            self.failures.append(str(error))  # which names the file and the line
             return []
-        is_env_list = group == "env" and isinstance(root.value, list)
+        root, header = self.documents[path]
+        is_env_list = choice.group.split("/")[0] == "env" and isinstance(root.value, list)
         if not (isinstance(root.value, dict) or root.is_null or is_env_list):
             return self.fail(root.origin, f"expected `key: value` lines, got {root.describe()}.")
-        own = _placed(root.holding({}) if root.is_null else root.without("defaults"), group, mount)
-        entries = self.entries(root.entries.get("defaults", Node("")), group)
-        layers = []
-        for entry in entries if None in entries else [*entries, None]:
-            layers += self.follow(entry, mount, (*trail, path.resolve())) if entry else [own]
+        content = root.holding({}) if root.is_null else root.without("defaults")
+        place = place_of(content, choice.group, choice.package, header, includer)
+        own = placed(content, place)
+        entries = self.entries(root.entries.get("defaults", Node("")), choice.group)
+        layers: list[Node] = []
+        for entry in reversed(entries if None in entries else [*entries, None]):
+            layers[:0] = self.follow(entry, place, (*trail, path.resolve())) if entry else [own]
         return layers
-
-    def follow(self, entry: Choice, mount: tuple[str, ...], trail: tuple[Path, ...]) -> list[Node]:
-        for key in (f"{entry.group}@{entry.mount}", entry.group):
-            if key in self.swaps:
-                return self.swap(key, entry, mount, trail)
-        return self.include(entry, mount, trail)
 
     def entries(self, defaults: Node, group: str) -> list[Choice | None]:
         """The entries of a `defaults` list, with None for `_self_`."""
@@ -214,45 +282,51 @@ class _Composer:
         for item in defaults.value:
             if item.value == "_self_":
                 found.append(None)
-            elif item.is_text and not item.is_null:  # a file of the same group, or a path
-                name, _, mount = item.value.partition("@")
-                within = "" if name.startswith("/") else group
-                found.append(Choice(within, mount, name, item.origin, item.folder))
-            elif item.entries and all(node.is_text for node in item.entries.values()):
-                found += self.choices(item)
+            elif item.is_text and not item.is_null:
+                found.append(_file_entry(item, group))
+            elif item.entries and all(map(_names_files, item.entries.values())):
+                found += self.choices(item, group)
             else:
                 self.fail(item.origin, "defaults: expected `/group: name`, a file or `_self_`.")
         if found.count(None) > 1:
             self.fail(defaults.origin, "defaults: `_self_` is repeated. Keep one.")
         return found
 
-    def choices(self, item: Node) -> list[Choice]:
+    def choices(self, item: Node, group: str) -> list[Choice]:
         found = []
-        for key, node in item.entries.items():
-            if key.startswith("override "):  # Hydra's way to swap a group of an included file
-                key = key.removeprefix("override ").strip(" /")
-                self.swaps.setdefault(key, Choice.of(key, node))
-            elif not node.is_null:
-                found.append(Choice.of(key, node))
+        for written, node in item.entries.items():
+            word, key = re.findall(r"(?s)^(?:(override|optional) +)?(.*)", written)[0]
+            below = node.folder and os.path.isdir(node.folder / key.partition("@")[0])
+            if group and below and not key.startswith("/"):
+                key = f"{group}/{key}"
+            choice = Choice.of(key, node)._replace(optional=word == "optional")
+            if why := spellings.explain_group(choice.group):
+                self.fail(node.origin, why)
+            elif word == "override":
+                self.swaps.setdefault(key.strip("/"), choice)
+            else:
+                found.append(choice)
         return found
 
 
-def _placed(content: Node, group: str, mount: tuple[str, ...]) -> Node:
-    """A file's content, put where it belongs in the whole."""
-    if group in GROUPS and group not in content.entries:
-        content = nested([group], content)
-    shared = {k: v for k, v in content.entries.items() if k in _SHARED and mount == (MOUNT,)}
-    placed = nested(mount, content.without(*shared))
-    return placed.holding(placed.entries | shared)
+def _file_entry(item: Node, group: str) -> Choice:
+    """An entry with no colon: a file of the same group, or a path."""
+    name, _, package = item.value.partition("@")
+    return Choice("" if name.startswith("/") else group, package, (name,), item.origin, item.folder)
+
+
+def _names_files(node: Node) -> bool:
+    is_list = isinstance(node.value, list) and bool(node.value)
+    return node.is_text or (is_list and all(item.is_text for item in node.value))
 
 
 def _without_task(layer: Node) -> Node:
     """A layer whose own environment gives way to another. Only its `num_envs` stays."""
     env = layer.entries.get("env", Node(""))
     if isinstance(env.value, list):
-        counts = [str(item.entries.get("num_envs", Node("1")).value) for item in env.value]
-        total = sum(int(count) if re.fullmatch(r"\d{1,9}", count) else 1 for count in counts)
-        kept = {"num_envs": Node(str(total), env.origin)}
+        counts = [item.entries.get("num_envs", Node("1")) for item in env.value]
+        numbers = [int(n.value) if re.fullmatch(r"\d{1,9}", str(n.value)) else 1 for n in counts]
+        kept = {"num_envs": counts[0] if len(counts) == 1 else Node(str(sum(numbers)), env.origin)}
     elif "task" in env.entries:
         kept = {name: node for name, node in env.entries.items() if name == "num_envs"}
     else:
@@ -260,15 +334,13 @@ def _without_task(layer: Node) -> Node:
     return layer.holding(layer.entries | {"env": env.holding(kept)})
 
 
-def _shipped() -> Path:
-    return shipped("configs")
-
-
 def _first_file(candidates: Iterable[Path]) -> Path | None:
     names = (f"{path}{suffix}" for path in candidates for suffix in ("", *SUFFIXES))
     return next((Path(name).absolute() for name in names if os.path.isfile(name)), None)
 
 
-def _names(folder: Path) -> list[str]:
-    files = (p for s in SUFFIXES for p in folder.rglob(f"*{s}")) if os.path.isdir(folder) else ()
+def _names(folder: Path, group: str = ".") -> list[str]:
+    folder = folder / group
+    is_listed = group and os.path.isdir(folder)
+    files = (p for s in SUFFIXES for p in folder.rglob(f"*{s}")) if is_listed else ()
     return sorted(path.relative_to(folder).with_suffix("").as_posix() for path in files)

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from scanrl._config.syntax import is_special
 from scanrl._core.options.hints import options
 from scanrl._core.options.scalars import guess
 
@@ -31,6 +32,11 @@ def plain(value: Any) -> Any:
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """Write `!!str` before text that would otherwise be read as a reference."""
+        is_tagged = kind is yaml.ScalarNode and is_special(value)
+        return None if is_tagged else super().resolve(kind, value, implicit)
 
     def text(self, value: str) -> yaml.Node:
         style = None if guess(value) == value else "'"  # PyYAML would leave 1e-3 bare

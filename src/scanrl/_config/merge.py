@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
-from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems
+from scanrl._config import syntax
+from scanrl._config.groups import GROUPS, MOUNT
+from scanrl._config.problems import Problems
 from scanrl._core.options.nodes import Node
 from scanrl._core.options.problems import join
-
-GROUPS = (*AGENT_GROUPS, MOUNT, "env", "log", "cluster")
 
 
 def nested(path: Sequence[str], node: Node) -> Node:
@@ -20,12 +20,20 @@ def merge(under: Node | None, over: Node, problems: Problems, key: str = "") -> 
     """Mappings merge key by key. Anything else replaces what was there."""
     if under is None:
         return over
+    if over.value == syntax.MISSING and not over.literal:
+        return under
     is_override = over.typed is not None
-    if over.is_null and not is_override and (under.entries or key == "env"):
+    if (
+        over.is_null
+        and not is_override
+        and (under.entries or key == "env" or syntax.is_whole_reference(under))
+    ):
         is_empty_group = over.value == "" or key.removeprefix(f"{MOUNT}.") in GROUPS
         return under if is_empty_group else over
     if not isinstance(over.value, dict) or (is_override and not over.value):
         return dataclasses.replace(over, earlier=under.earlier or under)
+    if syntax.is_whole_reference(under):
+        return dataclasses.replace(over, beneath=under)
     by_index = bool(over.entries) and all(name.isdecimal() for name in over.entries)
     if key == "env" and by_index and not isinstance(under.value, list):
         under = under.holding([under])
@@ -50,25 +58,3 @@ def _merge_items(under: Node, over: Node, problems: Problems, key: str) -> Node:
             message = f"there is no such entry. {key} has {len(items)}, numbered from 0."
             problems.add(join(key, name), message, node.origin)
     return under.holding(list(items.values()))
-
-
-def without_shorthands(layer: Node, problems: Problems) -> Node:
-    """Move `policy_kwargs` and `recorders` to their homes, so that later layers override them."""
-    entries = dict(layer.entries)
-    if entries.get(MOUNT, Node("")).entries:
-        entries[MOUNT] = without_shorthands(entries[MOUNT], problems)
-    policy = entries.get("policy", Node(""))
-    kwargs = policy.entries.get("policy_kwargs")
-    if kwargs and (kwargs.is_null or isinstance(kwargs.value, dict)):
-        for name in kwargs.entries.keys() & policy.entries.keys():
-            message = f"is also under policy_kwargs ({kwargs.entries[name].origin}). Keep one."
-            problems.add(f"policy.{name}", message, policy.entries[name].origin)
-        entries["policy"] = policy.holding(policy.without("policy_kwargs").entries | kwargs.entries)
-    if recorders := entries.pop("recorders", None):
-        if "backend" in entries.get("log", Node("")).entries:
-            problems.add("recorders", "is short for log.backend. Keep one.", recorders.origin)
-        given = recorders.value if isinstance(recorders.value, list) else [recorders]
-        loggers = [item for item in given if str(item.value).lower() != "log"]
-        backend = Node(loggers or "none", recorders.origin)
-        entries["log"] = merge(entries.get("log"), nested(["backend"], backend), problems, "log")
-    return layer.holding(entries)

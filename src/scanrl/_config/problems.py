@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from scanrl._config.spellings import explain_ray_key
+from scanrl._config.groups import AGENT_GROUPS, MOUNT
+from scanrl._config.spellings import explain_key
 from scanrl._core.options import problems
-
-AGENT_GROUPS = ("policy", "train", "buffer")
-MOUNT = "target_workflow"  # where a PBT config keeps the agent's groups
 
 
 @dataclass
@@ -17,4 +15,4 @@ class Problems(problems.Problems):
         return f"{MOUNT}.{key}" if self.mounted and key.split(".")[0] in AGENT_GROUPS else key
 
     def explain_unknown(self, key: str) -> str | None:
-        return explain_ray_key(key)
+        return explain_key(key)

@@ -2,14 +2,16 @@
 
 import codecs
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from scanrl._config.problems import Problems
+from scanrl._core import releases
 from scanrl._core.errors import InputError
 from scanrl._core.options.nodes import MAX_DEPTH, TOO_DEEP, Node
 from scanrl._core.options.problems import brief
@@ -22,16 +24,27 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _FIXES = {
     "\t": "Indent with spaces, not tabs.",
     "\xa0": "Replace the no-break space with a plain one.",
+    "${": "Inside brackets or braces, put quotes around a ${reference}.",
     "```": "Remove the Markdown fence.",
 }
+_PACKAGE = re.compile(r"#+\s*@package\s+(\S+)")
+# In an override a reference may stand unquoted inside brackets, so YAML must not see its own.
+_REFERENCE = re.compile(r"\$\{[^{}]*\}")
+_HIDE = str.maketrans("{}[]", "\ue000\ue001\ue002\ue003")
+_SHOW = {hidden: shown for shown, hidden in _HIDE.items()}
 _SURROGATES = re.compile(r"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
+
+
+class Document(NamedTuple):
+    root: Node
+    package: str  # as in a `# @package` header
 
 
 def shown_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def read_file(path: Path, problems: Problems, mounted: bool = False) -> Node:
+def read_file(path: Path, problems: Problems, literal: bool) -> Document:
     name = shown_path(path)
     try:
         with path.open("rb") as stream:
@@ -40,11 +53,13 @@ def read_file(path: Path, problems: Problems, mounted: bool = False) -> Node:
         raise InputError(f"{name}: cannot be read ({error.strerror}).") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{name}: is over the limit of {MAX_BYTES:,} bytes for a config file.")
-    text = _decode(data, name)
+    text = _decode(releases.config_text(path, data), name)
     if text.lstrip().startswith("{"):  # JSON writes an emoji as two escapes, which YAML refuses
         text = _SURROGATES.sub(lambda pair: _joined(pair[0]), text)
-    template = Node("", name, folder=path.absolute().parent, mounted=mounted)
-    return _Parser(template, problems).parse(text)
+    template = Node("", name, folder=path.absolute().parent, literal=literal)
+    comments = itertools.takewhile(_is_blank, map(str.strip, text.splitlines()))
+    headers = [found[1] for line in comments if (found := _PACKAGE.match(line))]
+    return Document(_Parser(template, problems).parse(text), headers[-1] if headers else "")
 
 
 def read_override(text: str, origin: str, problems: Problems) -> Node:
@@ -53,10 +68,15 @@ def read_override(text: str, origin: str, problems: Problems) -> Node:
     if not text.lstrip().startswith(("[", "{", "'", '"')):
         return as_text.holding(text.strip())
     try:
-        node = _Parser(Node("", origin), problems).parse(text)
+        hidden = _REFERENCE.sub(lambda found: found[0].translate(_HIDE), text)
+        node = _Parser(Node("", origin), problems, hidden != text).parse(hidden)
     except InputError:
         return as_text
     return node if node.is_text else dataclasses.replace(node, typed=text)
+
+
+def _is_blank(line: str) -> bool:
+    return line in ("", "---") or line.startswith(("#", "%YAML"))
 
 
 def _joined(escapes: str) -> str:
@@ -82,8 +102,8 @@ def _decode(data: bytes, name: str) -> str:
 class _Parser:
     """Builds nodes from the parser's events, so that each limit holds before the work is done."""
 
-    def __init__(self, template: Node, problems: Problems) -> None:
-        self.template, self.problems = template, problems
+    def __init__(self, template: Node, problems: Problems, has_hidden: bool = False) -> None:
+        self.template, self.problems, self.has_hidden = template, problems, has_hidden
         self.anchors: dict[str, tuple[Node, int, int]] = {}  # each with its size and height
         self.count = self.deepest = 0
         self.events: Iterator[Any] = iter(())
@@ -141,7 +161,8 @@ class _Parser:
         before, outer, self.deepest = self.count, self.deepest, depth
         self.spend(1, depth, origin)
         value, quoted = self.content(event, depth)
-        node = Node(value, origin, quoted, self.template.folder, mounted=self.template.mounted)
+        literal = self.template.literal or event.tag == _CORE + "str"
+        node = Node(value, origin, quoted, self.template.folder, literal=literal)
         if event.anchor:
             self.anchors[event.anchor] = (node, self.count - before, self.deepest - depth)
         self.deepest = max(outer, self.deepest)
@@ -150,7 +171,8 @@ class _Parser:
     def content(self, event: Any, depth: int) -> tuple[Any, bool]:
         if isinstance(event, yaml.ScalarEvent):
             self.count += len(event.value) // 100  # an alias to long text is dear too
-            return event.value, event.tag == _CORE + "str" if event.tag else bool(event.style)
+            text = event.value.translate(_SHOW) if self.has_hidden else event.value
+            return text, event.tag == _CORE + "str" if event.tag else bool(event.style)
         items = []
         while not isinstance(child := next(self.events), yaml.CollectionEndEvent):
             items.append(self.node(child, depth + 1))

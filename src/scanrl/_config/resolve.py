@@ -1,5 +1,6 @@
 """`load`: from a config and overrides to an `Experiment`, or one error with every problem."""
 
+import functools
 import logging
 import math
 import os
@@ -8,12 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from scanrl._config import checks, files, search, spellings
+from scanrl._config import checks, fallbacks, files, references, search, spellings, stored, syntax
 from scanrl._config.compose import compose
+from scanrl._config.declared import declared
 from scanrl._config.envs import read_envs
 from scanrl._config.experiment import Experiment, ask
-from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems
+from scanrl._config.groups import AGENT_GROUPS, MOUNT
+from scanrl._config.problems import Problems
+from scanrl._config.read import read_file
 from scanrl._config.schema import MAX_MEMBERS, Settings
+from scanrl._config.shorthands import without_shorthands
 from scanrl._config.sizes import check_sizes, sized
 from scanrl._core.modules import is_workflow
 from scanrl._core.options import BaseConfig, hints
@@ -32,6 +37,7 @@ def load(
     file: Path | None = None,
     *,
     check_tasks: bool = True,
+    resume: bool = False,
 ) -> Experiment:
     """Compose and validate a config. No environment is built.
 
@@ -40,19 +46,33 @@ def load(
         overrides: As on the command line.
         file: The algorithm or workflow file that is being run. It wins over the config's.
         check_tasks: Whether to import each suite, to see that it has the task.
+        resume: Whether the run that the config names is to go on, if there is one.
     """
     problems = Problems()
     script = files.load_module(file) if file else None
     fallback = checks.about(script).default_config if script else None
-    tree = spellings.respelt(compose(config, overrides, problems, fallback))
+    tree, layers, is_stored = compose(config, overrides, problems, fallback)
+    if not (resume and _began_unresolved(tree)):
+        tree = references.resolved(tree, functools.partial(declared, script), problems)
+    tree = spellings.respelt(without_shorthands(tree, problems))
+    is_new = not (is_stored or stored.named_run(tree))
     workflow = _workflow(tree, script, problems)
-    pbt_node = _EMPTY
+    pbt_node, rounds = _EMPTY, None
     if workflow:
+        if is_new and files.written_name(workflow, {}) == "pbt":
+            spellings.check_workflow(tree, problems)
+        own = hints.options(workflow.Config)
+        tree, rounds = spellings.without_evorl_keys(tree, layers, own, problems)
         tree, pbt_node = _unmount(tree, workflow, problems)
     stated = tree.entries.get("policy", _EMPTY).entries.get("type")
     is_algorithm = script and not is_workflow(script)
     algorithm = script if is_algorithm else files.stated_algorithm(stated, problems)
     problems.known = _known_keys(algorithm, workflow)
+    if workflow:
+        pbt_node = references.without_variables(pbt_node, layers, ["_target_", *own], problems)
+    else:
+        ours = [*hints.options(Settings), *_PBT_SIGNS]
+        tree = references.without_variables(tree, layers, ours, problems)
 
     settings = _settings(tree, algorithm, workflow, problems, check_tasks)
     checks.check_settings(settings, problems)
@@ -63,6 +83,11 @@ def load(
     cfg = RunConfig(settings.policy, settings.train, settings.buffer, 0)
     sweep = search.read_sweep(tree.entries.get("sweep", _EMPTY), cfg, problems)
     pbt = _pbt(pbt_node, workflow, cfg, problems) if workflow else None
+    if pbt is not None and rounds is not None:
+        epochs = rounds * pbt.workflow_steps_per_iter
+        settings = settings.replace(train=settings.train.replace(save_interval=epochs))
+    if is_new and check_tasks and problems.sound("policy", "train.batch_size"):
+        problems.add_all(fallbacks.advantage_problems(algorithm, cfg))
     experiment = Experiment(
         settings.replace(sweep=sweep), algorithm, workflow, pbt, name, problems.origins
     )
@@ -72,12 +97,23 @@ def load(
     return experiment
 
 
+def _began_unresolved(tree: Node) -> bool:
+    """Whether a config, taken as plain text, names a run from when that was how it was read."""
+    run = stored.named_run(tree) if any(syntax.active_nodes(tree)) else None
+    if run is None:
+        return False
+    root = read_file(run / "config.yaml", Problems(), literal=False).root
+    return any(syntax.active_nodes(root))  # a newer run marks such text as literal
+
+
 def _workflow(tree: Node, script: ModuleType | None, problems: Problems) -> ModuleType | None:
     if script and is_workflow(script):
         return script
     if not any(not tree.entries.get(key, _EMPTY).is_null for key in _PBT_SIGNS):
         return None
-    stated = files.stated_workflow(tree.entries.get("workflow_cls"), problems)
+    stated = files.stated_workflow(
+        spellings.plain_workflow(tree.entries.get("workflow_cls")), problems
+    )
     return stated or files.load_module("pbt")  # to go on and check the other keys
 
 
@@ -151,11 +187,11 @@ def _settings(
 
 
 def _pbt(node: Node, workflow: ModuleType, cfg: RunConfig, problems: Problems) -> Any:
-    declared = ["_target_", *hints.options(workflow.Config)]
-    siblings = [*declared[1:], MOUNT, "workflow_cls", *hints.options(Settings)]
-    for name, item in node.without(*declared).entries.items():
+    own = ["_target_", *hints.options(workflow.Config)]
+    siblings = [*own[1:], MOUNT, "workflow_cls", *hints.options(Settings)]
+    for name, item in node.without(*own).entries.items():
         refuse_unknown("", name, item, siblings, problems)
-    entries = {name: item for name, item in node.entries.items() if name in declared}
+    entries = {name: item for name, item in node.entries.items() if name in own}
     for key in entries.keys() & {"search_space", "perturb_factor"}:
         entries[key] = search.by_option(entries[key], key, cfg, problems)
     pbt = build(workflow.Config, node.holding(entries), "", problems)
@@ -183,6 +219,7 @@ def _check(experiment: Experiment, problems: Problems) -> None:
     cfg = sized(settings, pbt, max(limits) if limits and all(limits) else None)
     check_sizes(settings, pbt, cfg, problems)
     if problems.sound("env", *AGENT_GROUPS):
+        problems.add_all(fallbacks.warmup_problems(algorithm, cfg))
         problems.add_all(experiment.algorithm_problems(cfg, None))
     problems.add_all(_member_problems(settings, pbt, problems.mounted))
     if pbt is not None:
@@ -214,9 +251,9 @@ def _name_other_algorithm(
     first = stated and (stated.earlier or stated)
     if not first or not first.text or Path(first.text).stem.lower() == experiment.algorithm_name:
         return
-    declared = {"type", "_target_", *hints.options(type(experiment.settings.policy))}
+    own = {"type", "_target_", *hints.options(type(experiment.settings.policy))}
     policy = tree.entries["policy"].entries
-    foreign = any(node.folder and name not in declared for name, node in policy.items())
+    foreign = any(node.folder and name not in own for name, node in policy.items())
     if foreign or not problems.sound("buffer.type"):
         problems.lines.insert(
             0,

@@ -4,8 +4,10 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from scanrl._config.groups import MOUNT
 from scanrl._config.merge import merge
-from scanrl._config.problems import MOUNT, Problems
+from scanrl._config.problems import Problems
+from scanrl._config.spellings import KWARGS
 from scanrl._core.errors import nearest
 from scanrl._core.options import hints, is_tunable, rule_of, scalars
 from scanrl._core.options.convert import BAD, convert, unmet_need
@@ -24,7 +26,7 @@ def by_option(node: Node, key: str, cfg: RunConfig, problems: Problems) -> Node:
     tunable = keys_by_name(cfg)
     entries: dict[str, Node] = {}
     for written, item in _flattened(node, "", problems.known):
-        dotted = written.removeprefix(f"{MOUNT}.").replace("policy_kwargs.", "")
+        dotted = written.removeprefix(f"{MOUNT}.").replace(f"{KWARGS}.", "")
         names = [name for name, full in tunable.items() if f".{full}".endswith(f".{dotted}")]
         if len(names) != 1:
             problems.refuse(
@@ -83,7 +85,7 @@ def _file(node: Node) -> str:
 
 def _flattened(node: Node, prefix: str, known: list[str]) -> Iterator[tuple[str, Node]]:
     """Undo the nesting that the dots of `sweep.train.lr=...` make."""
-    groups = {part for key in known for part in key.split(".")[:-1]} | {MOUNT, "policy_kwargs"}
+    groups = {part for key in known for part in key.split(".")[:-1]} | {MOUNT, KWARGS}
     for name, item in node.entries.items():
         if name in groups and item.entries and not item.entries.keys() & _RANGE_KEYS:
             yield from _flattened(item, join(prefix, name), known)

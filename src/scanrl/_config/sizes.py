@@ -47,7 +47,8 @@ def check_sizes(settings: Settings, pbt: Any, cfg: RunConfig, problems: Problems
     if not problems.sound("buffer.type", "buffer.capacity"):
         return
     if cfg.buffer.type == "ReplayBuffer":
-        problems.add_all(_replay_problems(cfg, steps, problems.sound("policy.learning_starts")))
+        if why := _replay_problem(cfg, steps):
+            problems.refuse("buffer.capacity", why)
     elif steps and cfg.buffer.type == "RolloutBuffer":
         problems.add_all(_rollout_problems(cfg, problems.sound("train.batch_size")))
 
@@ -96,18 +97,13 @@ def _budget_problems(settings: Settings, pbt: Any, cfg: RunConfig) -> dict[str, 
     }
 
 
-def _replay_problems(cfg: RunConfig, steps: int, warmup_known: bool) -> dict[str, str]:
+def _replay_problem(cfg: RunConfig, steps: int) -> str | None:
     capacity = cfg.buffer.capacity or REPLAY_CAPACITY
-    warmup = getattr(cfg.policy, "learning_starts", None) if warmup_known else None
     if capacity > MAX_INT32:
-        message = f"{capacity} is over the most, {MAX_INT32}."
-    elif capacity < steps:
-        message = f"{capacity} cannot hold one epoch's {_rollout(cfg)}. Raise it."
-    elif warmup and capacity < warmup:
-        message = f"{capacity} is below policy.learning_starts ({warmup}). Raise it, or lower that."
-    else:
-        return {}
-    return {"buffer.capacity": message}
+        return f"{capacity} is over the most, {MAX_INT32}."
+    if capacity < steps:
+        return f"{capacity} cannot hold one epoch's {_rollout(cfg)}. Raise it."
+    return None
 
 
 def _rollout_problems(cfg: RunConfig, batch_known: bool) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """A config as a tree of text. Types come later, from the schema, so `010` can stay a name."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ class Node:
     typed: str | None = None  # an override's value as typed, for keys that take text
     mounted: bool = False  # came through `group@key`
     earlier: "Node | None" = field(default=None, repr=False)  # the first value that it replaced
+    literal: bool = False  # a `${...}` in it is plain text
+    beneath: "Node | None" = field(default=None, repr=False)  # a reference that this is merged over
     python: Any = None  # an object given from Python that has no YAML form
 
     @property
@@ -46,6 +48,18 @@ class Node:
 
     def holding(self, value: Any) -> "Node":
         return dataclasses.replace(self, value=value)
+
+    def at(self, key: Sequence[str]) -> "Node | None":
+        inner = self.entries.get(key[0]) if key else None
+        return inner.at(key[1:]) if inner and key[1:] else inner
+
+    def with_node(self, key: Sequence[str], node: "Node") -> "Node":
+        """With `node` at a nested key, unless something other than a mapping is in the way."""
+        if not (self.is_null or isinstance(self.value, dict)):
+            return self
+        if key[1:]:
+            node = self.entries.get(key[0], Node({}, node.origin)).with_node(key[1:], node)
+        return self.holding(self.entries | {key[0]: node})
 
     def without(self, *names: str) -> "Node":
         if not self.entries:

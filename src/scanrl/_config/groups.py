@@ -1,0 +1,5 @@
+"""The groups at the top of a config."""
+
+AGENT_GROUPS = ("policy", "train", "buffer")
+MOUNT = "target_workflow"  # where a PBT config keeps the agent's groups
+GROUPS = (*AGENT_GROUPS, MOUNT, "env", "log", "cluster")

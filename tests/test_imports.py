@@ -1,0 +1,113 @@
+"""The source keeps to its layers. Imports inside functions count, as do those by name."""
+
+import ast
+import graphlib
+import re
+from pathlib import Path
+
+import scanrl
+
+ROOT = Path(__file__).parents[1]
+# Highest first. "scanrl" is the package's own __init__, which only gathers the public names.
+LAYERS = [
+    ["algos", "__main__"],
+    ["scanrl"],
+    ["_api", "_cli"],
+    ["_tools"],
+    ["_check"],
+    ["_run"],
+    ["_store"],
+    ["_config", "configs"],
+    ["envs"],
+    ["_core"],
+    ["_cpu"],
+]
+SUITES = ("gymnax", "brax", "pgx")
+WAITING: set[str] = set()
+
+
+def modules():
+    for package, folder in {
+        "scanrl": "src/scanrl",
+        "scanrl.algos": "algos",
+        "scanrl.envs": "envs",
+    }.items():
+        for path in sorted((ROOT / folder).rglob("*.py")):
+            parts = path.relative_to(ROOT / folder).with_suffix("").parts
+            name = ".".join([package, *parts]).removesuffix(".__init__")
+            yield name, ast.parse(path.read_bytes())
+
+
+MODULES = dict(modules())
+
+
+def layer(module):
+    name = (*module.split(".")[1:], "scanrl")[0]
+    return next(height for height, names in enumerate(LAYERS) if name in names)
+
+
+def texts(tree):
+    """Every string but the docstrings."""
+    prose = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    found = (node for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return [node.value for node in found if isinstance(node.value, str) and node not in prose]
+
+
+def imported(tree):
+    """The dotted name of all that is imported, by a statement or by a name in text."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for text in texts(tree):
+        if re.fullmatch(r"scanrl\.(_[a-z]\w*|envs|algos)(\.\w+)*\.?", text):
+            # One that ends in a dot is finished at run time, as any module of that package.
+            yield from (x for x in MODULES if x.startswith(text)) if text[-1] == "." else [text]
+
+
+def module_of(name):
+    while name and name not in MODULES:
+        name = name.rpartition(".")[0]
+    return name
+
+
+def faults():
+    for module, tree in MODULES.items():
+        for name in imported(tree):
+            if not (source := module_of(name)):
+                continue
+            if layer(source) < layer(module):
+                yield f"{module} imports {source}, which is above it"
+            if re.match(r"\._[a-z]", name.removeprefix(source), re.IGNORECASE):
+                yield f"{module} imports the private {name}"
+            if module.startswith("scanrl.algos") and source != "scanrl":
+                yield f"{module} imports {name}, which is not public"
+        if module.startswith("scanrl.algos"):
+            used = {x.removeprefix("scanrl.") for x in imported(tree) if x.startswith("scanrl.")}
+            used |= {
+                node.attr
+                for node in ast.walk(tree)
+                if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "scanrl"
+            }
+            yield from (
+                f"{module} uses scanrl.{x}, which is not public" for x in used - {*scanrl.__all__}
+            )
+        elif not module.startswith("scanrl.envs"):
+            names = [
+                getattr(node, "id", getattr(node, "name", "")) or "" for node in ast.walk(tree)
+            ]
+            # A sentence may give a suite as an example. A word that code can act on may not.
+            words = [x for x in (*imported(tree), *texts(tree), *names) if " " not in x]
+            for suite in SUITES:
+                if any(suite in word.lower() for word in words):
+                    yield f"{module} names the suite {suite}"
+
+
+def test_imports_go_down_and_the_harness_names_no_suite():
+    assert set(faults()) - WAITING == set()
+    graph = {name: set(map(module_of, imported(tree))) - {name} for name, tree in MODULES.items()}
+    assert "scanrl._tools.plot" in graph["scanrl._api"]  # an import inside a function
+    assert "scanrl.envs.brax" in graph["scanrl._config.suites"]  # and one by name
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a circle, and names it
