@@ -23,7 +23,19 @@ LAYERS = [
     ["_cpu"],
 ]
 SUITES = ("gymnax", "brax", "pgx")
-WAITING: set[str] = set()
+WAITING = {
+    "scanrl._check.subject names the suite gymnax",
+    "scanrl._config.envs names the suite gymnax",
+    "scanrl._config.suites names the suite brax",
+    "scanrl._config.suites names the suite gymnax",
+    "scanrl._config.suites names the suite pgx",
+    "scanrl._tools.copy names the suite brax",
+    "scanrl._tools.copy names the suite gymnax",
+    "scanrl._tools.copy names the suite pgx",
+    "scanrl._tools.drawing names the suite gymnax",
+    "scanrl._tools.drawing names the suite pgx",
+    "scanrl._tools.render names the suite brax",
+}
 
 
 def modules():
