@@ -1,4 +1,5 @@
 import pytest
+from runs import printed_config
 
 from scanrl._config.resolve import load
 from scanrl._config.suites import make_env
@@ -85,5 +86,6 @@ def test_a_stated_eval_interval_is_dropped_with_a_warning(pbt, caplog):
 def test_the_file_that_is_run_wins(pbt, write):
     mine = write("my_pbt.py", shipped_algorithms()["pbt"].read_bytes())
     assert load(pbt, file=mine).to_dict()["workflow_cls"] == str(mine)
-    assert load(pbt, ["workflow_cls=my_pbt.py"]).workflow.__file__ == str(mine)
+    for path in ("my_pbt.py", mine):
+        assert printed_config(pbt, f"workflow_cls={path}")["workflow_cls"] == str(mine)
     assert load(pbt, file=shipped_algorithms()["dqn"]).algorithm_name == "dqn"

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scanrl._config import spellings
+from scanrl._config.groups import GROUPS
 from scanrl._config.merge import merge, nested
 from scanrl._config.overrides import Override, parse, removed
-from scanrl._config.placing import Place, place_of, placed
+from scanrl._config.placing import Place, is_whole, place_of, placed
 from scanrl._config.problems import Problems
 from scanrl._config.read import Document, read_file, shown_path
 from scanrl._config.shorthands import home_of, without_shorthands
@@ -41,6 +42,7 @@ class Choice(NamedTuple):
     origin: str
     folder: Path | None = None
     optional: bool = False
+    implied: str = ""  # the group that a path lies in, as `train` for `train/long`
 
     @classmethod
     def of(cls, key: str, node: Node) -> "Choice":
@@ -52,8 +54,7 @@ class Choice(NamedTuple):
     @property
     def keys(self) -> list[str]:
         """The ways to name this entry in an override, the most exact first."""
-        groups = (self.group, self.group.rpartition("/")[2])
-        return [key for group in groups for key in (f"{group}@{self.package}", group)]
+        return [f"{self.group}@{self.package}", self.group]
 
 
 def shipped_configs() -> list[str]:
@@ -145,10 +146,8 @@ class _Composer:
         return choice.group in BLOCKS or has_folder or choice.names[0].endswith(SUFFIXES)
 
     def has_files(self, choice: Choice) -> bool:
-        return all(
-            _first_file(folder / choice.group / name for folder in self.folders)
-            for name in choice.names
-        )
+        homes = [x / choice.group for x in self.folders if os.path.isdir(x / choice.group)]
+        return all(_first_file(home / name for home in homes) for name in choice.names)
 
     def layers(self, path: Path | None) -> list[Node]:
         """Every file's content, lowest first."""
@@ -206,9 +205,7 @@ class _Composer:
 
     def swap(self, key: str, entry: Choice, place: Place, trail: Trail) -> list[Node]:
         choice = self.swaps.pop(key)  # the new file may build on others of its own group
-        layers = self.include(
-            choice._replace(group=entry.group, package=entry.package), place, trail
-        )
+        layers = self.include(choice._replace(package=entry.package), place, trail)
         self.swaps[key] = choice
         self.swapped.add(key)
         if key == "env":
@@ -258,13 +255,14 @@ class _Composer:
             self.failures.append(str(error))  # which names the file and the line
             return []
         root, header = self.documents[path]
-        is_env_list = choice.group.split("/")[0] == "env" and isinstance(root.value, list)
+        group = choice.group or ("" if is_whole(root) else choice.implied)
+        is_env_list = group.split("/")[0] == "env" and isinstance(root.value, list)
         if not (isinstance(root.value, dict) or root.is_null or is_env_list):
             return self.fail(root.origin, f"expected `key: value` lines, got {root.describe()}.")
         content = root.holding({}) if root.is_null else root.without("defaults")
-        place = place_of(content, choice.group, choice.package, header, includer)
+        place = place_of(content, group, choice.package, header, includer)
         own = placed(content, place)
-        entries = self.entries(root.entries.get("defaults", Node("")), choice.group)
+        entries = self.entries(root.entries.get("defaults", Node("")), group)
         layers: list[Node] = []
         for entry in reversed(entries if None in entries else [*entries, None]):
             layers[:0] = self.follow(entry, place, (*trail, path.resolve())) if entry else [own]
@@ -297,7 +295,7 @@ class _Composer:
         for written, node in item.entries.items():
             word, key = re.findall(r"(?s)^(?:(override|optional) +)?(.*)", written)[0]
             below = node.folder and os.path.isdir(node.folder / key.partition("@")[0])
-            if group and below and not key.startswith("/"):
+            if group.split("/")[0] in GROUPS and below and not key.startswith("/"):
                 key = f"{group}/{key}"
             choice = Choice.of(key, node)._replace(optional=word == "optional")
             if why := spellings.explain_group(choice.group):
@@ -312,7 +310,9 @@ class _Composer:
 def _file_entry(item: Node, group: str) -> Choice:
     """An entry with no colon: a file of the same group, or a path."""
     name, _, package = item.value.partition("@")
-    return Choice("" if name.startswith("/") else group, package, (name,), item.origin, item.folder)
+    within, first = "" if name.startswith("/") else group, name.strip("/").split("/")[0]
+    implied = name.strip("/").rpartition("/")[0] if first in GROUPS else ""
+    return Choice(within, package, (name,), item.origin, item.folder, implied=implied)
 
 
 def _names_files(node: Node) -> bool:

@@ -7,7 +7,9 @@ from scanrl._config.groups import GROUPS, MOUNT
 from scanrl._config.merge import nested
 from scanrl._config.spellings import RECORDERS
 from scanrl._config.syntax import Key
+from scanrl._core.options import hints
 from scanrl._core.options.nodes import Node
+from scanrl._core.settings import EnvConfig
 
 _SHARED = ("env", "seed", "debug", "verbose", "log", "cluster")  # never under MOUNT
 _INTERVAL = ("train", "eval_interval")  # which PBT drops, without a warning if it is mounted
@@ -19,26 +21,38 @@ class Place(NamedTuple):
     inner: Key = ()  # where the file's own keys go below that
 
 
+def is_whole(content: Node) -> bool:
+    """Whether a file is written from the top of a config, and not from inside a group."""
+    return not _TOP.isdisjoint(content.entries)
+
+
 def place_of(content: Node, group: str, package: str, header: str, includer: Place) -> Place:
     """`package` follows `@` in `defaults`, and wins over the file's `# @package` header."""
-    home = tuple(group.split("/"))
-    home = () if home[0] not in GROUPS else home[:1] if home[0] == "env" else home
+    home, mount = _home(group), includer.mount
     stated = package if package not in ("", group) else header
     parts = tuple(part for part in stated.split(".") if part not in ("", "_global_"))
-    mount = includer.mount
     if parts == ("_here_",):
         return includer
     if parts not in ((), ("_group_",), home):
-        if stated == package and parts[0] not in _TOP and not stated.startswith("_global_"):
-            return Place(mount, (*includer.inner, *parts))
+        if stated == package and package.split(".")[0] not in (*_TOP, "_global_"):
+            return Place((*mount, *includer.inner, *parts))
+        mount = mount[:1] if mount[:1] == (MOUNT,) else ()
         if parts[0] == MOUNT:
-            mount, parts = (*mount, MOUNT), parts[1:]
+            mount, parts = (MOUNT,), parts[1:]
         if parts and parts != home:
-            return Place(mount, parts)
-    is_whole = stated == "_global_" or len(home) > 1
-    if not home or home[0] in content.entries or (is_whole and _TOP & content.entries.keys()):
+            return Place((*mount, *parts))
+    may_be_whole = stated == "_global_" or "/" in group
+    if not home or home[0] in content.entries or (may_be_whole and is_whole(content)):
         return Place(mount)
     return Place(mount, home[:-1] if home[-1] in content.entries else home)
+
+
+def _home(group: str) -> Key:
+    """The key that a folder of files stands for. Those below `env` may only sort its tasks."""
+    parts = tuple(group.split("/"))
+    if parts[0] == "env" and hints.options(EnvConfig).keys().isdisjoint(parts[1:2]):
+        return ("env",)
+    return parts if parts[0] in GROUPS else ()
 
 
 def placed(content: Node, place: Place) -> Node:
