@@ -1,14 +1,19 @@
 """A run that is stopped in any way ends as the unbroken one does."""
 
+import errno
+import json
 import os
 import random
 import shlex
 import shutil
 import signal
 import time
+import zlib
+from pathlib import Path
 
 import pytest
 from runs import (
+    RELEASED,
     ROOT,
     arrays,
     cli,
@@ -54,7 +59,7 @@ def assert_same_run(run, unbroken):
 @pytest.mark.parametrize(
     ("algorithm", "extra"),
     [
-        ("ppo", ["policy.normalize_obs=true"]),
+        pytest.param("ppo", ["policy.normalize_obs=true"], marks=pytest.mark.slow),
         ("dqn", ["buffer.sampler.type=prioritized"]),
         pytest.param("sac", [], marks=pytest.mark.slow),
     ],
@@ -69,7 +74,7 @@ def test_a_killed_run_ends_bit_for_bit_as_the_unbroken_one(algorithm, extra, tmp
         lambda: logged(run) > early + 10 and any(run.glob("checkpoints/*-tmp*")),  # during a save
         lambda: logged(run) >= late,
     )
-    for moment in moments if algorithm == "dqn" else moments[1:2]:
+    for moment in moments:
         process = start("-m", "scanrl", *words)
         try:
             wait_for(moment, process)
@@ -133,6 +138,19 @@ def extend(run):
     return train(run, "dqn", *FLAT, "train.max_epochs=20", resume=True)
 
 
+def contents(run):
+    return {path: path.read_bytes() for path in run.rglob("[!.]*") if path.is_file()}
+
+
+def rename_stored(checkpoint, old, new):
+    """Hide arrays from a checkpoint's index, as if another version had written it."""
+    index, seal = checkpoint / "_METADATA", json.loads((checkpoint / "seal.json").read_text())
+    assert old in index.read_text()
+    index.write_text(index.read_text().replace(old, new))
+    seal["files"]["_METADATA"] = zlib.crc32(index.read_bytes())
+    (checkpoint / "seal.json").write_text(json.dumps(seal))
+
+
 def test_resuming_a_finished_run_does_nothing(run):
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
     train(run, "dqn", *FLAT, resume=True)
@@ -157,6 +175,62 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, run, longer, 
         (largest if damage == "delete" else run / "checkpoints" / "12" / "seal.json").unlink()
     assert_same_run(extend(run), longer)
     assert "12 is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["seal.json", "manifest.ocdbt", "_METADATA"])
+def test_a_passing_read_error_stops_the_run_and_changes_nothing(name, run, longer, monkeypatch):
+    before, real = contents(run), Path.open
+
+    def failing(path, *args, **kwargs):
+        if path == run / "checkpoints" / "12" / name:
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", failing)
+        with pytest.raises(scanrl.ScanrlError, match=r"12 cannot be read .*Input/output error"):
+            extend(run)
+    assert contents(run) == before
+    assert_same_run(extend(run), longer)
+
+
+def test_a_checkpoint_that_does_not_fit_the_code_is_refused_and_changes_nothing(run):
+    rename_stored(run / "checkpoints" / "12", '"agent.', '"other.')
+    before = contents(run)
+    with pytest.raises(scanrl.InputError, match=r"'agent\..*is missing"):
+        extend(run)
+    assert contents(run) == before
+
+
+def test_counts_that_an_older_checkpoint_lacks_start_at_zero(run, longer):
+    rename_stored(run / "checkpoints" / "12", '"metrics.', '"other.')
+    assert_same_run(extend(run), longer)
+
+
+def test_what_a_kill_during_pruning_left_is_cleared(run):
+    for name in ("1", "2", "16.orbax-checkpoint-tmp"):
+        shutil.copytree(run / "checkpoints" / "4", run / "checkpoints" / name)
+    (run / "checkpoints" / "1" / "seal.json").unlink()
+    assert sorted(os.listdir(extend(run) / "checkpoints")) == ["12", "16", "20"]
+
+
+def test_another_runs_checkpoints_are_refused_before_anything_is_written(tmp_path):
+    (tmp_path / "saves" / "run" / "7").mkdir(parents=True)
+    with pytest.raises(scanrl.InputError, match="another run's checkpoints"):
+        train(tmp_path / "run", "dqn", *FLAT, f"train.save_dir={tmp_path / 'saves'}")
+    assert os.listdir(tmp_path) == ["saves"]
+
+
+@pytest.mark.slow
+def test_a_run_in_64_bits_resumes_in_them_and_is_left_alone_in_32(tmp_path):
+    run, wide = tmp_path / "run", {"env": {"JAX_ENABLE_X64": "1"}}
+    words = command(run, "dqn", *FLAT, f"policy.type={RELEASED / 'dqn.py'}", "--resume")
+    assert (result := cli(*words, **wide)).returncode == 0, result.stderr
+    before, narrow = contents(run), cli(*words, "train.max_epochs=20")
+    assert narrow.returncode == 2 and "JAX_ENABLE_X64" in narrow.stderr
+    assert contents(run) == before
+    assert (result := cli(*words, "train.max_epochs=20", **wide)).returncode == 0, result.stderr
+    assert "from step 384" in result.stderr and summary(run)["steps"] == 640
 
 
 def test_a_run_with_no_whole_checkpoint_is_not_started_over(run):
@@ -187,8 +261,10 @@ def test_a_run_whose_checkpoint_folder_is_missing_is_not_started_over(run):
     ],
 )
 def test_a_change_to_training_is_refused_with_the_difference(override, message, run):
+    before = contents(run)
     with pytest.raises(scanrl.InputError, match=message):
         train(run, "dqn", *FLAT, override, resume=True)
+    assert contents(run) == before
 
 
 def test_an_edited_algorithm_is_refused_with_the_difference(run, tmp_path):

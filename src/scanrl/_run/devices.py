@@ -83,7 +83,7 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
     limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
     width = needs_of(experiment.algorithm, sized(settings, experiment.pbt, limit)).width
     threads = pool_size(cores, busy * lanes, settings.train.batch_size * width**2)
-    return Plan(flags + _cpu_flags(), count, None if "PJRT_NPROC" in os.environ else threads)
+    return Plan(flags + _cpu_flags(), count, None if os.environ.get("PJRT_NPROC") else threads)
 
 
 def _take_over(experiment: Experiment, own_process: bool) -> None:

@@ -92,7 +92,7 @@ def check_fits(
         log.debug(estimate)
         return
     if has_saved and all(least[name] <= limits[name] for name in limits):
-        if scratch:
+        if scratch:  # the second check of two
             log.warning(f"{estimate} The run goes on, but may be killed as it saves.")
         return
     fit = max(0, members * (limit - fixed[worst]) // most[worst])
