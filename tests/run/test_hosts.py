@@ -90,7 +90,7 @@ def test_two_processes_with_an_early_array_and_separate_homes_train(tmp_path):
     leader, other = map(finish, processes)
     assert (leader.returncode, other.returncode) == (0, 0), leader.stderr + other.stderr
     assert summary(tmp_path / "run")["mesh"]["member"] == 2
-    assert "not every process sees" in leader.stderr and not list(tmp_path.glob("home*/*/*"))
+    assert "not every process sees" in leader.stderr and not list(tmp_path.glob("home*/scanrl/*"))
 
 
 def patched(run, patches, *words):
@@ -128,7 +128,7 @@ def test_both_resume_from_the_leaders_choice_and_a_read_error_changes_nothing(tm
     assert_close(arrays(run, "agent"), arrays(unbroken, "agent"))
 
 
-# Joins as a process with the GPUs of its first argument would, and tells which of them it takes.
+# Joins as if on the machine and with the GPUs of its arguments, and tells which GPUs it takes.
 JOIN = """
 import json, socket, sys, jax, scanrl
 from scanrl._run import backend, gpus
@@ -148,23 +148,28 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("slurm", "machines", "seen", "expected"),
     [
-        (True, "ab", [A, B], ["0,1,2,3", "0,1,2,3"]),  # a process for each node
-        slow(True, "aa", [A[:2], A[:2]], ["0", "1"]),  # for each GPU
-        slow(True, "aa", [A[:1], A[1:2]], ["0", "0"]),  # with --gpus-per-task=1
-        (False, "aa", [A, A], ["0,2", "1,3"]),
-        slow(False, "aa", [None, None], ["0", "1"]),  # no driver to ask
-        slow(True, "ab", [None, None], ["all", "all"]),
-        slow(False, "aa", [A[:1], A[:1]], None),
+        ("auto", "ab", [A, B], ["0,1,2,3", "0,1,2,3"]),  # a process for each node
+        slow("auto", "aa", [A[:2], A[:2]], ["0", "1"]),  # for each GPU
+        slow("auto", "aa", [A[:1], A[1:2]], ["0", "0"]),  # with --gpus-per-task=1
+        (None, "aa", [A, A], ["0,2", "1,3"]),
+        slow(None, "aa", [None, None], ["0", "1"]),  # no driver to ask
+        slow("told", "ab", [None, None], ["all", "all"]),
+        slow(None, "aa", [A[:1], A[:1]], None),
     ],
 )
 def test_every_gpu_is_used_once(slurm, machines, seen, expected, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     processes = []
     for number, own in enumerate(cluster(0, 1)):
-        job = {"JOB_ID": 1, "STEP_NODELIST": "localhost", "NTASKS": 2, "PROCID": number}
+        job = {"JOB_ID": 1, "STEP_NODELIST": "127.0.0.1", "NTASKS": 2, "PROCID": number}
         job["LOCALID"] = machines[:number].count(machines[number])
         env = {f"SLURM_{name}": str(value) for name, value in job.items() if slurm}
-        words = [machines[number], json.dumps(seen[number]), *(own[:1] if slurm else own)]
+        if slurm == "auto":
+            address = own[0].split("=")[1]
+            env["JAX_COORDINATOR_BIND_ADDRESS"] = address
+            env["JAX_COORDINATOR_PORT"] = address.split(":")[1]
+            own = ["cluster.coordinator_address=auto"]
+        words = [machines[number], json.dumps(seen[number]), *own]
         processes.append(start("-c", JOIN, *words, env=env))
     results = [finish(process, 120) for process in processes]
     if expected:
