@@ -7,8 +7,7 @@ from typing import ClassVar
 import jax
 import pytest
 
-from scanrl import BaseConfig, option
-from scanrl._core.errors import InputError
+from scanrl import BaseConfig, InputError, option
 
 
 @dataclass

@@ -1,9 +1,9 @@
+import printing
 import pytest
 
+import scanrl
 from scanrl._config.resolve import load
 from scanrl._config.spellings import RAY_KEYS
-from scanrl._config.suites import make_env
-from scanrl._core.errors import InputError
 
 HOSTS = "cluster.coordinator_address=localhost:1234 cluster.num_processes=2"
 REFUSED = {
@@ -121,18 +121,13 @@ def test_members_cross_settings_with_seeds(sweep, ppo):
     ]
 
 
-def run_config(*args):
-    experiment = load(*args)
-    return experiment.run_config(make_env(experiment.settings.env))
-
-
 def test_run_config_works_out_the_defaults(ppo):
     overrides = ["train.max_rollout_steps=-1", "train.batch_size=50", "train.total_timesteps=7000"]
-    cfg = run_config(ppo, overrides)
+    cfg, _ = scanrl.build(ppo, overrides)
     assert (cfg.train.max_rollout_steps, cfg.steps_per_epoch) == (500, 2000)
     assert (cfg.train.max_epochs, cfg.train.total_timesteps, cfg.buffer.capacity) == (3, 6000, 2000)
-    assert load(ppo, overrides).settings.train.total_timesteps == 7000
-    cfg = run_config(ppo, ["policy.type=dqn", "train.max_epochs=2"])
+    assert printing.keys(ppo, overrides).train.total_timesteps == 7000
+    cfg, _ = scanrl.build(ppo, ["policy.type=dqn", "train.max_epochs=2"])
     assert (cfg.train.total_timesteps, cfg.buffer.capacity) == (256, 100_000)
     assert cfg.buffer.sampler.type == "uniform"
 
@@ -151,6 +146,6 @@ def test_run_config_works_out_the_defaults(ppo):
     ],
 )
 def test_checks_that_need_the_environment(overrides, message, ppo):
-    experiment = load(ppo, overrides.split())
-    with pytest.raises(InputError, match=message):
-        experiment.run_config(make_env(experiment.settings.env))
+    assert printing.text(ppo, overrides.split())
+    with pytest.raises(ValueError, match=message):
+        scanrl.build(ppo, overrides.split())

@@ -1,13 +1,11 @@
 import subprocess
 import sys
 
+import printing
 import pytest
+from runs import RELEASED
 
-from scanrl._config.resolve import load
-from scanrl._core.errors import InputError
-from scanrl._core.modules import shipped_algorithms
-
-SHIPPED = shipped_algorithms()
+import scanrl
 
 
 @pytest.fixture
@@ -26,49 +24,50 @@ def main(write):
 )
 def test_self_marks_the_files_place(defaults, gamma, main, write):
     path = write("a.yaml", f"defaults: [/env: cart, {defaults}]\npolicy: {{gamma: 0.9}}")
-    assert load(path).settings.policy.gamma == gamma
+    assert printing.keys(path).policy.gamma == gamma
 
 
 def test_a_file_beside_the_config_comes_first(main, write):
     write("own/agent/small.yaml", "policy: {type: dqn}\ntrain: {max_epochs: 2}")
-    assert load(main).algorithm_name == "dqn"
+    assert printing.keys(main).policy.type == "dqn"
 
 
-def test_a_config_builds_on_another(main, write):
+def test_a_config_builds_on_another(main, write, refusal):
     path = write("own/b.yaml", "defaults: [main, override /agent: other]\nseed: 3")
-    got = load(path).settings
-    assert (got.seed, got.policy.gamma, got.env[0].num_envs) == (3, 0.6, 8)
-    with pytest.raises(InputError, match="no agnet to override"):
-        load(write("own/typo.yaml", "defaults: [main, override /agnet: other]"))
-    shipped = load(write("c.yaml", "defaults: [/ppo/cartpole]"))
-    assert shipped.settings == load("ppo/cartpole").settings
+    got = printing.keys(path)
+    assert (got.seed, got.policy.gamma, got.env.num_envs) == (3, 0.6, 8)
+    typo = write("own/typo.yaml", "defaults: [main, override /agnet: other]")
+    assert "no agnet to override" in refusal(typo)
+    assert printing.keys(write("c.yaml", "defaults: [/ppo/cartpole]")) == printing.keys(
+        "ppo/cartpole"
+    )
 
 
 @pytest.mark.parametrize("name", ["toy/arm", "env/toy/arm", "configs/env/toy/arm.yml"])
 def test_swapping_the_env_drops_the_old_file(name, main):
-    (env,) = load(main, [f"env={name}"]).settings.env
-    assert (env.task, env.num_envs, env.init_params) == ("Acrobot-v1", 8, {})
+    env = printing.keys(main, [f"env={name}"]).env
+    assert (env.task, env.num_envs, vars(env.init_params)) == ("Acrobot-v1", 8, {})
 
 
 def test_swapping_an_inline_env_keeps_only_num_envs(main, write):
-    printed = write("printed.yaml", load(main).to_yaml())
-    assert load(printed, ["env=toy/arm"]).settings == load(main, ["env=toy/arm"]).settings
+    printed = write("printed.yaml", printing.text(main))
+    assert printing.keys(printed, ["env=toy/arm"]) == printing.keys(main, ["env=toy/arm"])
 
 
 def test_swapping_and_adding_agents(main, write):
-    assert load(main, ["agent=other"]).settings.policy.gamma == 0.6
+    assert printing.keys(main, ["agent=other"]).policy.gamma == 0.6
     write("extra.yaml", "policy: {gamma: 0.7}")
-    assert load(main, ["+agent=extra.yaml"]).settings.policy.gamma == 0.7
-    assert load(main, ["policy.gamma=0.8", "+agent=extra.yaml"]).settings.policy.gamma == 0.8
-    assert load(main, ["+seed=4", "++train.lr=1"]).settings.seed == 4
+    assert printing.keys(main, ["+agent=extra.yaml"]).policy.gamma == 0.7
+    assert printing.keys(main, ["policy.gamma=0.8", "+agent=extra.yaml"]).policy.gamma == 0.8
+    assert printing.keys(main, ["+seed=4", "++train.lr=1"]).seed == 4
 
 
 def test_a_group_of_the_users_own(main, write):
     write("configs/log/quiet.yaml", "level: ERROR")
     write("configs/log/loud.yaml", "level: DEBUG")
     path = write("own/b.yaml", "defaults: [main, /log: quiet]")
-    assert load(path).settings.log.level == "ERROR"
-    assert load(path, ["log=loud"]).settings.log.level == "DEBUG"
+    assert printing.keys(path).log.level == "ERROR"
+    assert printing.keys(path, ["log=loud"]).log.level == "DEBUG"
 
 
 def test_overriding_an_env_list(ppo, refusal):
@@ -77,18 +76,18 @@ def test_overriding_an_env_list(ppo, refusal):
         + ", ".join(f"{{name: {n}, backend: gymnax, task: CartPole-v1}}" for n in "ab")
         + "]"
     )
-    envs = load(ppo, [mix, "env.num_envs=8", "env.1.max_episode_steps=5"]).settings.env
+    envs = printing.keys(ppo, [mix, "env.num_envs=8", "env.1.max_episode_steps=5"]).env
     assert [(env.num_envs, env.max_episode_steps) for env in envs] == [(8, None), (8, 5)]
     assert "env.2: there is no such entry" in refusal(ppo, [mix, "env.2.num_envs=1"])
     assert "env.1.name: 'a' is taken" in refusal(ppo, [mix, "env.1.name=a"])
 
 
 def test_shorthands(ppo, write, refusal):
-    assert load(ppo, ["recorders=[log]"]).settings.log.backend == ("none",)
-    assert load(ppo, ["recorders=[log,wandb]"]).settings.log.backend == ("wandb",)
+    assert printing.keys(ppo, ["recorders=[log]"]).log.backend == ["none"]
+    assert printing.keys(ppo, ["recorders=[log,wandb]"]).log.backend == ["wandb"]
     kwargs = write("k.yaml", "defaults: [ppo.yaml]\npolicy: {policy_kwargs: {gamma: 0.1}}")
-    assert load(kwargs).settings.policy.gamma == 0.1
-    assert load(kwargs, ["policy.gamma=0.2"]).settings.policy.gamma == 0.2
+    assert printing.keys(kwargs).policy.gamma == 0.1
+    assert printing.keys(kwargs, ["policy.gamma=0.2"]).policy.gamma == 0.2
     assert "Keep one" in refusal(ppo, ["policy={gamma: 1, policy_kwargs: {gamma: 0}}"])
 
 
@@ -111,35 +110,37 @@ def test_defaults_cannot_multiply_without_end(write, refusal):
 
 
 def test_shipped_names_and_default_configs(write):
-    expected = load("ppo/cartpole").settings
-    assert load("configs/ppo/cartpole.yaml").settings == expected
-    assert load(None, file=SHIPPED["ppo"]).settings == expected
-    assert load(None, file=SHIPPED["pbt"]).pbt == load("pbt/ppo_cartpole").pbt
+    expected = printing.keys("ppo/cartpole")
+    assert printing.keys("configs/ppo/cartpole.yaml") == expected
+    for name, config in {"ppo": "ppo/cartpole", "pbt": "pbt/ppo_cartpole"}.items():
+        assert scanrl.build(algorithm=name)[0] == scanrl.build(config)[0]
 
 
 def test_a_users_algorithm_and_its_options(write, monkeypatch, refusal):
     extra = '    bonus: float = option(1, "Mine.", ge=0)\n    cap: float = float("inf")\n'
-    source = SHIPPED["ppo"].read_text().replace("    gamma: float", extra + "    gamma: float", 1)
+    source = (
+        (RELEASED / "ppo.py").read_text().replace("    gamma: float", extra + "    gamma: float", 1)
+    )
     mine = write("own/mine.py", source)
     config = write("own/a.yaml", "defaults: [/ppo/cartpole]\npolicy: {type: mine.py}")
-    experiment = load(config, ["sweep.bonus=[1, 2]"])
-    assert experiment.to_dict()["policy"]["type"] == str(mine)
-    assert load("ppo/cartpole", ["sweep.bonus=[1, 2]"], mine).settings == experiment.settings
-    assert load(write("b.yaml", experiment.to_yaml())).to_yaml() == experiment.to_yaml()
+    text = printing.text(config, ["sweep.bonus=[1, 2]"])
+    assert printing.text(write("b.yaml", text)) == text
+    assert printing.keys("b.yaml").policy.type == str(mine)
+    assert scanrl.build("ppo/cartpole", algorithm=mine)[0] == scanrl.build(config)[0]
     assert "policy.bonus: expected number ≥ 0" in refusal(config, ["policy.bonus=-1"])
 
 
 def test_a_run_directory_loads_after_a_move(ppo, write, tmp_path):
-    task = write("task.py", "")
-    experiment = load(ppo, ["env.task=task.py:Mine"])
-    paths = {experiment.algorithm.__file__: "algorithm.py", str(task): "env.py"}
-    write("run/config.yaml", experiment.to_yaml(paths))
-    write("run/algorithm.py", SHIPPED["ppo"].read_bytes())
-    write("run/env.py", "")
+    write(
+        "run/config.yaml",
+        ppo.read_text().replace("ppo", "algorithm.py").replace("CartPole-v1", "'env.py:Mine'"),
+    )
+    write("run/algorithm.py", (RELEASED / "ppo.py").read_bytes())
+    write("run/env.py", "class Mine: ...")
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    again = load(moved)
-    assert again.algorithm.__file__ == str(moved / "algorithm.py")
-    assert again.settings.env[0].task == f"{moved / 'env.py'}:Mine"
+    again = printing.keys(moved)
+    assert again.policy.type == str(moved / "algorithm.py")
+    assert again.env.task == f"{moved / 'env.py'}:Mine"
 
 
 def test_loading_starts_no_backend():

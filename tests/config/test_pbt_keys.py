@@ -1,8 +1,9 @@
+import printing
 import pytest
 from runs import printed_config
 
+import scanrl
 from scanrl._config.resolve import load
-from scanrl._config.suites import make_env
 from scanrl._core.modules import shipped_algorithms
 
 REFUSED = {
@@ -39,14 +40,14 @@ def test_one_mistake_gives_one_line(override, pbt, refusal):
 def test_a_learned_temperature_is_not_searched(pbt, refusal):
     sac = ["target_workflow.policy.type=sac", "search_space.entropy_coeff={low: 0.1, high: 1}"]
     assert "learned temperature" in refusal(pbt, sac)
-    fixed = load(pbt, [*sac, "target_workflow.policy.learn_temperature=false"])
-    assert list(fixed.pbt.search_space) == ["lr", "entropy_coeff"]
+    fixed = printed_config(pbt, *sac, "target_workflow.policy.learn_temperature=false")
+    assert list(fixed["search_space"]) == ["lr", "entropy_coeff"]
 
 
 def test_dotted_keys_reach_bare_names(pbt):
-    got = load(pbt, ["search_space.train.lr.high=1", "perturb_factor={train.lr: 0.5}"]).pbt
-    assert (got.search_space["lr"].low, got.search_space["lr"].high) == (1e-4, 1)
-    assert got.perturb_factor == {"lr": 0.5}
+    got = printing.keys(pbt, ["search_space.train.lr.high=1", "perturb_factor={train.lr: 0.5}"])
+    assert (got.search_space.lr.low, got.search_space.lr.high) == (1e-4, 1)
+    assert vars(got.perturb_factor) == {"lr": 0.5}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_dotted_keys_reach_bare_names(pbt):
 )
 def test_the_budget_is_whole_rounds(cap, epochs, pbt):
     experiment = load(pbt, [f"target_workflow.train.{cap}", "pop_size=2", "seed=5"])
-    assert experiment.run_config(make_env(experiment.settings.env)).train.max_epochs == epochs
+    assert scanrl.build(pbt, [f"target_workflow.train.{cap}"])[0].train.max_epochs == epochs
     assert experiment.members() == [(5, {}), (6, {})]
 
 
@@ -79,7 +80,7 @@ def test_evorls_command(write, caplog):
 
 
 def test_a_stated_eval_interval_is_dropped_with_a_warning(pbt, caplog):
-    assert "eval_interval" not in load(pbt, ["target_workflow.train.eval_interval=3"]).to_yaml()
+    assert "eval_interval" not in printing.text(pbt, ["target_workflow.train.eval_interval=3"])
     assert "PBT evaluates every round" in caplog.text
 
 

@@ -3,15 +3,15 @@
 import json
 from pathlib import Path
 
+import printing
 import pytest
 import yaml
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
+from runs import ROOT, printed_config, scanrl_command
 
-from scanrl._config.compose import shipped_configs
-from scanrl._config.resolve import load
-from scanrl._core.errors import InputError
-
+FILES = sorted((ROOT / "configs").glob("*/*.yaml"))
+SHIPPED = [f"{path.parent.name}/{path.stem}" for path in FILES if path.parent.name != "agent"]
 FUZZ = settings(
     derandomize=True,
     deadline=None,
@@ -30,22 +30,22 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_config_prints_the_same_when_fed_back(name, write):
-    text = load(name).to_yaml()
-    assert load(write("printed.yaml", text)).to_yaml() == text
+    text = printing.text(name)
+    assert printing.text(write("printed.yaml", text)) == text
 
 
 @pytest.mark.parametrize("name", ["dqn/cartpole", "pbt/ppo_cartpole"])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_spellings_of_a_file(name, spelling, write):
-    text = load(name).to_yaml()
-    assert load(write("other.yaml", SPELLINGS[spelling](text))).to_yaml() == text
+    text = printing.text(name)
+    assert printing.text(write("other.yaml", SPELLINGS[spelling](text))) == text
 
 
 @pytest.mark.parametrize("text", ["1e6", "1_000_000", "1.0E+6", "1000000.0", "'1e6'", "01000000"])
 def test_spellings_of_an_integer(text, ppo):
-    total = load(ppo, [f"train.total_timesteps={text}"]).settings.train.total_timesteps
+    total = printing.keys(ppo, [f"train.total_timesteps={text}"]).train.total_timesteps
     assert (total, type(total)) == (10**6, int)
 
 
@@ -53,34 +53,33 @@ def test_spellings_of_an_integer(text, ppo):
     "name", ["no", "010", "2026-01-01", "1e3", "1.10", "12:30", "None", "ü\xa0é"]
 )
 def test_a_name_stays_text(name, ppo, write):
-    in_file = load(write("named.yaml", f"{ppo.read_text()}log:\n  name: {name}\n"))
-    assert in_file.settings.log.name == name
-    assert load(ppo, [f"log.name={name}"]).to_yaml() == in_file.to_yaml()
-    assert load(write("again.yaml", in_file.to_yaml())).settings.log.name == name
+    in_file = printing.text(write("named.yaml", f"{ppo.read_text()}log:\n  name: {name}\n"))
+    assert printing.text(ppo, [f"log.name={name}"]) == in_file
+    assert printing.keys(write("again.yaml", in_file)).log.name == name
 
 
 @pytest.mark.parametrize("path", ["/a b/c #d", "[old] runs", "a: b", "{x}", "a=b", "*", "!x"])
 def test_a_path_in_an_override_stays_text(path, ppo):
-    assert load(ppo, [f"log.log_dir={path}"]).settings.log.log_dir == path
+    assert printing.keys(ppo, [f"log.log_dir={path}"]).log.log_dir == path
 
 
 def test_small_conveniences(ppo):
     overrides = ["log.log_dir=~", "train.save_dir=~/c", "log.level=warining", "train.parallel=None"]
-    got = load(ppo, [*overrides, "env.backend=PGX", "env.task=2048"]).settings
+    got = printing.keys(ppo, [*overrides, "env.backend=PGX", "env.task=2048"])
     assert (got.log.log_dir, got.train.save_dir) == (str(Path.home()), str(Path.home() / "c"))
     assert (got.log.level, got.train.parallel) == ("WARNING", None)
-    assert (got.env[0].backend, got.env[0].task) == ("pgx", "2048")
+    assert (got.env.backend, got.env.task) == ("pgx", "2048")
 
 
 def test_untyped_values(ppo, write):
-    experiment = load(ppo, ["env.env_kwargs={a: 1e-3, b: '1e-3', c: [1, off], d: null, e: x}"])
+    text = printing.text(ppo, ["env.env_kwargs={a: 1e-3, b: '1e-3', c: [1, off], d: null, e: x}"])
     expected = {"a": 0.001, "b": "1e-3", "c": [1, False], "d": None, "e": "x"}
-    assert load(write("again.yaml", experiment.to_yaml())).settings.env[0].env_kwargs == expected
+    assert printed_config(write("again.yaml", text))["env"]["env_kwargs"] == expected
 
 
 def test_json_with_an_escaped_emoji(ppo, write):
-    data = load(ppo, ["log.name=🙂"]).to_dict()
-    assert load(write("run.json", json.dumps(data))).settings.log.name == "🙂"
+    data = printed_config(ppo, "log.name=🙂")
+    assert printing.keys(write("run.json", json.dumps(data))).log.name == "🙂"
 
 
 def test_anchors_merge_keys_and_empty_groups(write):
@@ -93,7 +92,7 @@ def test_anchors_merge_keys_and_empty_groups(write):
         log:
         train: {max_epochs: 1, batch_size: 16}
     """
-    envs = load(write("mix.yaml", text)).settings.env
+    envs = printing.keys(write("mix.yaml", text)).env
     assert [(env.name, env.num_envs) for env in envs] == [("a", 8), ("b", 8)]
 
 
@@ -129,9 +128,9 @@ def test_bad_files(message, write, refusal):
 def test_any_text_survives_printing(ppo, write, text):
     assume("${" not in text and text != "???")
     quoted = yaml.dump(text, default_style='"', width=10**6).strip()
-    printed = load(ppo, [f"log.project={quoted}", f"env.env_kwargs.x={quoted}"]).to_yaml()
-    again = load(write("again.yaml", printed.encode())).settings
-    assert (again.log.project, again.env[0].env_kwargs) == (text, {"x": text})
+    printed = printing.text(ppo, [f"log.project={quoted}", f"env.env_kwargs.x={quoted}"])
+    again = printing.keys(write("again.yaml", printed.encode()))
+    assert (again.log.project, vars(again.env.env_kwargs)) == (text, {"x": text})
 
 
 @pytest.mark.parametrize("name", ["ppo/cartpole", "pbt/sac_pendulum"])
@@ -143,12 +142,11 @@ def test_any_shape_at_any_key_loads_and_reads_back_or_is_refused(name, write):
                 yield from keys(value, f"{prefix}{key}.")
 
     loaded = 0
-    for key in keys(load(name).to_dict()):
+    for key in keys(printed_config(name)):
         for value in ("null", "[{a: 1}]", "{a: 1}", "0"):
-            try:
-                text = load(name, [f"{key}={value}"], check_tasks=False).to_yaml()
-            except InputError:
+            result = scanrl_command("train", "--print-config", "--config", name, f"{key}={value}")
+            if result.returncode == 2:
                 continue
-            assert load(write("again.yaml", text), check_tasks=False).to_yaml() == text
+            assert printing.text(write("again.yaml", result.stdout)) == result.stdout
             loaded += 1
     assert loaded > 20

@@ -1,7 +1,9 @@
+import re
 from pathlib import Path
 
-from scanrl._config.reference import help_text, markdown
-from scanrl._core.modules import load_algorithm, shipped_algorithms
+from runs import RELEASED, scanrl_command
+
+from scanrl._config.reference import markdown
 
 
 def test_the_reference_is_current():
@@ -9,10 +11,15 @@ def test_the_reference_is_current():
     assert page.read_text("utf-8") == markdown(), "run: python -m scanrl._config.reference"
 
 
-def test_help_lists_a_users_option(write):
-    source = shipped_algorithms()["ppo"].read_text()
+def test_help_lists_a_users_option_and_the_suites(ppo, write):
+    def help_of(*words):
+        return scanrl_command("train", "--help", *words).stdout
+
+    source = (RELEASED / "ppo.py").read_text()
     extra = '    bonus: int = option(3, "My own.", ge=1)\n    gamma: float'
-    mine = load_algorithm(write("mine.py", source.replace("    gamma: float", extra, 1)))
-    assert "  policy.bonus=3  [integer ≥ 1]\n      My own.\n" in help_text(mine)
-    assert "train.lr=0.0003" in help_text()
-    assert "search_space.NAME.low (required)" in help_text(load_algorithm("pbt"))
+    mine = write("mine.py", source.replace("    gamma: float", extra, 1))
+    own = help_of("--config", ppo, f"policy.type={mine}")
+    assert "  policy.bonus=3  [integer ≥ 1]\n      My own.\n" in own
+    assert "train.lr=0.0003" in help_of()
+    assert re.search(r"env.backend .*\[brax \|.* gymnax \|.* pgx", help_of())
+    assert "search_space.NAME.low (required)" in help_of("--config", "pbt/ppo_cartpole")
