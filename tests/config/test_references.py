@@ -83,6 +83,7 @@ RESOLVED = [
     ("paths: {root: /a}\nlog: {log_dir: '${paths.root}/b'}", "", "log.log_dir", "/a/b"),
     ("tag: a\nlog: {name: 'x${tag}'}", "log.name=plain", "log.name", "plain"),
     ("log: {name: '${oc.env:USER}'}", "log.name=plain", "log.name", "plain"),
+    ("a: true\nb: 1e-3\nlog: {name: '${a}_${b}'}", "", "log.name", "True_0.001"),
     ("seed: ???", "seed=3", "seed", 3),
     ("env: {num_envs: '???'}", "", "env.num_envs", 4),
     ("log:\n  name: \\${seed}", "", "log.name", "${seed}"),

@@ -160,7 +160,7 @@ class _Resolver:
             what = f"{brief(reference.written)} is {found.describe()}"
             raise self.refuse(key, node, f"{what}, so it cannot go in a text. Give it one value.")
         value = convert(hint, found, "", Rule(), Problems())
-        is_number = isinstance(value, float if hint is Any else int | float)
+        is_number = isinstance(value, float | bool if hint is Any else int | float)
         return str(value) if is_number else found.text or ""
 
     def follow(self, reference: Reference, key: Key, node: Node) -> tuple[Node, Any]:
