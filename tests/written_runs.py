@@ -1,9 +1,9 @@
 """Run directories written by hand, for testing what reads them."""
 
-import argparse
 import json
 
 import numpy as np
+from runs import scanrl_command
 
 
 def write_lines(path, rows):
@@ -77,7 +77,7 @@ def write_pbt_run(run, copies=((1, 1, 0), (2, 2, 1), (3, 0, 2)), rounds=4, size=
     return run
 
 
-def command(module, *words):
-    parser = argparse.ArgumentParser()
-    module.add_arguments(parser)
-    return module.run(parser.parse_args(map(str, words)))
+def command(*words, status=0):
+    done = scanrl_command(*words)
+    assert done.returncode == status, done.stderr
+    return done

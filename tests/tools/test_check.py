@@ -1,14 +1,12 @@
 import pytest
-from runs import ROOT, cli, edited
+from runs import RELEASED, ROOT, cli, edited, scanrl_command
 
-from scanrl import InputError
-from scanrl._cli import dispatch
-from scanrl._core.modules import shipped_algorithms
-
+SHIPPED = sorted({path.stem for path in (ROOT / "algos").glob("[!_]*.py")} - {"pbt"})
 DISCRETE = ("scanrl.About(", 'scanrl.About(actions=("discrete",), ')  # half the compiling
 EPOCHS = "scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)"
 DQN_TARGET = "    return reward + discount * best_value(q, chooser, mask)"
 DQN_STEP = "return env.step(envs, epsilon_greedy(q, envs.mask, epsilon, uniform), step_key)"
+STEP_METRIC = 'envs, metrics = env.episode_metrics(envs); metrics["step"] = 1.0'
 
 # The algorithm, the check that must fail, words of its report, and the (old, new) text.
 FAULTS = {
@@ -81,6 +79,10 @@ FAULTS = {
         ("dqn", "shapes", "float32[200, 1]"),
         ("return best_value(q, q, mask)", "return best_value(q, q, mask)[:, None]"),
     ),
+    "a metric takes a real column": (
+        ("dqn", "shapes", "one named 'step'"),
+        ("envs, metrics = env.episode_metrics(envs)", STEP_METRIC),
+    ),
     "a task with no mask": (
         ("dqn", "shapes", "Line "),
         ("return jnp.ones(q.shape, bool) if mask is None else mask", "return mask.astype(bool)"),
@@ -92,21 +94,30 @@ FAULTS = {
 }
 
 
-def check(capsys, *words):
-    status = dispatch(["check", *map(str, words)])
-    return status, capsys.readouterr().out
+def check(*words):
+    done = scanrl_command("check", *words)
+    return done.returncode, done.stdout + done.stderr * (done.returncode == 2)
+
+
+def planted(folder, algorithm, *swaps):
+    return edited(folder, RELEASED / f"{algorithm}.py", *swaps)
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("folder", "name"),
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name == "ppo_rnn"))
-        for name in shipped_algorithms()
-        if name != "pbt"
+        *(
+            pytest.param(ROOT / "algos", n, id=n, marks=[pytest.mark.slow] * (n == "ppo_rnn"))
+            for n in SHIPPED
+        ),
+        *(
+            pytest.param(RELEASED, n, id=f"released {n}", marks=pytest.mark.slow)
+            for n in ("ppo", "dqn", "sac", "ppo_rnn")
+        ),
     ],
 )
-def test_shipped_files_pass(name, capsys):
-    status, out = check(capsys, ROOT / "algos" / f"{name}.py")
+def test_shipped_files_pass(folder, name):
+    status, out = check(folder / f"{name}.py")
     assert status == 0, out
     assert out.endswith(" passed, 0 failed\n")
     assert ("ok   masks" in out) == (name != "sac")
@@ -115,10 +126,10 @@ def test_shipped_files_pass(name, capsys):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_planted_faults_are_caught(fault, tmp_path, capsys):
+def test_planted_faults_are_caught(fault, tmp_path):
     (algorithm, name, words), *swaps = FAULTS[fault]
-    file = edited(tmp_path, algorithm, *swaps, *[DISCRETE] * (algorithm == "ppo"))
-    status, out = check(capsys, file, "--only", name)
+    file = planted(tmp_path, algorithm, *swaps, *[DISCRETE] * (algorithm == "ppo"))
+    status, out = check(file, "--only", name)
     assert status == 1, out
     assert out.startswith(f"FAIL {name} ")
     assert words in out
@@ -127,7 +138,7 @@ def test_planted_faults_are_caught(fault, tmp_path, capsys):
 
 def test_an_exception_under_an_option_is_a_failed_check_with_its_line(tmp_path):
     fault = "    if cfg.policy.dueling and cfg.policy.gamma > 0.5:\n        pass\n"
-    file = edited(tmp_path, "dqn", ("    envs = env.reset(", fault + "    envs = env.reset("))
+    file = planted(tmp_path, "dqn", ("    envs = env.reset(", fault + "    envs = env.reset("))
     line = file.read_text().splitlines().index(fault.splitlines()[0]) + 1
     done = cli("check", file, "--only", "shapes", "keys", "replicas", "policy.dueling=true")
     assert done.returncode == 1
@@ -137,11 +148,43 @@ def test_an_exception_under_an_option_is_a_failed_check_with_its_line(tmp_path):
     assert "Traceback" not in done.stdout + done.stderr
 
 
-def test_a_file_without_gamma_skips_the_probes_that_need_it(tmp_path, capsys):
-    file = edited(tmp_path, "dqn", ("    gamma: float", "    discount: float"))
-    status, out = check(capsys, file, "--only", "time-limit")
+def test_a_file_without_gamma_skips_the_probes_that_need_it(tmp_path):
+    file = planted(tmp_path, "dqn", ("    gamma: float", "    discount: float"))
+    status, out = check(file, "--only", "time-limit")
     assert status == 0
     assert out.endswith("no `gamma` to set\n0 passed, 0 failed, 1 skipped\n")
+
+
+def declaring(folder, overrides):
+    """A copy of DQN with these `check_overrides`, whose `init` raises to show its options."""
+    shown = "cfg.policy.learning_starts, cfg.policy.updates_per_epoch"
+    return planted(
+        folder,
+        "dqn",
+        ("scanrl.About(", f"scanrl.About(check_overrides={overrides!r}, "),
+        ("    envs = env.reset(", f"    raise ValueError({shown})\n    envs = env.reset("),
+    )
+
+
+@pytest.mark.parametrize(
+    ("declared", "words", "options"),
+    [
+        (None, [], "(256, 8)"),
+        (("policy.learning_starts=77",), ["policy.updates_per_epoch=3"], "(77, 3)"),
+        (("policy.learning_starts=77",), ["policy.learning_starts=99"], "(99, 1)"),
+    ],
+)
+def test_declared_overrides_replace_the_guesses(declared, words, options, tmp_path):
+    status, out = check(declaring(tmp_path, declared), *words, "--only", "shapes")
+    assert status == 1 and f"ValueError: {options}" in out, out
+
+
+@pytest.mark.parametrize(
+    "declared", [("policy.learning_start=77",), "policy.learning_starts=77", ("env.num_envs=2",)]
+)
+def test_wrong_declared_overrides_are_refused(declared, tmp_path):
+    status, out = check(declaring(tmp_path, declared))
+    assert status == 2 and "mine.py: ABOUT.check_overrides" in out
 
 
 @pytest.mark.parametrize(
@@ -160,5 +203,5 @@ def test_a_file_without_gamma_skips_the_probes_that_need_it(tmp_path, capsys):
 def test_bad_input_is_refused(words, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "broken.py").write_text("def init(:\n")
-    with pytest.raises(InputError, match=message):
-        dispatch(["check", *words])
+    status, out = check(*words)
+    assert status == 2 and message in out

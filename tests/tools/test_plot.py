@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 from PIL import Image
+from runs import finish, rows, start
 from written_runs import command, write_lines, write_pbt_run, write_run
 
-from scanrl._core.errors import InputError
-from scanrl._store.records import iter_rows
 from scanrl._tools import plot
 from scanrl._tools.curves import MAX_POINTS
 from scanrl._tools.methods import read_entries
@@ -45,9 +44,8 @@ def test_any_metric_against_time_with_a_panel_per_task(tmp_path):
 
 def test_a_mix_has_a_panel_per_name(tmp_path):
     run = write_run(tmp_path / "run", [1], task="low+high")
-    rows = list(iter_rows(run / "metrics.jsonl"))
     parts = {"episode_return/low": 1, "episode_return/high": 2}
-    write_lines(run / "metrics.jsonl", [row | parts for row in rows])
+    write_lines(run / "metrics.jsonl", [row | parts for row in rows(run)])
     ends = {ax.get_title(): ax.lines[0].get_ydata()[-1] for ax in draw(run).axes[2:]}
     assert ends == {"low (in a mix)": 1, "high (in a mix)": 2}
 
@@ -92,16 +90,32 @@ def test_runs_in_progress_with_awkward_names_are_drawn(tmp_path, suffix, marks):
     with (runs[0] / "metrics.jsonl").open("a") as file:
         file.write('{"member": 0, "epo')
     out = tmp_path / "figures" / f"figure.{suffix}"
-    assert command(plot, *runs, "--out", out, "--metric", "loss") == 0
+    command("plot", *runs, "--out", out, "--metric", "loss")
     assert all(mark in out.read_bytes() for mark in marks)
 
 
 def test_what_cannot_be_drawn_is_refused(tmp_path):
     run, out = write_run(tmp_path / "run", [1]), tmp_path / "out.png"
-    with pytest.raises(InputError, match="Did you mean 'loss'"):
-        command(plot, run, "--metric", "los", "--out", out)
-    with pytest.raises(InputError, match=r"\.png, \.svg, \.pdf"):
-        command(plot, run, "--out", tmp_path / "out.docx")
-    with pytest.raises(InputError, match="no metrics yet"):
-        command(plot, write_run(tmp_path / "new", [1], points=0), "--out", out)
+    for message, words in {
+        "Did you mean 'loss'": [run, "--metric", "los", "--out", out],
+        ".png, .svg, .pdf": [run, "--out", tmp_path / "out.docx"],
+        "no metrics yet": [write_run(tmp_path / "new", [1], points=0), "--out", out],
+    }.items():
+        assert message in command("plot", *words, status=2).stderr
     assert not out.exists()
+
+
+def test_a_nan_written_by_another_script_is_a_missing_value(tmp_path):
+    run = write_run(tmp_path / "run", [20])
+    first, *rest = rows(run)
+    write_lines(run / "metrics.jsonl", [first | {"episode_return": float("nan")}, *rest])
+    assert draw(run).axes[0].lines[0].get_ydata().tolist() == list(range(2, 21))
+
+
+def test_preloading_leaves_the_curves_nothing_heavy_to_import(tmp_path):
+    script = (
+        "import pathlib, sys; from scanrl._tools import plot; plot.preload()\n"
+        "before = set(sys.modules); plot.write_curves(pathlib.Path(sys.argv[1]))\n"
+        "print([m for m in set(sys.modules) - before if m.startswith(('matplotlib', 'scipy'))])"
+    )
+    assert finish(start("-c", script, write_run(tmp_path / "run", [1, 2]))).stdout == "[]\n"

@@ -4,29 +4,21 @@ import json
 import pytest
 from written_runs import command, write_pbt_run, write_run
 
-from scanrl._core.errors import InputError
-from scanrl._tools import report
-
 FIVE = [1, 2, 3, 4, 5]
 
 
-@pytest.fixture
-def compare(capsys):
-    def as_json(*runs):
-        assert command(report, *runs, "--json") == 0
-        out, err = capsys.readouterr()
-        found = json.loads(out)
-        assert err.splitlines() == [f"Warning: {note}" for note in found["warnings"]]
-        return found
-
-    return as_json
+def compare(*runs):
+    done = command("report", *runs, "--json")
+    found = json.loads(done.stdout)
+    assert done.stderr.splitlines() == [f"Warning: {note}" for note in found["warnings"]]
+    return found
 
 
 def methods(found, table="tasks"):
     return [row["method"] for row in found[table]]
 
 
-def test_one_run_has_its_mean_and_iqm(tmp_path, compare):
+def test_one_run_has_its_mean_and_iqm(tmp_path):
     found = compare(write_run(tmp_path / "run", FIVE))
     (row,) = found["tasks"]
     assert row["mean"] == pytest.approx({"value": 3, "low": 1.037, "high": 4.963}, abs=1e-3)
@@ -34,7 +26,7 @@ def test_one_run_has_its_mean_and_iqm(tmp_path, compare):
     assert found["aggregate"] == found["improvement"] == found["warnings"] == []
 
 
-def test_algorithms_aggregate_across_tasks_of_any_scale(tmp_path, compare):
+def test_algorithms_aggregate_across_tasks_of_any_scale(tmp_path):
     found = compare(
         write_run(tmp_path / "a", [0, 2], algorithm="dqn"),
         write_run(tmp_path / "b", [8, 10]),
@@ -50,7 +42,7 @@ def test_algorithms_aggregate_across_tasks_of_any_scale(tmp_path, compare):
     assert found["warnings"][1].endswith("left out across tasks: sac.")
 
 
-def test_runs_of_one_algorithm_stay_apart_and_aggregate_by_name(tmp_path, compare):
+def test_runs_of_one_algorithm_stay_apart_and_aggregate_by_name(tmp_path):
     runs = [
         write_run(tmp_path / task / name, [score] * 5, task=task)
         for task in ("Pong", "Catch")
@@ -59,12 +51,12 @@ def test_runs_of_one_algorithm_stay_apart_and_aggregate_by_name(tmp_path, compar
     assert methods(compare(*runs), "aggregate") == ["wide", "base"]
 
 
-def test_equal_names_gain_their_folder_and_a_repeat_counts_once(tmp_path, compare):
+def test_equal_names_gain_their_folder_and_a_repeat_counts_once(tmp_path):
     old, new = write_run(tmp_path / "old/run", [1]), write_run(tmp_path / "new/run", [2])
     assert methods(compare(old, new, old / "../run")) == ["new/run", "old/run"]
 
 
-def test_each_setting_of_a_sweep_is_a_method(tmp_path, compare):
+def test_each_setting_of_a_sweep_is_a_method(tmp_path):
     found = compare(write_run(tmp_path / "run", {n / 10: [n] * 5 for n in range(1, 9)}))
     assert methods(found)[:2] == ["ppo lr=0.8", "ppo lr=0.7"]
     assert methods(found, "improvement") == ["ppo lr=0.8"] * 7
@@ -72,13 +64,13 @@ def test_each_setting_of_a_sweep_is_a_method(tmp_path, compare):
     assert methods(compare(close)) == ["ppo lr=0.9999992", "ppo lr=0.9999991"]
 
 
-def test_a_pbt_run_is_one_sample_at_its_fresh_score_and_whole_cost(tmp_path, compare):
+def test_a_pbt_run_is_one_sample_at_its_fresh_score_and_whole_cost(tmp_path):
     (row,) = compare(write_pbt_run(tmp_path / "run"))["tasks"]
     assert (row["method"], row["seeds"], row["steps"]) == ("ppo PBT", 1, 3 * 400)
     assert row["mean"] == {"value": 37.5, "low": None, "high": None}
 
 
-def test_divergence_does_not_flatter_a_method(tmp_path, compare):
+def test_divergence_does_not_flatter_a_method(tmp_path):
     shaky = write_run(tmp_path / "shaky", [6, None, None, None, None])
     found = compare(shaky, write_run(tmp_path / "steady", FIVE, status="running"))
     assert [(row["mean"]["value"], row["diverged"]) for row in found["tasks"]] == [(3, 0), (2, 4)]
@@ -99,21 +91,29 @@ def test_divergence_does_not_flatter_a_method(tmp_path, compare):
 def test_run_names_stay_text(tmp_path, suffix, expected):
     runs = [write_run(tmp_path / name, FIVE) for name in ("=a_b|<i>$\\x%\n[red]", "plain")]
     out = tmp_path / "tables" / f"report.{suffix}"
-    assert command(report, *runs, "--out", out) == 0
+    command("report", *runs, "--out", out)
     assert expected in out.read_text()
 
 
-def test_csv_keeps_negative_returns_as_numbers(tmp_path, capsys):
-    command(report, write_run(tmp_path / "run", [-1, -2]), "--format", "csv")
-    mean, iqm = csv.DictReader(capsys.readouterr().out.splitlines())
+def test_csv_keeps_negative_returns_as_numbers(tmp_path):
+    done = command("report", write_run(tmp_path / "run", [-1, -2]), "--format", "csv")
+    mean, iqm = csv.DictReader(done.stdout.splitlines())
     assert (mean["statistic"], mean["value"], iqm["low"]) == ("mean", "-1.5", "-2.0")
 
 
 def test_what_cannot_be_reported_is_refused(tmp_path):
     run = write_run(tmp_path / "run", FIVE)
-    with pytest.raises(InputError, match="--format"):
-        command(report, run, "--out", tmp_path / "report.xlsx")
-    with pytest.raises(InputError, match="Cannot write"):
-        command(report, run, "--out", run, "--format", "text")
-    with pytest.raises(InputError, match="no member has an evaluation return"):
-        command(report, write_run(tmp_path / "lost", [None]))
+    for message, words in {
+        "--format": [run, "--out", tmp_path / "report.xlsx"],
+        "Cannot write": [run, "--out", run, "--format", "text"],
+        "no member has an evaluation return": [write_run(tmp_path / "lost", [None])],
+    }.items():
+        assert message in command("report", *words, status=2).stderr
+
+
+def test_an_environments_faults_are_given_with_their_counts(tmp_path):
+    counts = {"nan_episodes": 0, "eval_nan_episodes": 1200, "stray_indices": 3}
+    broken = write_run(tmp_path / "broken", {0.1: FIVE, 0.2: FIVE}, **counts)
+    nan, stray = compare(broken, write_run(tmp_path / "old", FIVE))["warnings"]
+    assert nan.startswith(str(broken)) and "(nan_episodes): 1,200 in evaluation." in nan
+    assert "(stray_indices): 3 in training." in stray and "all zeros" in stray

@@ -48,7 +48,8 @@ def test_a_wide_sweep_says_what_it_left_out(tmp_path, printed):
 
 def test_pbt_prints_the_winners_schedule(tmp_path, printed):
     lines = printed(write_pbt_run(tmp_path / "run"))
-    assert "37.5 on fresh episodes" in lines[1]
+    # Its member's own score was made afresh too, so no second score is said to have chosen it.
+    assert lines[1] == "Best: member 2 (seed 2, lr=0.0003), return 37.5 on fresh episodes."
     assert lines[6:9] == ["1 100 0 0.001 10", "2 200 1 0.002 21", "3-4 400 2 0.004 42"]
 
 
@@ -57,6 +58,12 @@ def test_a_long_schedule_keeps_its_first_and_last_rounds(tmp_path, printed):
     lines = printed(write_pbt_run(tmp_path / "run", copies, rounds=31, size=2))
     assert lines[6].startswith("1 ") and lines[25].startswith("31 ")
     assert "20 of 31" in lines[26]
+
+
+def test_an_environments_faults_follow_the_scores(tmp_path, printed):
+    lines = printed(write_run(tmp_path / "run", [1], stray_indices=2, eval_stray_indices=1000))
+    assert len(lines) == 3
+    assert lines[2].endswith("(stray_indices): 2 in training and 1,000 in evaluation.")
 
 
 def test_names_cannot_drive_the_terminal(tmp_path, printed):

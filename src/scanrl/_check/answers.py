@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._check.subject import GAMMA, Failure, Skip, Subject, ledger, probes
+from scanrl._check.subject import GAMMA, Subject, ledger, probes
+from scanrl._check.verdicts import Failure, Skip
 from scanrl._core.contract import State
 from scanrl._core.env import spaces_of
 from scanrl._core.keys import Stream

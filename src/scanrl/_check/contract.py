@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from scanrl._check.subject import COPIES, Failure, Skip, Subject, ledger
+from scanrl._check.subject import COPIES, Subject, ledger
+from scanrl._check.verdicts import Failure, Skip
 from scanrl._core.contract import DATA, MEMBER, State
 from scanrl._core.keys import Stream
 from scanrl._core.tunable import options_of
 from scanrl._run.executor import Executor
+from scanrl._run.recorder import is_reserved
 
 _EPOCHS = 8  # enough to pass the warm-up
 
@@ -97,6 +99,9 @@ def _metrics(metrics: Any) -> None:
         )
         cause = "the metrics from env.episode_metrics(envs) are not passed on."
         raise Failure("a dict of metrics that has episode_return", got or _show(metrics), cause)
+    for name in filter(is_reserved, metrics):
+        cause = f"scanrl writes that column itself, so training refuses it. Name it 'my_{name}'."
+        raise Failure("metrics with names of their own", f"one named '{name}'", cause)
     for name, x in _named(metrics).items():
         if x.shape:
             raise Failure(f"a scalar at metrics{name}", _show(x), "a mean or a sum is missing.")

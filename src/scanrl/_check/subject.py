@@ -3,7 +3,6 @@
 import importlib
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -11,6 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from scanrl._check import guesses
+from scanrl._check.verdicts import Skip
+from scanrl._config import suites
 from scanrl._config.checks import about
 from scanrl._config.experiment import Experiment
 from scanrl._config.resolve import load
@@ -28,38 +30,13 @@ GAMMA = 0.9
 COPIES = 200  # of an observation, in a call of `act`; no other axis has this size
 _NUM_ENVS = 16
 _FIXED = [
-    "env.backend=gymnax",  # a config must name a task, but this one is never built
-    "env.task=probe",
+    "env.task=probe",  # a config must name a task, but this one is never built
     f"env.num_envs={_NUM_ENVS}",
     "train.max_rollout_steps=8",
     "train.batch_size=64",
     "train.max_epochs=200",
     "train.lr=5e-3",
 ]
-_IF_ACCEPTED = [
-    f"policy.gamma={GAMMA}",
-    "policy.model_cfg.hidden_sizes=[32]",
-    "policy.model_cfg.memory_size=16",
-    "policy.optim_cfg.anneal_lr=true",
-    "policy.entropy_coeff=1e-3",  # a soft value is then close to the plain one
-    "policy.learning_starts=256",
-    "policy.updates_per_epoch=8",
-    "policy.target_period=16",
-    "policy.tau=0.2",
-    "policy.exploration_config.epsilon_timesteps=5000",
-]
-
-
-class Failure(Exception):
-    """A check's verdict on a file that is wrong."""
-
-    def __init__(self, expected: str, got: str, cause: str) -> None:
-        super().__init__(expected, got, cause)
-        self.expected, self.got, self.cause = expected, got, cause
-
-
-class Skip(Exception):
-    """Why a check could not be made."""
 
 
 class Ledger(NamedTuple):
@@ -104,28 +81,57 @@ def ledger(state: State) -> Ledger:
 
 
 def configure(algorithm: ModuleType, overrides: Sequence[str]) -> Experiment:
-    """The file's own defaults, then those of our settings that it accepts, then `overrides`."""
-    ours = list(_FIXED)
+    """The file's defaults, then our settings, then its `check_overrides`, then `overrides`."""
+    file, ours = Path(str(algorithm.__file__)), [f"env.backend={suites.names()[0]}", *_FIXED]
     if about(algorithm).buffer == "ReplayBuffer":
         ours += ["buffer.capacity=8192", "train.max_epochs=400"]
     if "transition" not in about(algorithm).units:
         ours += ["buffer.storage.unit=episode", "buffer.auto_truncate_episode=true"]
 
     def attempt(*more: str) -> Experiment:
-        file = Path(str(algorithm.__file__))
-        return load(os.devnull, [*ours, *more, *overrides], file, check_tasks=False)
+        return load(os.devnull, [*ours, *more], file, check_tasks=False)
 
-    for setting in _IF_ACCEPTED:
-        with suppress(InputError):
-            attempt(setting)
-            ours.append(setting)
-    if {"learn_temperature", "entropy_coeff"} <= set(policy := attempt().settings.policy):
-        # A learned one falls to about 0 by itself. Starting there, the tanh can saturate early.
-        ours += ["policy.entropy_coeff=0.1"] if policy["learn_temperature"] else []
-    experiment = attempt()
+    def offer(*settings: str) -> bool:
+        """Keep these if the file accepts them along with the user's."""
+        try:
+            attempt(*settings, *overrides)
+        except InputError:
+            return False
+        ours.extend(settings)
+        return True
+
+    offer(f"policy.gamma={GAMMA}")
+    if (declared := about(algorithm).check_overrides) is None:
+        for setting in guesses.OVERRIDES:
+            offer(setting)
+        ours += guesses.corrections(attempt(*overrides).settings.policy)
+    else:
+        _refuse_wrong(declared, attempt, file)
+        if not offer(*declared):  # the user's may leave some of them without an effect
+            for setting in declared:
+                offer(setting)
+    experiment = attempt(*overrides)
     if experiment.settings.policy.get("gamma", GAMMA) != GAMMA:
         raise InputError(f"policy.gamma: the probes' answers are for {GAMMA}. Let it be that.")
     return experiment
+
+
+def _refuse_wrong(declared: Any, attempt: Callable[..., Experiment], file: Path) -> None:
+    where, groups = f"{file}: ABOUT.check_overrides", ("policy.", "train.", "buffer.")
+    is_sequence = isinstance(declared, tuple | list)
+    if not (is_sequence and all(isinstance(x, str) and x.startswith(groups) for x in declared)):
+        raise InputError(
+            f"{where} is {declared!r}. Give a tuple that sets policy.*, train.* or buffer.*, "
+            'such as ("policy.model_cfg.hidden_sizes=[32]",).'
+        )
+    try:
+        attempt(*declared)
+    except InputError as error:
+        try:
+            attempt()
+        except InputError:
+            return  # they are not the cause, and the user's overrides may yet mend it
+        raise InputError(f"{where} does not fit its Config. Mend or remove:\n{error}") from None
 
 
 class Subject:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from scanrl._config import suites
 from scanrl._config.experiment import Experiment
 from scanrl._core.contract import DATA, MEMBER, Mean, Metrics, Total
 from scanrl._core.env import copies_of, spaces_of
@@ -51,7 +52,10 @@ def refuse_reserved(names: Iterable[str], file: str | Path) -> None:
 
 def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[str, Any]:
     settings, cfg, pbt = experiment.settings, executor.cfg, experiment.pbt
-    packages = (*_PACKAGES, *sorted({env.backend for env in settings.env}))
+    packages = (
+        *_PACKAGES,
+        *sorted({p for env in settings.env for p in suites.packages(env.backend)}),
+    )
     save_dir = settings.train.save_dir
     epochs = pbt["workflow_steps_per_iter"] if pbt else 0
     hyper = {name: number(x) for name, x in options_of(cfg).items()}

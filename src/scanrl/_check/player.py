@@ -1,0 +1,119 @@
+"""One task, played with random legal actions: what every check of an environment works on."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from scanrl._config.own_tasks import is_own, user_task
+from scanrl._config.suites import adapter, make_env
+from scanrl._core.copies import Copies
+from scanrl._core.env import copies_of
+from scanrl._core.log import log
+from scanrl._core.settings import EnvConfig
+from scanrl._core.trees import strong
+
+EPISODES = 32  # played at once
+LONGEST = 5000  # steps of an episode that are played
+_ENOUGH_STEPS, _MOST_ROUNDS = 1000, 32  # either of these stops new episodes from starting
+
+
+class Step(NamedTuple):
+    """What reset or step returned, before scanrl mends any of it. Arrays are [running, ...]."""
+
+    number: int  # of steps so far in these episodes: 0 is the reset
+    action: np.ndarray | None  # as the task was given it
+    obs: Any
+    mask: np.ndarray | None
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray  # by the task's own rule
+    at_limit: bool
+
+    @property
+    def done(self) -> np.ndarray:
+        return (self.terminated != 0) | (self.truncated != 0) | self.at_limit
+
+    def when(self, row: int) -> str:
+        if self.action is None:
+            return "from reset"
+        action = np.array2string(self.action[row], precision=3, threshold=8, separator=", ")
+        return f"at step {self.number} of an episode, after action {action}"
+
+
+class Player:
+    def __init__(self, config: EnvConfig, copies: Copies, seed: int) -> None:
+        self._config, self._seed = config, seed
+        own = user_task(config.task)
+        self.name, self.file = copies.name, own[0] if own else None
+        self.is_users = is_own(config.task)
+        self._use(copies)
+
+    def _use(self, copies: Copies) -> None:
+        self.task = copies.task
+
+        def keys(key: jax.Array, count: jax.Array) -> jax.Array:
+            return jax.random.split(jax.random.fold_in(key, count), EPISODES)
+
+        def shaped(obs: Any) -> Any:
+            leaves = copies.task.spaces.observation
+            return jax.tree.map(lambda leaf, x: x.reshape(EPISODES, *leaf.shape), leaves, obs)
+
+        def reset(key: jax.Array, count: jax.Array) -> Any:
+            state, obs, mask = jax.vmap(copies.reset_one)(keys(key, count))
+            return strong(state), shaped(obs), mask
+
+        def step(state: Any, action: jax.Array, key: jax.Array, count: jax.Array) -> Any:
+            action = copies.task.spaces.scale(action)
+            (state, obs, mask), *rest = jax.vmap(copies.step_one)(state, action, keys(key, count))
+            return strong(state), (action, shaped(obs), mask, *(x.reshape(EPISODES) for x in rest))
+
+        self._reset, self._step = jax.jit(reset), jax.jit(step)
+
+    def retrace(self) -> None:
+        """Run this instance's Python code again, even that under a `jax.jit` of its own."""
+        jax.clear_caches()
+        instance = self.task.env
+        task = adapter(self._config.backend).make(self._config, lambda **_: instance)
+        self._use(Copies(self.name, task, EPISODES))
+
+    def rebuild(self) -> None:
+        """Make the environment again, as a resume or `scanrl eval` would."""
+        jax.clear_caches()
+        was, log.disabled = log.disabled, True  # its warnings have been shown
+        try:
+            self._use(copies_of(make_env([self._config]))[0])
+        finally:
+            log.disabled = was
+
+    def play(self) -> Iterator[Step]:
+        """Rounds of whole episodes. Each call uses the same keys and random numbers."""
+        key, rng = jax.random.key(self._seed), np.random.default_rng(self._seed)
+        counter, limit = itertools.count(), self.task.max_episode_steps
+        for _ in range(_MOST_ROUNDS):
+            if (count := next(counter)) > _ENOUGH_STEPS:
+                return
+            state, obs, mask = self._reset(key, count)
+            running, zeros = np.ones(EPISODES, bool), np.zeros(EPISODES)
+            yield Step._make((0, None, *_rows((obs, mask), running), zeros, zeros, zeros, False))
+            for number in range(1, min(limit, LONGEST) + 1):
+                state, made = self._step(state, self._choose(rng, mask), key, next(counter))
+                step = Step._make((number, *_rows(made, running), number == limit))
+                yield step
+                mask = made[2]
+                running[running] = ~step.done
+                if not running.any():
+                    break
+
+    def _choose(self, rng: np.random.Generator, mask: Any) -> np.ndarray:
+        noise = rng.random((EPISODES, self.task.spaces.num_actions), np.float32)
+        if not self.task.spaces.discrete:  # some lie on a bound, as a policy's often do
+            return np.clip(2.4 * noise - 1.2, -1, 1)
+        legal = True if mask is None else np.asarray(mask, bool)
+        return (noise + legal).argmax(axis=1).astype(np.int32)
+
+
+def _rows(tree: Any, which: np.ndarray) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x)[which], tree)
