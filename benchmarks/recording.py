@@ -57,8 +57,8 @@ def measure(members: int, points: int, sweep: bool, folder: Path) -> dict[str, d
 
     rng, ones = np.random.default_rng(0), np.ones((members, 1), np.float32)
     for epoch in range(1, points + 1):
-        metrics = {name: Mean(rng.random(ones.shape, np.float32), ones) for name in MEANS.split()}
-        metrics["nan_episodes"] = Total(0 * ones)
+        means = {name: Mean(rng.random(ones.shape, np.float32), ones) for name in MEANS.split()}
+        metrics = {**means, "nan_episodes": Total(0 * ones)}
         evaluated = epoch == points or epoch % max(1, points // EVALUATIONS) == 0
         returns = rng.random(ones.shape, np.float32) if evaluated else None
         with timed("logging points"):

@@ -8,6 +8,8 @@ import pytest
 import steady
 from runs import rows, scanrl_command, summary
 
+from benchmarks import recording
+from scanrl import InputError
 from scanrl._run import recorder
 
 
@@ -92,3 +94,42 @@ def test_a_checkpoint_from_before_the_totals_gets_them_from_its_rows(tmp_path):
         train(run, task="Exploding")
     train(run, "--resume", task="Exploding", epochs=4)
     assert summary(run)["nan_episodes"] == 8
+
+
+def test_counts_from_evaluation_are_warned_of_and_carried_through_a_resume(tmp_path):
+    run, start = tmp_path / "run", recorder.Recorder.start_clock
+
+    def count(self):
+        self.count("eval_stray_indices", np.array([2.0, 3.0]))
+        start(self)
+
+    with mock.patch.object(recorder.Recorder, "start_clock", count):
+        first, second = train(run), train(run, "--resume", epochs=4)
+    assert first.stderr.count("5 in evaluation. The agent sees") == 2
+    assert second.stderr.count("(stray_indices)") == 1 and "10 in evaluation" in second.stdout
+    assert (summary(run)["eval_stray_indices"], summary(run)["stray_indices"]) == (10, 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["member", "epoch", "step", "time", "eval_return", "eval_return/a", "hyper/lr"]
+)
+def test_a_real_columns_name_is_reserved(name):
+    recorder.refuse_reserved(["episode_return", "steps", "hyper", f"my_{name}"], "mine.py")
+    with pytest.raises(InputError, match=f"mine.py: .* named '{name}', .* Rename it"):
+        recorder.refuse_reserved(["loss", name], "mine.py")
+
+
+def test_a_run_whose_metric_replaced_a_column_resumes_with_both(tmp_path):
+    run = tmp_path / "run"
+    with mock.patch.object(recorder, "is_reserved", return_value=False):  # as it once was
+        train(run, "policy.metric=step")
+    done = train(run, "policy.metric=step", "--resume", epochs=4)
+    assert done.stderr.count("logged as 'algorithm/step'") == 1
+    steps = [(row["step"], row.get("algorithm/step")) for row in rows(run)]
+    assert steps == [(0, None), (1, None), (18, 2), (24, 3)]
+
+
+def test_the_benchmark_records_every_row(tmp_path):
+    seconds = recording.measure(3, 4, False, tmp_path)
+    assert len(rows(tmp_path / "run")) == 12 and (tmp_path / "run" / "curves.png").exists()
+    assert 0 < seconds["on the training thread"]["wall"] < seconds["in all"]["wall"]
