@@ -4,21 +4,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from scanrl._config.experiment import Experiment
-from scanrl._config.resolve import load
-from scanrl._config.suites import make_env
+from scanrl._core.entries import one_run
 from scanrl._core.env import Env
 from scanrl._core.errors import InputError
 from scanrl._core.modules import algorithm_path
 from scanrl._core.settings import RunConfig
+from scanrl._store.loading import load_experiment
+from scanrl._store.policy import env_of
 
 
 def _load(
-    config: str | Path | None, overrides: Sequence[str], file: str | Path | None
+    config: str | Path | None, overrides: Sequence[str], file: str | Path | None, resume: bool
 ) -> Experiment:
     items = list(overrides or ())
     if isinstance(overrides, str) or not all(isinstance(item, str) for item in items):
         raise InputError('overrides must be a list of strings, such as ["train.lr=1e-3"].')
-    return load(config, items, algorithm_path(file) if file else None)
+    return load_experiment(config, items, algorithm_path(file) if file else None, resume=resume)
 
 
 def train(
@@ -36,12 +37,14 @@ def train(
         algorithm: A name or a file to use, whatever `policy.type` says.
         resume: Continue the run that `log.name` names, if there is one.
     """
+    from scanrl._run import devices
     from scanrl._run.launch import launch
     from scanrl._tools.plot import write_curves
 
-    return launch(
-        _load(config, overrides, algorithm), resume, own_process=False, finish=write_curves
-    )
+    with one_run():
+        with devices.ready_for_any_run():
+            experiment = _load(config, overrides, algorithm, resume)
+        return launch(experiment, resume, own_process=False, finish=write_curves)
 
 
 def build(
@@ -51,6 +54,7 @@ def build(
     algorithm: str | Path | None = None,
 ) -> tuple[RunConfig, Env]:
     """The `cfg` and `env` to call an algorithm's functions with, without the runner."""
-    experiment = _load(config, overrides, algorithm)
-    env = make_env(experiment.settings.env)
-    return experiment.run_config(env), env
+    with one_run():
+        experiment = _load(config, overrides, algorithm, resume=False)
+        env = env_of(experiment)
+        return experiment.run_config(env), env

@@ -15,10 +15,12 @@ from typing import NoReturn
 
 import jax
 
-from scanrl._config.resolve import load
+from scanrl._config import hydra_flags
+from scanrl._core.entries import one_run
 from scanrl._core.errors import InputError, ScanrlError, suggest
 from scanrl._core.modules import load_algorithm
 from scanrl._run.signals import Interrupted
+from scanrl._store.loading import load_experiment
 
 # Each but `train` is a module with add_arguments(parser) and run(args).
 COMMANDS = {
@@ -65,6 +67,7 @@ def dispatch(argv: Sequence[str]) -> int:
     return tool.run(parser.parse_intermixed_args(argv[1:]))
 
 
+@one_run()
 def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
     parser = argparse.ArgumentParser(name, add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="set a config key")
@@ -72,17 +75,19 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
     parser.add_argument("--resume", action="store_true", help="continue the run named by log.name")
     parser.add_argument("--print-config", action="store_true", help="validate, print and exit")
     parser.add_argument("-h", "--help", action="store_true", help="show this and every option")
+    hydra_flags.add_arguments(parser)
     args = parser.parse_intermixed_args(argv)
+    hydra_flags.translate(args, file)
     if args.help:
         from scanrl._config.reference import help_text
 
         modules = [load_algorithm(file)] if file else []
         if args.config and not file:
-            named = load(args.config, args.overrides)
+            named = load_experiment(args.config, args.overrides)
             modules = [module for module in (named.workflow, named.algorithm) if module]
         print(parser.format_help(), help_text(*modules), sep="\n")
         return 0
-    experiment = load(args.config, args.overrides, file)
+    experiment = load_experiment(args.config, args.overrides, file, resume=args.resume)
     if args.print_config:
         print(experiment.to_yaml(), end="")
         return 0

@@ -8,15 +8,18 @@ from types import MappingProxyType
 from typing import Any
 
 from scanrl._config import dump
-from scanrl._config.checks import about, space_problems
+from scanrl._config.checks import space_problems
 from scanrl._config.files import written_name
+from scanrl._config.groups import AGENT_GROUPS, MOUNT
 from scanrl._config.own_tasks import user_task
-from scanrl._config.problems import AGENT_GROUPS, MOUNT, Problems
+from scanrl._config.problems import Problems
 from scanrl._config.schema import Settings
 from scanrl._config.sizes import check_sizes, sized
 from scanrl._core.env import Env, copies_of
 from scanrl._core.errors import InputError
 from scanrl._core.modules import describe
+from scanrl._core.options import BaseConfig
+from scanrl._core.options.hints import options
 from scanrl._core.settings import RunConfig
 from scanrl._core.tunable import with_options
 
@@ -31,13 +34,15 @@ class Experiment:
     pbt: Any  # the workflow's Config, or None
     algorithm_name: str
     origins: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    stored_as: Mapping[str, str] = field(default_factory=dict)  # a path in the config → its copy
+    upgrade: str = ""  # what a resume takes from the run's own time, in words
 
     def run_config(self, env: Env) -> RunConfig:
         """The algorithm's `cfg`, after the checks that need the environment."""
         problems = Problems(mounted=self.pbt is not None, origins=dict(self.origins))
         time_limit = max(batch.task.max_episode_steps for batch in copies_of(env))
         cfg = sized(self.settings, self.pbt, time_limit)
-        problems.add_all(space_problems(cfg, env, about(self.algorithm), self.algorithm_name))
+        problems.add_all(space_problems(cfg, env, self.algorithm, self.algorithm_name))
         check_sizes(self.settings, self.pbt, cfg, problems)
         problems.add_all(self.algorithm_problems(cfg, env))
         problems.raise_any()
@@ -64,7 +69,8 @@ class Experiment:
 
     def to_dict(self, paths: Mapping[str, str] = _NO_PATHS) -> dict[str, Any]:
         """The config as a user writes it. `paths` gives other text for absolute .py paths."""
-        data = dump.plain(self.settings)
+        written = {copy: text for text, copy in self.stored_as.items()}
+        data = dump.plain(with_texts(self.settings, written) if written else self.settings)
         for env in data["env"]:
             if own := user_task(env["task"]):
                 env["task"] = f"{paths.get(str(own[0]), own[0])}:{own[1]}"
@@ -80,6 +86,19 @@ class Experiment:
 
     def to_yaml(self, paths: Mapping[str, str] = _NO_PATHS) -> str:
         return dump.to_yaml(self.to_dict(paths))
+
+
+def with_texts(value: Any, swaps: Mapping[str, str]) -> Any:
+    """A config, or part of one, with some of its texts and paths exchanged for others."""
+    if isinstance(value, str | Path):
+        return type(value)(swaps[str(value)]) if str(value) in swaps else value
+    if isinstance(value, BaseConfig):
+        return value.replace(**{k: with_texts(value[k], swaps) for k in options(type(value))})
+    if isinstance(value, dict):
+        return {name: with_texts(item, swaps) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(with_texts(item, swaps) for item in value)
+    return value
 
 
 def ask(module: Any, hook: str, *args: Any) -> Mapping[str, str]:

@@ -2,12 +2,15 @@
 
 import importlib
 import inspect
+import pkgutil
 import re
+import sys
 from pathlib import Path
 from types import ModuleType
 
 from scanrl._config.files import locate
 from scanrl._config.read import Node
+from scanrl._core import entries, imports
 from scanrl._core.errors import InputError, suggest
 from scanrl._core.modules import describe, load_file
 from scanrl._core.settings import EnvConfig
@@ -34,6 +37,9 @@ def located(task: str, node: Node) -> str:
     """The task that `node` states, in a form that means the same from any folder."""
     if own := user_task(task):
         return f"{locate(str(own[0]), node)}:{own[1]}"
+    if match := _IN_MODULE.fullmatch(task):  # a module of the user's own is a file like any other
+        file = entries.file_of(match["module"], [*filter(None, [node.folder]), Path.cwd()])
+        return f"{file}:{match['name']}" if file else task
     return task
 
 
@@ -41,7 +47,23 @@ def own_problem(task: str) -> str | None:
     """Why a located task for which `is_own` holds names nothing. No code is run."""
     if own := user_task(task):
         return None if own[0].is_file() else f"there is no file {own[0]}."
-    return None
+    module = task.partition(":")[0]
+    first = module.partition(".")[0]
+    top = imports.on_path(first) or imports.look(first, [Path.cwd()])
+    if first in sys.modules and (not top or imports.is_installed(first, top)):
+        return None  # it may make its modules as it is imported
+    if not top:
+        return (
+            f"there is no module {first} beside the config, in the working directory or among the "
+            "installed packages. Install it, or give the class as path/to/file.py:Class."
+        )
+    found = imports.chain(module, top)
+    if module in found:
+        return None if found[module].file else f"{module} is a folder. Name a module in it."
+    last, place = found.popitem()
+    missing = module.removeprefix(f"{last}.").partition(".")[0]
+    known = [each.name for each in pkgutil.iter_modules(map(str, place.folders))]
+    return f"{last} has no module {missing}. {suggest(missing, known)}"
 
 
 def task_class(task: str, base: type) -> type:

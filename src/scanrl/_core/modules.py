@@ -1,14 +1,13 @@
 """Loading Python files that the user names: algorithms, workflows and environments."""
 
-import hashlib
 import importlib.resources
-import importlib.util
-import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from scanrl._core.assets import READER
+from scanrl._core.entries import entry_of
 from scanrl._core.errors import InputError, suggest
 
 CONTRACT = ("Config", "init", "train", "act", "value")
@@ -25,34 +24,31 @@ def shipped_algorithms() -> dict[str, Path]:
 
 
 def load_file(path: Path) -> ModuleType:
-    """Run a Python file as a module, once for each content that it has had."""
+    """Run a Python file as a module, once for each content that it and its project have had."""
     try:
-        source = path.read_bytes()
+        entry = entry_of(path)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
-    name = "_scanrl_" + hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:16]
-    if name in sys.modules:
-        return sys.modules[name]
-    module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up as it runs
-    module.__file__ = str(path.resolve())
-    vars(module)["__source__"] = source  # what a run directory keeps, even if the file is edited
-    sys.path.append(str(path.resolve().parent))  # for modules that lie beside it
     try:
-        exec(compile(source, module.__file__, "exec"), vars(module))
+        return entry.project.load(entry.path, entry.package, entry.name)
     except Exception as error:
-        del sys.modules[name]
-        raise InputError(f"{path}: cannot be loaded. {describe(error, path)}") from error
-    finally:
-        sys.path.remove(str(path.resolve().parent))
-    return module
+        raise InputError(f"{path}: cannot be loaded. {describe(error, entry.path)}") from error
 
 
 def describe(error: BaseException, path: Path | None = None) -> str:
-    """An exception in one line, with the line of `path` that it passed through last."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if path and frame.filename == str(path.resolve())]
+    """An exception in one line, with the line of `path` that it passed through last.
+
+    If it then went into another of the user's modules, that line is given too.
+    """
+    steps = list(traceback.walk_tb(error.__traceback__))
+    file = path and str(path.resolve())
+    lines = [line for frame, line in steps if frame.f_code.co_filename == file]
+    place = f"Line {lines[-1]}: " if lines else ""
+    own = [(frame.f_code.co_filename, line) for frame, line in steps if READER in frame.f_globals]
+    if path and own and own[-1][0] != file:
+        place += f"{Path(own[-1][0]).name} line {own[-1][1]}: "
     message = str(error).strip().split("\n")[0]
-    return f"{f'Line {lines[-1]}: ' if lines else ''}{type(error).__name__}: {message}"
+    return f"{place}{type(error).__name__}: {message}"
 
 
 def algorithm_path(name: str | Path) -> Path:

@@ -1,31 +1,28 @@
 """Claiming a run directory, filling it, and checking that a resume continues the same run."""
 
-import difflib
+import errno
 import json
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from scanrl._config.experiment import Experiment
-from scanrl._config.own_tasks import label, user_task
-from scanrl._config.resolve import load
+from scanrl._config.own_tasks import label
 from scanrl._core.errors import InputError
-from scanrl._store import records
+from scanrl._core.log import log
+from scanrl._store import provenance, records
+from scanrl._store.differences import differences
 from scanrl._store.files import write_atomically, writing
+from scanrl._store.inputs import Inputs
+from scanrl._store.stored_project import StoredProject
 
 JOURNALS = ("metrics.jsonl", "lineage.jsonl")
 _OURS = ("summary.json", "config.yaml", "algorithm.py", "checkpoints", *JOURNALS)
-# Keys that a resume may change, as they leave the weights alone. The budget has its own check.
-_FREE = re.compile(
-    r"debug|verbose|num_iters|log\..*|cluster\..*|"
-    r"(target_workflow\.)?train\.(total_timesteps|max_epochs|(eval|save)_interval|parallel)|"
-    r"(target_workflow\.)?buffer\.storage\.device|train\.eval_episodes"
-)
 
 
 def task_label(experiment: Experiment) -> str:
@@ -36,15 +33,26 @@ def checkpoint_folder(run: Path, summary: Mapping[str, Any]) -> Path:
     return run / summary["checkpoint_dir"]  # which is absolute if train.save_dir was set
 
 
+def named_run(experiment: Experiment) -> Path | None:
+    """The folder that `log.name` names, if that is set."""
+    settings = experiment.settings.log
+    return Path(settings.log_dir).expanduser().resolve() / settings.name if settings.name else None
+
+
 class RunDirectory:
     def __init__(self, experiment: Experiment, resume: bool) -> None:
-        self._experiment, log = experiment, experiment.settings.log
-        if resume and log.name is None:
+        self._experiment, settings = experiment, experiment.settings.log
+        if resume and settings.name is None:
             raise InputError("--resume needs log.name, to say which run to continue.")
-        parent = Path(log.log_dir).expanduser().resolve()
-        self.path = parent / (log.name or self._fresh_name())
-        self._resume, self._lock = resume, None
-        self._named = log.name is not None
+        parent = Path(settings.log_dir).expanduser().resolve()
+        self.path = parent / (settings.name or self._fresh_name())
+        self._resume = resume
+        self._lock: Any = None
+        self._named = settings.name is not None
+        self._inputs, self._began_in = Inputs(experiment), Path.cwd()
+        self._earlier: dict[str, Any] | None = None
+        self._origin: dict[str, Any] = {}
+        self._project: StoredProject | None = None  # once this process has written it
 
     @property
     def name(self) -> str:
@@ -57,7 +65,11 @@ class RunDirectory:
         return re.sub(r"[^\w+-]+", "-", name) + time.strftime("_%Y%m%d-%H%M%S")
 
     def earlier(self) -> dict[str, Any] | None:
-        """The summary of the run to resume, if there is one. Nothing is written."""
+        """The summary of the run to resume, if there is one. Nothing is written.
+
+        Ask again after tracing, which shows more of what the user's code reads.
+        """
+        self._inputs.settle()
         if not self._named:
             return None
         # Unlike pathlib, os.path does not raise on a folder that cannot be entered.
@@ -73,27 +85,16 @@ class RunDirectory:
         summary = records.read_summary(self.path)
         if not (self.path / "config.yaml").exists() and summary["steps"] == 0:
             return None  # it was killed while its first files were being written
-        if differences := list(self._differences()):
+        if found := differences(self.path, self._inputs):
             raise InputError(
                 f"{self.path} cannot be resumed, as this would change its training:\n"
-                + "\n".join(differences)
+                + "\n".join(found)
                 + "\nUndo that, choose another log.name, or resume with the run's own config.yaml."
             )
+        if self._experiment.upgrade and not self._earlier:
+            log.info(self._experiment.upgrade)
+        self._earlier = summary
         return summary
-
-    def _differences(self) -> Iterator[str]:
-        stored = load(self.path / "config.yaml", check_tasks=False)
-        before, after = (_flat(e.to_dict(_copy_names(e))) for e in (stored, self._experiment))
-        for key in sorted(before.keys() | after.keys()):
-            if before.get(key) != after.get(key) and not _FREE.fullmatch(key):
-                yield f"  {key}: was {before.get(key)!r}, is now {after.get(key)!r}"
-        now = _sources(self._experiment)
-        for name, source in _sources(stored).items():
-            old, new = (
-                s.decode(errors="replace").splitlines() for s in (source, now.get(name, b""))
-            )
-            diff = list(difflib.unified_diff(old, new, f"{name} then", "now", n=0, lineterm=""))
-            yield from (f"  {line}" for line in diff[:40])
 
     def claim(self) -> None:
         """Create the folder and lock it. The system drops the lock if this process dies."""
@@ -101,15 +102,15 @@ class RunDirectory:
             if not self._named:
                 self._make_unique()
             self.path.mkdir(parents=True, exist_ok=True)
-            lock: Any = filelock.FileLock(self.path / ".lock", thread_local=False)
             try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
+                self._lock = _locked(self.path / ".lock")
+            except filelock.Timeout as held:
                 raise InputError(
                     f"{self.path} is being written by another process. "
-                    "Stop that one, or choose another log.name."
+                    "Stop that one, or choose another log.name. If there is none, the lock has "
+                    "outlived a killed job, as it can on a file system without flock: "
+                    f"delete {held.lock_file}"
                 ) from None
-        self._lock = lock
 
     def _make_unique(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -126,14 +127,28 @@ class RunDirectory:
             self._lock.release()
 
     def write_inputs(self) -> None:
-        """The config, and the Python files that it names, as they were loaded."""
-        for name, source in _sources(self._experiment).items():
-            write_atomically(self.path / name, source)
-        text = self._experiment.to_yaml(_copy_names(self._experiment))
-        write_atomically(self.path / "config.yaml", text)
+        """The config, the Python files that it names and all that they need, as loaded."""
+        for name, entry in self._inputs.entries.items():
+            write_atomically(self.path / name, entry.source)
+        project = StoredProject(self.path)
+        if self._earlier and project.exists:  # and is the same, or the resume had been refused
+            project.warn_of_versions(self._inputs)
+        else:
+            project.write(self._inputs)
+            self._project = project
+        paths = {str(x.path): project.file_of(name) for name, x in self._inputs.entries.items()}
+        write_atomically(self.path / "config.yaml", self._experiment.to_yaml(paths))
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
+        if self._project and self._project.is_behind(self._inputs):  # something was traced late
+            self.write_inputs()
+        own = [entry.path.parent for entry in self._inputs.entries.values() if entry.is_own]
+        self._origin = self._origin or provenance.of_run([*own, self._began_in], self._earlier)
+        versions = self._inputs.versions() | summary["versions"]
+        text = (
+            json.dumps({**summary, **self._origin, "versions": versions}, indent=2, allow_nan=False)
+            + "\n"
+        )
         write_atomically(self.path / "summary.json", text)
 
     def journal_sizes(self) -> dict[str, int]:
@@ -153,38 +168,13 @@ class RunDirectory:
                 file.truncate(min(sizes.get(name, 0), file.tell()))
 
 
-def _copy_names(experiment: Experiment) -> dict[str, str]:
-    """The name in the run directory of each Python file that the config names."""
-    names = {str(experiment.algorithm.__file__): "algorithm.py"}
-    if experiment.workflow:
-        names[str(experiment.workflow.__file__)] = "workflow.py"
-    for own in filter(None, (user_task(env.task) for env in experiment.settings.env)):
-        name = own[0].name
-        while str(own[0]) not in names and name in (*names.values(), "workflow.py"):
-            name = f"env_{name}"
-        names.setdefault(str(own[0]), name)
-    return names
-
-
-def _sources(experiment: Experiment) -> dict[str, bytes]:
-    modules = filter(None, (experiment.algorithm, experiment.workflow))
-    loaded = {module.__file__: module for module in modules}
-    return {
-        name: loaded[path].__source__ if path in loaded else _read(Path(path))
-        for path, name in _copy_names(experiment).items()
-    }
-
-
-def _read(path: Path) -> bytes:
+def _locked(path: Path) -> Any:
+    lock: Any = filelock.FileLock(path, thread_local=False)
     try:
-        return path.read_bytes()
+        lock.acquire(blocking=False)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Restore it from a copy.") from None
-
-
-def _flat(tree: Any, prefix: str = "") -> dict[str, Any]:
-    if isinstance(tree, list) and any(isinstance(item, Mapping) for item in tree):
-        tree = dict(enumerate(tree))
-    if not isinstance(tree, Mapping):
-        return {prefix[:-1]: tree}
-    return {k: v for name, x in tree.items() for k, v in _flat(x, f"{prefix}{name}.").items()}
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):  # filelock itself knows ENOSYS
+            raise
+        lock = filelock.SoftFileLock(path.with_name(".lock.held"), thread_local=False)
+        lock.acquire(blocking=False)
+    return lock

@@ -1,19 +1,26 @@
 """Trained policies, loaded from a run directory without building its environment."""
 
+import contextlib
+import inspect
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._config.own_tasks import label
-from scanrl._config.resolve import load
+from scanrl._config.experiment import Experiment
+from scanrl._config.own_tasks import label, user_task
+from scanrl._config.suites import make_env
 from scanrl._core.copies import Copies
-from scanrl._core.env import Env
+from scanrl._core.entries import entry_of
+from scanrl._core.env import Env, copies_of
 from scanrl._core.errors import InputError
 from scanrl._core.evaluation import first_memory
+from scanrl._core.modules import describe
 from scanrl._core.settings import RunConfig
 from scanrl._core.spaces import Spaces, plain
 from scanrl._core.task import Blank
@@ -21,8 +28,34 @@ from scanrl._core.trees import is_finite
 from scanrl._core.tunable import options_of, with_options
 from scanrl._store import checkpoints, records
 from scanrl._store.directory import checkpoint_folder
+from scanrl._store.loading import load_experiment
+from scanrl._store.stored_project import StoredProject
 
 Which = Literal["last", "best"]
+
+
+def env_of(experiment: Experiment, summary: Mapping[str, Any] | None = None) -> Env:
+    """The environment, for use outside training. A user's task runs inside its own project."""
+    files = (user_task(config.task) for config in experiment.settings.env)
+    projects = [entry_of(own[0]).project if own and own[0].is_file() else None for own in files]
+    with contextlib.ExitStack() as inside:
+        for project in filter(None, projects):
+            inside.enter_context(project.entered())
+        env = make_env(experiment.settings.env, summary)
+    for project, copies in zip(projects, copies_of(env), strict=True):
+        if project and (project.cwd or project.tops):
+            copies.reset_one = project.entered()(copies.reset_one)
+            copies.step_one = project.entered()(copies.step_one)
+    return env
+
+
+def _in_its_project(algorithm: Any) -> Any:
+    """An algorithm whose functions find its files whenever they come to be traced."""
+    project = entry_of(Path(algorithm.__file__)).project
+    if not (project.cwd or project.tops):
+        return algorithm
+    functions = inspect.getmembers(algorithm, inspect.isfunction)
+    return SimpleNamespace(**vars(algorithm) | {k: project.entered()(f) for k, f in functions})
 
 
 class SavedRun:
@@ -33,8 +66,8 @@ class SavedRun:
             raise InputError(f"checkpoint is {checkpoint!r}. Use 'last' or 'best'.")
         self.path = Path(run).expanduser().resolve()
         self.summary = records.read_summary(self.path)
-        self.experiment = load(self.path / "config.yaml", check_tasks=False)
-        self.algorithm: Any = self.experiment.algorithm
+        self.experiment = load_experiment(self.path / "config.yaml", check_tasks=False)
+        self.algorithm: Any = _in_its_project(self.experiment.algorithm)
         self.spaces = Spaces.from_json(self.summary["spaces"])
         tasks = zip(self.experiment.settings.env, self.summary["max_episode_steps"], strict=True)
         self.env = Env([Copies(label(e), Blank(self.spaces, n), e.num_envs) for e, n in tasks])
@@ -46,7 +79,11 @@ class SavedRun:
             raise InputError(
                 f"{folder} holds no whole checkpoint. Train, or resume, until one is saved."
             )
-        self._like = self._agent_shapes()
+        try:
+            self._like = self._agent_shapes()
+        except (ImportError, OSError) as error:
+            file = Path(self.algorithm.__file__)
+            raise self.explained(f"{file}: init() failed. {describe(error, file)}") from error
         options = dict.fromkeys(options_of(self._cfg), np.float32(0))
         like = {"agent": self._like, "options": options}
         if checkpoint == "last":
@@ -55,6 +92,10 @@ class SavedRun:
             self._stored = checkpoints.read(newest, {"best": like | {"score": np.float32(0)}})[
                 "best"
             ]
+
+    def explained(self, failure: str) -> InputError:
+        """A failure of the run's own code, with what the run lacks."""
+        return InputError(failure + StoredProject(self.path).advice(failure))
 
     def _agent_shapes(self) -> Any:
         # With a small buffer, as the run's own may not fit on the machine that loads its policy.
@@ -78,8 +119,11 @@ class SavedRun:
             raise InputError(f"{self.path} has no member {member!r}. Choose from 0 to {count - 1}.")
         return int(member)
 
-    def member(self, member: int | None) -> tuple[RunConfig, Any]:
-        """One member's `cfg` and `agent`."""
+    def member(self, member: int | None, or_earlier: bool = True) -> tuple[RunConfig, Any]:
+        """One member's `cfg` and `agent`.
+
+        Without `or_earlier`, one that diverged is refused even if it was sound when this was saved.
+        """
         index = self.index(member)
         if "score" in self._stored and self._stored["score"][index, 0] == -np.inf:
             raise InputError(
@@ -91,10 +135,12 @@ class SavedRun:
             self._stored["agent"],
             self._like,
         )
-        diverged = self.summary["members"][index]["status"] == "diverged"
-        if diverged and not is_finite(agent):  # NaN weights would still pick actions
+        if self.summary["members"][index]["status"] == "diverged" and not (
+            or_earlier and is_finite(agent)  # NaN weights would still pick actions
+        ):
             raise InputError(
-                f"{self.path}: member {index} diverged. Choose another, or its `best` checkpoint."
+                f"{self.path}: member {index} diverged. Choose another, or its best agent, with "
+                '--checkpoint best or checkpoint="best".'
             )
         return with_options(self._cfg, options), agent
 
@@ -176,7 +222,7 @@ class Policy:
 def load_policy(
     run: str | Path, member: int | None = None, *, checkpoint: Which = "last"
 ) -> Policy:
-    """Load a run's greedy policy. This runs the `algorithm.py` in the run directory.
+    """Load a run's greedy policy. This runs Python files in the run directory.
 
     Args:
         member: Which member; None for the best.

@@ -5,11 +5,12 @@ import shlex
 import sys
 from pathlib import Path
 
+from scanrl._config import suites
 from scanrl._core.errors import InputError, suggest
 from scanrl._core.modules import shipped_algorithms
 from scanrl._store.files import writing
 
-_IMPORTED = {"scanrl", "jax", "flax", "optax", "numpy", "gymnax", "brax", "pgx", "yaml", "rich"}
+_IMPORTED = {"scanrl", "jax", "flax", "optax", "numpy", "yaml", "rich"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"there is no algorithm '{args.name}'. {suggest(name, known)}")
     if file.suffix != ".py":
         raise InputError(f"{file}: the name must end in .py.")
-    if file.stem in sys.stdlib_module_names | _IMPORTED:
+    if file.stem in sys.stdlib_module_names | _IMPORTED | set(suites.names()):
         raise InputError(f"{file} would hide the module {file.stem}. Choose another name.")
     if file.exists():
         raise InputError(f"{file} already exists. Choose another name, or delete it first.")

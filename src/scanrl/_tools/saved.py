@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from scanrl._config.suites import make_env
+from scanrl._core.entries import one_run
 from scanrl._core.env import Env, spaces_of
 from scanrl._core.errors import InputError
 from scanrl._core.settings import RunConfig
 from scanrl._run import devices
-from scanrl._store.policy import SavedRun
+from scanrl._store.policy import SavedRun, env_of
 
 
 def add_policy_arguments(parser: argparse.ArgumentParser, allow_all: bool = False) -> None:
@@ -33,17 +33,17 @@ def open_run(args: argparse.Namespace) -> SavedRun:
 
 
 def sound_member(saved: SavedRun, index: int, checkpoint: str) -> tuple[RunConfig, Any]:
-    """A member's `cfg` and `agent`. One that diverged has no `last`, even if an older save does."""
-    if checkpoint == "last" and saved.summary["members"][index]["status"] == "diverged":
-        raise InputError(
-            f"{saved.path}: member {index} diverged. Choose another, or use --checkpoint best."
-        )
-    return saved.member(index)
+    """A member's `cfg` and `agent`, unless it diverged and its last are asked for."""
+    return saved.member(index, or_earlier=checkpoint != "last")
 
 
 def live_env(saved: SavedRun) -> Env:
     """The run's environment, with its dynamics."""
-    env = make_env(saved.experiment.settings.env)
+    try:
+        with one_run():
+            env = env_of(saved.experiment, saved.summary)
+    except InputError as error:
+        raise saved.explained(str(error)) from error
     if spaces_of(env) != saved.spaces:
         raise InputError(
             f"{saved.path}: the task's observations or actions are not those that the policy was "

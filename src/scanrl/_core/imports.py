@@ -1,0 +1,127 @@
+"""Finding a module without running it, and telling the user's own from an installed one."""
+
+import ast
+import functools
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+# Never the user's own, even as editable clones: a process cannot hold two copies of them.
+_LIBRARIES = {"scanrl", "jax", "jaxlib", "flax", "optax", "numpy", "__main__"}
+_SUFFIXES = (*importlib.machinery.EXTENSION_SUFFIXES, ".py")
+_NEVER_RUN = ("__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING")
+
+
+class Found(NamedTuple):
+    file: Path | None  # None for a package with no __init__.py
+    folders: tuple[Path, ...] = ()  # of a package
+
+
+def look(name: str, folders: Iterable[Path]) -> Found | None:
+    """The module `name`, which has no dots, in the first of `folders` that has it."""
+    bare = []
+    for folder in folders:
+        if os.path.isfile(init := folder / name / "__init__.py"):
+            return Found(init, (init.parent,))
+        for suffix in _SUFFIXES:
+            if os.path.isfile(file := folder / f"{name}{suffix}"):
+                return Found(file)
+        if os.path.isdir(folder / name) and _holds_code(folder / name):
+            bare.append(folder / name)
+    return Found(None, tuple(dict.fromkeys(bare))) if bare else None
+
+
+def _holds_code(folder: Path) -> bool:
+    return any(next(folder.glob(f"{'*/' * depth}*.py"), None) for depth in range(3))
+
+
+def chain(name: str, top: Found) -> dict[str, Found]:
+    """A dotted name's packages and itself, for as far as they exist."""
+    first, *rest = name.split(".")
+    found = {first: top}
+    for part in rest:
+        if not (inner := look(part, found[first].folders)):
+            break
+        first = f"{first}.{part}"
+        found[first] = inner
+    return found
+
+
+def on_path(name: str) -> Found | None:
+    """What a plain `import name` would find, had nothing been imported yet."""
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, None)):
+            file = Path(spec.origin).absolute() if spec.has_location and spec.origin else None
+            folders = spec.submodule_search_locations or ()
+            return Found(file, tuple(Path(folder).absolute() for folder in folders))
+    return None
+
+
+def is_standard(name: str) -> bool:
+    return name in sys.stdlib_module_names
+
+
+def is_library(name: str) -> bool:
+    return is_standard(name) or name in _LIBRARIES
+
+
+def is_installed(name: str, found: Found) -> bool:
+    places = [found.file] if found.file else found.folders
+    if not places or any(map(in_installation, places)):
+        return True
+    folder = (found.folders[0] if found.folders else places[0]).parent  # of `pip install --target`
+    records = (path.read_text(errors="replace") for path in folder.glob("*.dist-info/RECORD"))
+    return any(f"\n{name}/" in f"\n{text}" or f"\n{name}.py," in f"\n{text}" for text in records)
+
+
+def in_installation(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(
+        sysconfig.get_path("stdlib")
+    )
+
+
+@functools.cache
+def versions(name: str) -> dict[str, str]:
+    """The installed distributions that give a top-level module, each with its version."""
+    try:
+        return {name: importlib.metadata.version(name)}
+    except importlib.metadata.PackageNotFoundError:
+        return {each: importlib.metadata.version(each) for each in _distributions().get(name, ())}
+
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)
+
+
+@functools.lru_cache(maxsize=256)
+def mentioned(source: bytes, package: str) -> tuple[frozenset[str], frozenset[str]]:
+    """The modules that some code may import, in functions too, and its string constants."""
+    try:
+        nodes = list(_reachable(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        nodes = []
+    names, texts = set(), set()
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names |= {base, *(f"{base}.{alias.name}" for alias in node.names)}
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            texts.add(node.value)
+    return frozenset(names), frozenset(texts)
+
+
+def _reachable(tree: ast.AST) -> Iterator[ast.AST]:
+    waiting = [tree]
+    while waiting:
+        yield (node := waiting.pop())
+        if isinstance(node, ast.If) and ast.unparse(node.test) in _NEVER_RUN:
+            waiting += node.orelse
+        else:
+            waiting += ast.iter_child_nodes(node)

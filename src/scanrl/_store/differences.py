@@ -1,0 +1,147 @@
+"""How an experiment differs from the run that it is to resume."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from scanrl._config.experiment import Experiment
+from scanrl._config.files import standing_in
+from scanrl._config.resolve import load
+from scanrl._core import assets, releases
+from scanrl._core.errors import InputError
+from scanrl._store.inputs import Inputs, copy_names
+from scanrl._store.stored_project import StoredProject
+
+# Keys that a resume may change, as they leave the weights alone. The budget has its own check.
+_FREE = re.compile(
+    r"debug|verbose|num_iters|log\..*|cluster\..*|"
+    r"(target_workflow\.)?train\.(total_timesteps|max_epochs|(eval|save)_interval|parallel)|"
+    r"(target_workflow\.)?buffer\.storage\.device|train\.eval_episodes"
+)
+_MOST_LINES = 40  # of one file's difference
+_MOST_COMPARED = 200_000  # bytes of text; difflib's time grows as their square
+_MOST_FILES = 20
+
+
+def differences(run: Path, inputs: Inputs) -> list[str]:
+    project = StoredProject(run)
+    code = [line for name in inputs.entries for line in _entry_difference(project, inputs, name)]
+    files = [lines for lines in _file_differences(project, inputs) if lines]
+    code += [line for lines in files[:_MOST_FILES] for line in lines]
+    code += [f"and {len(files) - _MOST_FILES:,} more files"] * (len(files) > _MOST_FILES)
+    try:
+        keys = key_differences(stored_experiment(run, inputs), inputs.experiment)
+    except InputError:
+        if not code:
+            raise
+        keys = []
+    return [f"  {line}" for line in (*keys, *code)]
+
+
+def stored_experiment(run: Path, inputs: Inputs) -> Experiment:
+    """The run's config. Its algorithm is not run again if the one given is the same."""
+    project = StoredProject(run)
+    same = {
+        run / project.file_of(name): entry.path
+        for name, entry in inputs.entries.items()
+        if name in ("algorithm.py", "workflow.py") and not _entry_difference(project, inputs, name)
+    }
+    with standing_in(same):
+        return load(run / "config.yaml", check_tasks=False)
+
+
+def key_differences(stored: Experiment, given: Experiment) -> list[str]:
+    before, after = (flat(e.to_dict(copy_names(e))) for e in (stored, given))
+    return [
+        f"{key}: was {before.get(key)!r}, is now {after.get(key)!r}"
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key) and not _FREE.fullmatch(key)
+    ]
+
+
+def flat(tree: Any, prefix: str = "") -> dict[str, Any]:
+    if isinstance(tree, list) and any(isinstance(item, Mapping) for item in tree):
+        tree = dict(enumerate(tree))
+    if not isinstance(tree, Mapping):
+        return {prefix[:-1]: tree}
+    return {k: v for name, x in tree.items() for k, v in flat(x, f"{prefix}{name}.").items()}
+
+
+def _entry_difference(project: StoredProject, inputs: Inputs, name: str) -> list[str]:
+    copy = project.run / project.file_of(name)
+    try:
+        return _difference(name, copy.read_bytes(), inputs.entries[name].source)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and name != "algorithm.py":
+            return [f"{name}: the run has no such file"]
+        raise InputError(f"Cannot read {copy}: {error.strerror}. Restore it from a copy.") from None
+
+
+def _file_differences(project: StoredProject, inputs: Inputs) -> Iterator[list[str]]:
+    if not project.exists:
+        return
+    needs = inputs.needs()
+    read = {need.asset.path: need.asset for need in needs}
+    modules = {(need.entry, need.module): need.asset.path for need in needs if need.module}
+    known, seen = set(), set()
+    for file in project.manifest["files"]:
+        if file["entry"] and file["entry"] not in inputs.entries:
+            continue  # the config's difference says so
+        module = modules.get((file["entry"], file["module"]))
+        places = [module] if module else _places(project, inputs, file)
+        known.update(places)
+        now = next((read[place] for place in places if place in read), None)
+        if now is None and (place := next(filter(os.path.isfile, places), None)):
+            now = assets.capture(place, place)
+        if file["sha256"] and (file["path"], places[0]) not in seen:
+            seen.add((file["path"], places[0]))
+            yield _changes(project, file, now, places[0])
+    for path in project.manifest["written"]:  # such as a cache that the first start made
+        for name in inputs.entries.keys() & project.manifest["entries"].keys():
+            known.update(_places(project, inputs, {"path": path, "entry": name}))
+    for path, asset in read.items():
+        if path not in known and asset.sha256:
+            yield [f"{path}: is read now, and was not then"]
+
+
+def _places(project: StoredProject, inputs: Inputs, file: Mapping[str, Any]) -> list[Path]:
+    """Where a file that the run read may be today, likeliest first."""
+    manifest, original = project.manifest, Path(project.manifest["origin"], file["path"])
+    if file.get("named"):
+        then, now = manifest["named"][file["named"]], inputs.place_of(file["named"])
+    else:
+        then, now = manifest["entries"][file["entry"]]["path"], inputs.entries[file["entry"]].path
+    places = [now / os.path.relpath(original, Path(manifest["origin"], then)), original]
+    return [
+        Path(os.path.abspath(x)) for x in ([file["relative"]] if file.get("relative") else places)
+    ]
+
+
+def _changes(
+    project: StoredProject, file: Mapping[str, Any], now: assets.Asset | None, place: Path
+) -> list[str]:
+    if now is None:
+        return [f"{place}: was read then, and is missing now"]
+    if now.size == file["size"] and now.sha256 in (file["sha256"], None):
+        return []
+    copy = assets.capture(project.folder / file["path"], project.folder / file["path"])
+    if copy and copy.content is not None and now.content is not None:
+        if file["module"] or copy.content == now.content:
+            return _difference(str(now.path), copy.content, now.content)
+        if lines := _difference(str(now.path), copy.content, now.content):
+            return lines
+    return [f"{now.path}: has changed ({file['size']:,} bytes then, {now.size:,} now)"]
+
+
+def _difference(name: str, then: bytes, now: bytes) -> list[str]:
+    """Line endings make none."""
+    if releases.digest(then) == releases.digest(now):
+        return []
+    if max(len(then), len(now)) > _MOST_COMPARED or b"\0" in then + now:
+        return [f"{name}: has changed ({len(then):,} bytes then, {len(now):,} now)"]
+    old, new = (source.decode(errors="replace").splitlines() for source in (then, now))
+    lines = difflib.unified_diff(old, new, f"{name} then", "now", n=0, lineterm="")
+    return [line[:200] for line in lines][:_MOST_LINES]

@@ -1,0 +1,208 @@
+"""A run's `project/`, which mirrors the user's modules and assets, and its list `project.json`."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from scanrl._config.experiment import Experiment, with_texts
+from scanrl._core import assets
+from scanrl._core.entries import FOLDER, MANIFEST, read_manifest
+from scanrl._core.errors import InputError
+from scanrl._core.log import log
+from scanrl._store.files import write_atomically, writing
+from scanrl._store.inputs import Inputs, Need
+
+_TOP_SIGNS = (".git", "pyproject.toml", "setup.py")
+_MOST_NAMED = 8  # files in a message
+
+
+class StoredProject:
+    def __init__(self, run: Path) -> None:
+        self.run, self.folder = run, run / FOLDER
+        self._progress = -1
+        try:
+            manifest = read_manifest(run)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{run / MANIFEST} is damaged: {error}. Restore it from a copy."
+            ) from None
+        self.exists = manifest is not None
+        self.manifest: dict[str, Any] = manifest or {"entries": {}, "files": []}
+
+    def file_of(self, name: str) -> str:
+        """What `config.yaml` calls a Python file: its copy, or that among the files it needs."""
+        record = self.manifest["entries"].get(name)
+        return f"{FOLDER}/{record['path']}" if record and record["stored"] else name
+
+    def redirected(self, experiment: Experiment) -> Experiment:
+        """The run's experiment, with the paths in its config leading to the run's copies."""
+        if not self.manifest["files"]:
+            return experiment
+        lacking = {file["named"] for file in self._lacking()}
+        swaps = {
+            text: str(self.folder / path)
+            for text, path in self.manifest.get("named", {}).items()
+            if text not in lacking
+        }
+        settings = experiment.settings
+        changed = {group: with_texts(settings[group], swaps) for group in ("env", "policy")}
+        save_dir, records = settings.train.save_dir, self.manifest["entries"].values()
+        if save_dir and any(record["cwd"] for record in records):  # it will work in the copy
+            swaps[save_dir] = os.path.abspath(save_dir)
+            changed["train"] = settings.train.replace(save_dir=swaps[save_dir])
+        return dataclasses.replace(
+            experiment, settings=settings.replace(**changed), stored_as=swaps
+        )
+
+    def advice(self, error: str) -> str:
+        """What to add to an error from the run's code, if a file that it lacks may be the cause."""
+        if lacking := self._lacking():
+            names = _listed(os.path.normpath(self.folder / file["path"]) for file in lacking)
+            origin = self.manifest["origin"]
+            return f"\nThe run lacks files that it read under {origin}. Put copies at: {names}"
+        if "ModuleNotFoundError" in error or "FileNotFoundError" in error:
+            return (
+                f"\nThe run holds no copy of that. Install it if it is a package; if it is your "
+                f"own, copy it into {self.run}, or work from the folder that has it."
+            )
+        return ""
+
+    def _lacking(self) -> list[dict[str, Any]]:
+        return [x for x in self.manifest["files"] if not os.path.exists(self.folder / x["path"])]
+
+    def warn_of_versions(self, inputs: Inputs) -> None:
+        now = inputs.versions()
+        for name, version in self.manifest.get("packages", {}).items():
+            if name != "scanrl" and now.get(name, version) != version:
+                log.warning(f"this run began with {name} {version}, and goes on with {now[name]}.")
+
+    def is_behind(self, inputs: Inputs) -> bool:
+        return self._progress != inputs.progress()
+
+    def write(self, inputs: Inputs) -> None:
+        """Store what the user's code needs, and say what that was."""
+        self._progress, needs = inputs.progress(), _within_limit(inputs.needs())
+        if not (needs or inputs.versions() or any(x.is_own for x in inputs.entries.values())):
+            return
+        said = {file["path"] for file in self.manifest["files"]}
+        self.manifest, self.exists = _manifest(inputs, needs), True
+        top, records = Path(self.manifest["origin"]), self.manifest["entries"]
+        copies = {x.asset.path: x.asset.content for x in needs if x.asset.content is not None}
+        for name, record in records.items():
+            if record["stored"]:
+                copies[inputs.entries[name].path] = inputs.entries[name].source
+                inner = (x for _, *folders in record["modules"].values() for x in folders)
+                for folder in (record["cwd"] or ".", *inner):
+                    with writing(self.folder):
+                        (self.folder / folder).mkdir(parents=True, exist_ok=True)
+        for path, content in copies.items():
+            with writing(copy := self.folder / path.relative_to(top)):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(copy, content)
+        write_atomically(self.run / MANIFEST, json.dumps(self.manifest, indent=1) + "\n")
+        self._report([file for file in self.manifest["files"] if file["path"] not in said])
+
+    def _report(self, files: list[dict[str, Any]]) -> None:
+        if stored := {file["path"]: file["size"] for file in files if file["stored"]}:
+            log.info(
+                f"Stored in {self.folder}: {_listed(stored)} ({sum(stored.values()):,} bytes)."
+            )
+        for why in (assets.TOO_LARGE, assets.PRIVATE):
+            origin = self.manifest["origin"]
+            paths = (x["path"] for x in files if x["left_out"] == why)
+            if names := _listed(os.path.normpath(Path(origin, path)) for path in paths):
+                log.warning(f"not stored ({why}), so the run needs the originals: {names}")
+
+
+def _listed(names: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    more = f" and {len(unique) - _MOST_NAMED:,} more" if len(unique) > _MOST_NAMED else ""
+    return ", ".join(unique[:_MOST_NAMED]) + more
+
+
+def _within_limit(needs: list[Need]) -> list[Need]:
+    """Code comes first, then assets from the smallest up."""
+    room, fits = assets.MOST_BYTES, {}
+    for need in sorted(needs, key=lambda need: (not need.module, need.asset.size)):
+        if need.asset.content is not None and need.asset.path not in fits:
+            room -= need.asset.size
+            fits[need.asset.path] = room >= 0
+    return [
+        need
+        if fits.get(need.asset.path, True)
+        else need._replace(asset=need.asset._replace(content=None, left_out=assets.TOO_LARGE))
+        for need in needs
+    ]
+
+
+def _manifest(inputs: Inputs, needs: list[Need]) -> dict[str, Any]:
+    cwd, contents = Path.cwd(), inputs.contents()
+    entries = {name: entry for name, entry in inputs.entries.items() if entry.is_own}
+    stored = {need.entry for need in needs} | {name for name in entries if contents[name].tops}
+    working = {
+        need.entry
+        for need in needs
+        if not need.module and (need.asset.relative or need.asset.path.is_relative_to(cwd))
+    } - {None}
+    named = {need.named: inputs.place_of(need.named) for need in needs if need.named}
+    folders = [need.asset.path.parent for need in needs if need.asset.content is not None]
+    folders += [cwd] * bool(working) + [path.parent for path in named.values()]
+    for name in stored & entries.keys():
+        folders.append(entries[name].path.parent)
+        for file, inner in contents[name].tops.values():
+            folders += [folder.parent for folder in inner or filter(None, [file])]
+    top = _top_of(folders or [cwd])
+
+    def relative(path: Path) -> str:
+        return Path(os.path.relpath(path, top)).as_posix()
+
+    return {
+        "origin": str(top),
+        "entries": {
+            name: {
+                "path": relative(entry.path),
+                "stored": name in stored,
+                "root": relative(entry.root),
+                "package": entry.package,
+                "name": entry.name,
+                "cwd": relative(cwd) if name in working else None,
+                "modules": {
+                    module: [file and relative(file), *map(relative, inner)]
+                    for module, (file, inner) in contents[name].tops.items()
+                },
+            }
+            for name, entry in entries.items()
+        },
+        "files": [
+            {
+                "path": relative(asset.path),
+                "size": asset.size,
+                "sha256": asset.sha256,
+                "stored": asset.content is not None,
+                "left_out": asset.left_out,
+                "entry": entry,
+                "module": module,
+                "named": text,
+                "relative": asset.relative,
+            }
+            for asset, entry, module, text in needs
+        ],
+        "named": {text: relative(path) for text, path in named.items()},
+        "written": sorted(relative(x) for x in assets.written if x.is_relative_to(top)),
+        "packages": inputs.versions(),
+    }
+
+
+def _top_of(folders: list[Path]) -> Path:
+    """Where the mirror starts. Code often goes up to its project's top and down again by name."""
+    shared = Path(os.path.commonpath(folders))
+    above = (shared, *shared.parents[:3])
+    for folder in above:
+        signs = [folder / sign for sign in _TOP_SIGNS]
+        signs += [folder.with_name(MANIFEST)] if folder.name == FOLDER else []
+        if any(map(os.path.exists, signs)):
+            return folder
+    return Path.cwd() if Path.cwd() in above[1:] else above[:3][-1]
