@@ -26,6 +26,7 @@ from scanrl._store.inputs import Inputs
 from scanrl._store.stored_project import StoredProject
 
 Read = Callable[[], Experiment]
+_METHOD = ("algorithm", "workflow")
 
 
 def load_experiment(
@@ -96,7 +97,8 @@ def _across_upgrade(given: Experiment, read: Read, is_today: bool) -> Experiment
     for release in readings:
         experiment = _attempt(read, release, copies)
         if experiment is None and copies:  # the command may name an option that is newer
-            experiment = _without_new_options(run, _attempt(read, release, {}), copies)
+            tasks = {path: copy for path, copy in copies.items() if copy.stem not in _METHOD}
+            experiment = _without_new_options(run, _attempt(read, release, tasks), copies)
         if experiment is None:
             continue
         found.append(experiment)
@@ -140,7 +142,7 @@ def _without_new_options(
     run: Path, given: Experiment | None, copies: Mapping[Path, Path]
 ) -> Experiment | None:
     """`given` with the run's algorithm and workflow, if their new options are at the defaults."""
-    if given is None or any(x.name not in ("algorithm.py", "workflow.py") for x in copies.values()):
+    if given is None:
         return None
     with _quiet():
         stored = _read(run / "config.yaml", (), None, check_tasks=False)
@@ -157,7 +159,7 @@ def _without_new_options(
             + "\n".join(changed)
             + "\nUndo that, or choose another log.name."
         )
-    is_kept = {name: run / f"{name}.py" in copies.values() for name in ("algorithm", "workflow")}
+    is_kept = {name: run / f"{name}.py" in copies.values() for name in _METHOD}
     changes: dict[str, Any] = {name: getattr(stored, name) for name in is_kept if is_kept[name]}
     if is_kept["algorithm"]:
         changes["settings"] = given.settings.replace(policy=stored.settings.policy)
