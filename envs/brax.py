@@ -7,7 +7,7 @@ import io
 import math
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -118,7 +118,8 @@ class BraxTask(Task):
             if hasattr(state.pipeline_state, name):
                 sound = jnp.isfinite(getattr(state.pipeline_state, name)).all()
                 reward = jnp.where(sound, reward, jnp.nan)
-        moment, cut = Snapshot(state, state.obs, None), getattr(state, "info", {}).get("truncation")
+        moment, info = Snapshot(state, state.obs, None), getattr(state, "info", None)
+        cut = info.get("truncation") if isinstance(info, Mapping) else None
         if cut is None:
             return Outcome(moment, reward, state.done)
         truncated = jnp.logical_and(state.done, cut)  # how brax marks a `done` that is only a cut

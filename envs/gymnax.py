@@ -258,12 +258,14 @@ class OwnTask(GymnaxTask):
         result, origin = self.env.step(key, state, action, self.params), self.origin("step")
         names = ("obs", "state", "reward", "terminated", "truncated", "info")
         obs, state, reward, terminated, truncated, info = unpacked(result, origin, *names)
-        if "final_observation" not in (info or {}):
+        if "final_observation" in (info or {}):
+            done, last = jnp.logical_or(terminated, truncated).any(), info["final_observation"]
+            obs = jax.tree.map(functools.partial(jnp.where, done), plain(last), plain(obs))
+        else:
             self.warn(
                 f"{origin} gives no info['final_observation']. If it restarts episodes, a "
                 "truncated one is valued from the next one's start. Define step_env instead."
             )
-        obs = (info or {}).get("final_observation", obs)
         return Outcome(self._snapshot(state, obs), reward, terminated, truncated)
 
     def find_spaces(self, first: Snapshot) -> Spaces:
@@ -307,8 +309,9 @@ def _inherits_limit(params: Any) -> bool:
 
 def _has_reached(state: Any, limit: Any) -> jax.Array:
     """Whether the state's count of steps is at the limit. True if it keeps none."""
-    time = getattr(state, "time", None)
-    if getattr(time, "size", 0) == 1 and jnp.issubdtype(time.dtype, jnp.integer):  # type: ignore[union-attr]
+    state = jax.tree.map(jnp.asarray, state)
+    time: Any = getattr(state, "time", None)
+    if getattr(time, "size", 0) == 1 and jnp.issubdtype(time.dtype, jnp.integer):
         return time >= limit
     numbers = [x for x in jax.tree.leaves(state) if x.size == 1]
     numbers = [x.reshape(()) for x in numbers if jnp.issubdtype(x.dtype, jnp.number)]
@@ -327,8 +330,10 @@ def _start(space: Any) -> int:
 
 
 def _shape(space: Any) -> tuple[int, ...] | None:
-    shape = getattr(space, "shape", None)
-    return None if shape is None else tuple(int(n) for n in np.atleast_1d(shape))
+    try:
+        return tuple(int(n) for n in np.atleast_1d(space.shape))
+    except (AttributeError, TypeError, ValueError):  # it declares none that can be read
+        return None
 
 
 def _fits(box: Any, shape: tuple[int, ...]) -> bool:

@@ -1,13 +1,17 @@
 """Every task of every suite, through the one interface."""
 
+import importlib
+import logging
+from unittest import mock
+
 import gymnax
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import scanrl
-from scanrl._config.suites import adapter
 
 GYMNAX = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]  # a download
 
@@ -42,11 +46,13 @@ def assert_steps(env):
 
 @pytest.mark.parametrize("task", GYMNAX)
 def test_every_gymnax_task_steps(task):
-    assert_steps(build("gymnax", task, "env.max_episode_steps=3"))
+    with mock.patch.object(logging.getLogger("scanrl"), "warning") as warning:
+        assert_steps(build("gymnax", task, "env.max_episode_steps=3"))
+    warning.assert_not_called()
 
 
 def tasks_of(suite, *quick):
-    names = adapter(suite).tasks()
+    names = importlib.import_module(f"scanrl.envs.{suite}").tasks()
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
@@ -65,7 +71,31 @@ def test_every_pgx_game_steps(task):
 def test_the_listed_brax_tasks_are_all_that_brax_has():
     from brax import envs
 
-    assert {*adapter("brax")._TASKS.split(), "swimmer"} == set(envs._envs)
+    listed = importlib.import_module("scanrl.envs.brax")._TASKS.split()
+    assert {*listed, "swimmer"} == set(envs._envs)
+
+
+def equations(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+@pytest.mark.parametrize("physics", ["spring", pytest.param("generalized", marks=pytest.mark.slow)])
+def test_brax_physics_multiplies_at_the_highest_precision(physics, monkeypatch):
+    def products():
+        env = build("brax", "inverted_pendulum", f"env.env_kwargs.backend={physics}")
+        program = jax.make_jaxpr(rollout(env, 1))()
+        return [eqn for eqn in equations(program.jaxpr) if eqn.primitive.name == "dot_general"]
+
+    monkeypatch.setenv("SCANRL_CPU_TUNING", "0")
+    with jax.default_matmul_precision("bfloat16"):  # whatever the networks are given
+        plain = products()
+    assert {eqn.params["precision"] for eqn in plain} == {(jax.lax.Precision.HIGHEST,) * 2}
+    if physics == "spring":  # on a CPU, the step's short products are still written out as sums
+        monkeypatch.delenv("SCANRL_CPU_TUNING")
+        assert len(products()) < len(plain)
 
 
 def test_cartpole_follows_gymnax_itself():

@@ -4,6 +4,7 @@ from scanrl._config.own_tasks import located
 from scanrl._config.problems import Problems
 from scanrl._config.suites import is_suite, names, task_problem
 from scanrl._core.errors import InputError, suggest
+from scanrl._core.modules import shipped
 from scanrl._core.options.convert import BAD, build
 from scanrl._core.options.nodes import Node
 from scanrl._core.options.problems import brief
@@ -12,7 +13,9 @@ from scanrl._core.settings import EnvConfig
 
 def read_envs(node: Node, problems: Problems, check_tasks: bool) -> tuple[EnvConfig, ...]:
     if node.is_text or not node.value:
-        message = "expected a backend and a task. Or choose a file, as in env=gymnax/cartpole."
+        file = min(shipped("configs").glob("env/*/cartpole.yaml"))
+        example = f"env={file.parent.name}/{file.stem}"
+        message = f"expected a backend and a task. Or choose a file, as in {example}."
         problems.refuse("env", message, node.origin)
         return ()
     items = node.value if isinstance(node.value, list) else [node]

@@ -74,26 +74,7 @@ class _Door:
         self._check_mask(found, first.mask, "reset")
         self._compare("observation", found.observation, first.obs, "its spaces", "reset")
         earlier = self._as_stored(found)
-        spaces = earlier or found
-        dtype = "int32" if spaces.discrete else spaces.action_dtype
-        action = jax.ShapeDtypeStruct(spaces.action_shape, dtype)
-
-        # A reset often writes 0 where a step writes 0.5, and a loop needs one dtype for both. One
-        # field's new dtype may change another's, so this goes on until they settle.
-        state = jax.tree.map(_strong, first.state)
-        outcome = self.step.shapes(state, action, key)
-        self._check_outcome(spaces, first, outcome)
-        if self.unchecked:
-            state = jax.tree.map(_unchecked_state, first.state, outcome.moment.state)
-            outcome = self.step.shapes(state, action, key)
-        while _dtypes(wider := jax.tree.map(_wider_state, state, outcome.moment.state)) != _dtypes(
-            state
-        ):
-            if self.unchecked:
-                task.warn(f"its state is cut to narrower dtypes. {_AS_BEFORE} keep it whole.")
-                break
-            state, outcome = wider, self.step.shapes(wider, action, key)
-            self._check_outcome(spaces, first, outcome)
+        state, outcome = self._settle_state(earlier or found, first, key)
 
         seen = jax.tree.map(_wider_leaf, found.observation, first.obs, outcome.moment.obs)
         found = replace(found, observation=seen, checked=not self.unchecked)
@@ -112,12 +93,39 @@ class _Door:
             task.max_episode_steps = task.unchecked_limit or task.max_episode_steps
         return Admitted(self.reset, self.step, state)
 
+    def _settle_state(self, spaces: Spaces, first: Snapshot, key: Any) -> tuple[Any, Outcome]:
+        """The shapes of a state that can go round a loop, and of a step from it.
+
+        A reset often writes 0 where a step writes 0.5, and one field's new dtype may change
+        another's.
+        """
+        dtype = "int32" if spaces.discrete else spaces.action_dtype
+        action = jax.ShapeDtypeStruct(spaces.action_shape, dtype)
+
+        def step(state: Any) -> Outcome:
+            outcome = self.step.shapes(state, action, key)
+            self._check_outcome(spaces, first, outcome)
+            return outcome
+
+        state = jax.tree.map(_strong, first.state)
+        if self.unchecked:
+            state = jax.tree.map(_unchecked_state, first.state, step(state).moment.state)
+        while True:
+            outcome = step(state)
+            wider = jax.tree.map(_wider_state, state, outcome.moment.state)
+            if _dtypes(wider) == _dtypes(state):
+                return state, outcome
+            if self.unchecked:
+                self.task.warn(f"its state is cut to narrower dtypes. {_AS_BEFORE} keep it whole.")
+                return state, outcome
+            state = wider
+
     def _as_stored(self, found: Spaces) -> Spaces | None:
         """The spaces of a run from before these checks, if they are its reading of this task."""
         stored = self.stored
         if stored is None or stored.checked:
             return None
-        if jax.tree.structure(stored.observation) != jax.tree.structure(found.observation):
+        if not _same_parts(stored.observation, found.observation):
             return None
         seen = jax.tree.map(
             lambda old, new: new if old.categories else replace(new, categories=0, start=0),
@@ -132,8 +140,7 @@ class _Door:
         values = (outcome.reward, outcome.terminated, outcome.truncated)
         fixes = ("Sum its parts.", "Combine them with any() or all().", "Combine them with any().")
         for name, value, fix in zip(("reward", "done", "truncated"), values, fixes, strict=True):
-            if not _is_real(value):
-                raise InputError(f"{step} gives {_kind(value)} as its {name}. Give one number.")
+            self._check_real(value, name, "step")
             if value.size != 1:
                 raise InputError(
                     f"{step} gives a {name} of shape {value.shape}, and it must be one number, "
@@ -147,13 +154,16 @@ class _Door:
         self._check_mask(spaces, outcome.moment.mask, "step")
 
     def _check_observation(self, obs: Any, role: str) -> None:
-        leaves = jax.tree.leaves_with_path(obs) or [((), None)]
-        for path, x in leaves:
-            if not _is_real(x):
-                raise InputError(
-                    f"{self.task.origin(role)} gives {_kind(x)} as its observation"
-                    f"{jax.tree_util.keystr(path)}. Give real numbers or booleans."
-                )
+        for path, x in (_by_path("observation", obs) or {"observation": None}).items():
+            self._check_real(x, path, role)
+
+    def _check_real(self, x: Any, name: str, role: str) -> None:
+        is_array = hasattr(x, "dtype")
+        if is_array and not (_is_key(x) or jnp.issubdtype(x.dtype, jnp.complexfloating)):
+            return
+        kind = "nothing" if x is None else f"a {x.dtype if is_array else type(x).__name__}"
+        why = f"{self.task.origin(role)} gives {kind} as its {name}. Give a real number or array."
+        _refuse_unless(self.stored if is_array else None, self.task, why)
 
     def _check_actions(self, spaces: Spaces) -> None:
         space = self.task.origin("action_space")
@@ -184,7 +194,7 @@ class _Door:
     def _compare(self, name: str, first: Any, second: Any, one: str, other: str) -> None:
         one, other = self.task.origin(one), self.task.origin(other)
         ours, theirs = _by_path(name, first), _by_path(name, second)
-        if jax.tree.structure(first) != jax.tree.structure(second):
+        if not _same_parts(first, second):
             raise InputError(
                 f"{one} gives {_parts(name, first, ours, theirs)}, but {other} gives "
                 f"{_parts(name, second, theirs, ours)}. Give the same parts from both."
@@ -198,6 +208,11 @@ class _Door:
                 _refuse_unless(self.stored, self.task, why)
             elif a.shape != b.shape and name == "observation":
                 self.task.warn(f"{both} The first is used.")
+            if name == "state" and b.dtype == bool and jnp.issubdtype(a.dtype, jnp.integer):
+                self.task.warn(
+                    f"{path} is an integer from {one}, but a boolean from {other}. It is held as "
+                    "an integer, which `~` does not negate. Start it as False or True."
+                )
             if a.dtype != b.dtype and (_is_key(a) or _is_key(b)):
                 raise InputError(
                     f"{path} is {a.dtype} from {one}, but {b.dtype} from {other}. Give it one type."
@@ -218,12 +233,9 @@ def _is_key(x: Any) -> bool:
     return not isinstance(x, Leaf) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _is_real(x: Any) -> bool:
-    return hasattr(x, "dtype") and not (_is_key(x) or jnp.iscomplexobj(x))
-
-
-def _kind(x: Any) -> str:
-    return "nothing" if x is None else f"a {getattr(x, 'dtype', type(x).__name__)}"
+def _same_parts(first: Any, second: Any) -> bool:
+    structure: Any = jax.tree.structure(first)
+    return structure == jax.tree.structure(second)
 
 
 def _by_path(name: str, tree: Any) -> dict[str, Any]:

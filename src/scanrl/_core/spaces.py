@@ -21,6 +21,11 @@ class Leaf:
     binary: bool = False  # only 0 and 1 occur, so the algorithm sees and stores booleans
     start: int = 0  # an index's lowest value
 
+    def __str__(self) -> str:
+        index = f" (an index from {self.start} to {self.start + self.categories - 1})"
+        notes = index * bool(self.categories) + " (0 or 1)" * self.binary
+        return f"{self.dtype}{list(self.shape)}{notes}"
+
     def encode(self, x: jax.Array) -> jax.Array:
         if self.categories:
             return x[..., None] == jnp.arange(self.start, self.start + self.categories)
@@ -75,7 +80,10 @@ class Spaces:
     def difference(self, other: "Spaces") -> str:
         """The first part in which they differ, with both values."""
         part = next(name for name, x in vars(self).items() if x != getattr(other, name))
-        return f"{part}: {getattr(self, part)} and {getattr(other, part)}"
+        ours, theirs = getattr(self, part), getattr(other, part)
+        if part == "observation":
+            ours, theirs = jax.tree.map(str, (ours, theirs))
+        return f"{part}: {ours} and {theirs}"
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "observation": _observation_to_json(self.observation)}

@@ -23,7 +23,7 @@ class Once:
 
     def __call__(self, *args: Any) -> Any:
         leaves = jax.tree.leaves(args)
-        if jax.config.jax_disable_jit or any(map(_varies, leaves)):
+        if jax.config.jax_disable_jit or any(map(_varies, leaves)):  # type: ignore[attr-defined]
             return self._function(*args)
         program, shapes = self._trace(args)
         return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(program)(*leaves))
@@ -33,7 +33,7 @@ class Once:
         key = (structure, *((x.shape, x.dtype) for x in leaves))
         if key not in self._traced:
             trace = jax.make_jaxpr(self._function, return_shape=True)
-            self._traced[key] = trace(*structure.unflatten(leaves))
+            self._traced[key] = trace(*jax.tree.unflatten(structure, leaves))
         return self._traced[key]
 
 

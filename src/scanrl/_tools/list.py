@@ -6,6 +6,7 @@ import textwrap
 
 from scanrl._config.compose import shipped_configs
 from scanrl._config.suites import adapter, names, packages
+from scanrl._core.errors import InputError
 from scanrl._core.modules import shipped_algorithms
 
 
@@ -16,7 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     sections = {"Algorithms": list(shipped_algorithms()), "Configs": shipped_configs()}
     for suite in names():
-        extra = getattr(adapter(suite), "EXTRA", None)
+        try:
+            extra = getattr(adapter(suite), "EXTRA", None)
+        except InputError as error:
+            sections[f"{suite} tasks"] = [str(error)]
+            continue
         is_missing = extra and not all(map(importlib.util.find_spec, packages(suite)))
         missing = f" (needs the extra '{extra}')" if is_missing else ""
         sections[f"{suite} tasks{missing}"] = adapter(suite).tasks()

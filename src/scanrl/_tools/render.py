@@ -118,7 +118,7 @@ def as_gif(batch: Copies, frames: Iterator[Frame], scene: Scene) -> tuple[bytes,
 
 def as_html(batch: Copies, frames: Iterator[Frame], page: Page) -> tuple[bytes, Frame]:
     """The page, and the last frame."""
-    last = []
+    last: list[Frame] = []
 
     def moments() -> Iterator[Snapshot]:
         for frame in frames:
