@@ -1,12 +1,12 @@
 """Tiny runs that the tests of eval, render, export and the examples share, each trained once."""
 
 import os
+import sys
 
 import filelock
 import runs
 
 import scanrl
-from scanrl._cli import dispatch
 
 EXAMPLES = runs.ROOT / "examples"
 
@@ -88,8 +88,12 @@ def _train(folder, name):
 
 
 def tool(*words):
-    """Run `scanrl *words` in this process."""
-    assert dispatch([str(word) for word in words]) == 0
+    """Run `scanrl *words` in this process. A failure is raised, as from Python."""
+    done = runs.scanrl_command(*words)
+    print(done.stdout, end="")
+    print(done.stderr, end="", file=sys.stderr)
+    if done.returncode:
+        raise (scanrl.InputError if done.returncode == 2 else scanrl.ScanrlError)(done.stderr)
 
 
 def evaluated(capsys, run, *words):

@@ -232,7 +232,7 @@ class Late(type(scanrl.BaseConfig)):
         ("class Net(scanrl.BaseConfig):\n    width: int = 1", "net: Net = scanrl.option(Net)"),
         ("class Net(scanrl.BaseConfig):\n    width: int = 1", "nets: tuple[Net, ...] = ()"),
         (
-            f"{LATE_ANNOTATIONS}\nclass Net(scanrl.BaseConfig, metaclass=Late):\n    width: int = 1",
+            f"{LATE_ANNOTATIONS}class Net(scanrl.BaseConfig, metaclass=Late):\n    width: int = 1",
             "net: Net | None = None",
         ),
     ],

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -236,6 +237,28 @@ def test_secrets_outputs_and_files_over_the_limit_are_named_and_not_stored(
     assert done.returncode == 2 and "Put copies at" in done.stderr and "big.txt" in done.stderr
 
 
+def test_a_module_that_can_run_only_once_serves_again_until_it_changes(tmp_path):
+    once = "import gymnax\nfrom rate import BONUS\ngymnax.register('Once-v0', dict)"
+    mine = algorithm(imports="from once import BONUS", value="agent += BONUS")
+    lab(tmp_path, {"mine.py": mine, "once.py": once, "rate.py": "BONUS = 10"})
+    gymnax = importlib.import_module("gymnax").registration
+    with mock.patch.dict(gymnax._registry), mock.patch.object(gymnax, "registered_envs", []):
+        assert scanrl.load_policy(train("c.yaml")).value([0.0]) == 12
+        assert pay(write(tmp_path, {"job.py": task("3.0")}) / "c.yaml") == 3
+        with pytest.raises(scanrl.InputError, match="already registered"):
+            pay(write(tmp_path, {"rate.py": "BONUS = 11"}) / "c.yaml")
+
+
+def test_an_absolute_path_in_the_code_is_pointed_out(tmp_path, capsys):
+    sheet = write(tmp_path, {"data/pay.txt": "2"}) / "data" / "pay.txt"
+    job = task("self.pay", start=f"self.pay = float(open({str(sheet)!r}).read())")
+    run = train(lab(tmp_path / "lab", {"job.py": job}) / "c.yaml")
+    assert "will read the originals and not its copies: data/pay.txt" in capsys.readouterr().err
+    sheet.unlink()
+    copy = re.search(r"Copy (.*) there", scanrl_command("eval", run).stderr)[1]
+    assert (run / copy).read_text() == "2"
+
+
 def test_a_file_that_is_read_only_now_is_a_change(tmp_path):
     job = task("self.pay", start="self.pay = sum(float(p.read_text()) for p in HERE.glob('*.lvl'))")
     lab(tmp_path, {"job.py": job, "a.lvl": "1"})
@@ -314,3 +337,40 @@ def test_a_run_that_stored_no_modules_loads_if_they_can_be_found(tmp_path):
     assert scanrl.load_policy(moved).value([0.0]) == 12
     train("lab/c.yaml", place, LONGER, resume=True)
     assert summary(run)["epoch"] == 4 and list((run / "project").rglob("bonus.py"))
+
+
+SLIDER = """
+from pathlib import Path
+
+import jax.numpy as jnp
+from brax.envs import base
+from brax.io import mjcf
+
+class Slider(base.PipelineEnv):
+    def __init__(self):
+        super().__init__(mjcf.load(Path(__file__).parent / "slider.xml"), backend="spring")
+
+    def reset(self, key):
+        physics = self.pipeline_init(jnp.zeros(1), jnp.zeros(1))
+        return base.State(physics, physics.q, jnp.zeros(()), jnp.zeros(()))
+
+    def step(self, state, action):
+        return state.replace(reward=jnp.float32(open("pay.txt").read()))
+"""
+SLIDER_MODEL = """<mujoco>
+  <worldbody><body><joint name="j" type="slide"/><geom size="0.1"/></body></worldbody>
+  <actuator><motor joint="j" ctrlrange="-1 1"/></actuator>
+</mujoco>"""
+
+
+@pytest.mark.slow
+def test_a_moved_run_renders_into_the_working_directory(tmp_path, monkeypatch):
+    mine = algorithm().replace("(env.num_envs, int)", "((env.num_envs, 1))")
+    files = {"mine.py": mine.replace("(obs.shape[0], int)", "((len(obs), 1))"), "pay.txt": "2"}
+    folder = lab(tmp_path / "lab", files | {"job.py": SLIDER, "slider.xml": SLIDER_MODEL})
+    monkeypatch.chdir(folder)
+    run = shutil.move(train("c.yaml", "env.backend=brax", "env.task=job.py:Slider"), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree(folder)
+    done = scanrl_command("render", run)
+    assert "return 6" in done.stderr and (tmp_path / "policy.html").is_file(), done.stderr

@@ -30,7 +30,7 @@ COMMANDS = {
     "report": "Compare runs, with intervals.",
     "render": "Watch a run's policy.",
     "export": "Save a run's policy as one file that needs only JAX.",
-    "check": "Test an algorithm file against known answers.",
+    "check": "Test an algorithm against known answers, or an environment.",
     "copy": "Copy a shipped algorithm, to edit.",
     "list": "Show the shipped configs and each suite's tasks.",
 }

@@ -77,7 +77,7 @@ class Reader:
             inner = (folder / part for folder in folders for part in parts)
             folders = list(dict.fromkeys([*folders, *filter(os.path.isdir, inner)]))
         for name in names:
-            places = (name, *(folder / name.lstrip("/") for folder in folders))
+            places = (Path(name), *(folder / name.lstrip("/") for folder in folders))
             if found := next(filter(os.path.isfile, places), None):
                 self.note(found)
 

@@ -5,11 +5,13 @@ import functools
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import marshal
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 # Never the user's own, even as editable clones: a process cannot hold two copies of them.
@@ -125,3 +127,26 @@ def _reachable(tree: ast.AST) -> Iterator[ast.AST]:
             waiting += node.orelse
         else:
             waiting += ast.iter_child_nodes(node)
+
+
+def was_made_from(module: ModuleType, file: Path, source: bytes) -> bool:
+    """Whether a module that Python imported is known to have had this source."""
+    try:
+        cached = marshal.loads(Path(str(vars(module).get("__cached__"))).read_bytes()[16:])
+        return cached == compile(source, str(file), "exec", dont_inherit=True)
+    except (OSError, ValueError, EOFError, SyntaxError):
+        import psutil
+
+        return file.stat().st_mtime < psutil.Process().create_time() + 1  # it is known to a second
+
+
+def place_of(module: ModuleType) -> Found:
+    names = getattr(module, "__dict__", {})
+    file, folders = names.get("__file__"), names.get("__path__") or ()
+    return Found(file and Path(file).absolute(), tuple(Path(x).absolute() for x in folders))
+
+
+def family(top: str) -> dict[str, ModuleType]:
+    """A top-level module and its submodules, as `sys.modules` has them."""
+    prefix = f"{top}."
+    return {name: x for name, x in list(sys.modules.items()) if f"{name}.".startswith(prefix)}

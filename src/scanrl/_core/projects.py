@@ -9,7 +9,8 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
-import marshal
+import os
+import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,6 +27,9 @@ from scanrl._core.imports import Found
 _OWNER = "__project__"  # the global that marks a module which a project has run
 _entered: list["Project"] = []
 _importing = threading.RLock()
+# Some modules can run only once in a process, as one that registers a task's name.
+_ONLY_ONCE = re.compile(r"already|duplicate|twice", re.IGNORECASE)
+_ran: dict[tuple[str, bytes], tuple[ModuleType, "Project", Path]] = {}  # by name and source
 
 
 @dataclass
@@ -85,7 +89,7 @@ class Project:
         """The user's own top-level module of this name, if that is what importing it means."""
         if top in self.tops or imports.is_library(top) or top in self._installed:
             return self.tops.get(top)
-        there = _place_of(sys.modules[top]) if top in sys.modules else None
+        there = imports.place_of(sys.modules[top]) if top in sys.modules else None
         owner = getattr(sys.modules.get(top), "__dict__", {}).get(_OWNER)
         plain = imports.on_path(top) or (there if not owner or owner in _entered else None)
         if any(place and imports.is_installed(top, place) for place in (plain, there)):
@@ -160,6 +164,30 @@ class Project:
         if assets.may_name_a_model(source):
             reader.note_models(imports.mentioned(source, names["__package__"] or "")[1])
 
+    def run_module(self, path: Path, module: ModuleType) -> None:
+        """If it refuses to run a second time, an earlier copy that is the same in all serves."""
+        key = module.__name__, self.source(path)
+        try:
+            self.run(path, vars(module))
+            _ran[key] = module, self, path
+        except Exception as error:
+            if not (_ONLY_ONCE.search(str(error)) and key in _ran):
+                raise
+            earlier, project, place = _ran[key]
+            then = project.contents(place, module.__package__ or "", None)
+            now = self.contents(path, module.__package__ or "", None)
+            if [project.source(x) for x in then.modules.values()] != [
+                self.source(x) for x in now.modules.values()
+            ]:
+                raise
+            for asset in then.assets.values():
+                ours = Path(os.path.abspath(path / os.path.relpath(asset.path, place)))
+                vars(module)[READER].note(asset.relative or ours)
+            read = {asset.sha256 for asset in vars(module)[READER].assets.values()}
+            if not read >= {asset.sha256 for asset in then.assets.values()}:
+                raise
+            sys.modules[module.__name__] = earlier
+
     def _import(self, name: str, fromlist: Sequence[str], importer: Path) -> Any:
         top, asked = name.partition(".")[0], [name, *(f"{name}.{item}" for item in fromlist)]
         self._asked.setdefault(importer, set()).update(asked)
@@ -174,7 +202,7 @@ class Project:
                 module = builtins.__import__(name, fromlist=fromlist)
             finally:
                 sys.meta_path.remove(self)
-                self._modules[top] = _family(top)
+                self._modules[top] = imports.family(top)
             if "*" in fromlist and hasattr(module, "__path__"):
                 asked += [f"{name}.{item}" for item in getattr(module, "__all__", ())]
                 self._asked[importer].update(asked)
@@ -216,6 +244,7 @@ class Project:
         with contextlib.suppress(Exception):  # such as from registering a name twice
             self.run(path, copy)
         names[READER] = reader = copy.get(READER) or Reader(path, self.readers)
+        _ran[name, self.source(path)] = sys.modules[name], self, path
         for asset in earlier.assets.values() if earlier else ():  # it may have cached them
             reader.assets.setdefault(asset.path, asset)
 
@@ -255,7 +284,7 @@ class Project:
         if top in self._visible:
             return
         self._visible.add(top)
-        hidden = _family(top)
+        hidden = imports.family(top)
         theirs = bool(hidden) and _OWNER not in vars(hidden.get(top, ModuleType(top)))
         if hidden.get(top) is not None and hidden.get(top) is self._modules.get(top, {}).get(top):
             return
@@ -266,7 +295,7 @@ class Project:
         def restore() -> None:
             plain = imports.on_path(top)
             if theirs or (hidden and len(_entered) > 1) or plain not in (None, self.tops[top]):
-                _replace(_family(top), hidden)
+                _replace(imports.family(top), hidden)
 
         self._undo.callback(restore)
 
@@ -274,12 +303,12 @@ class Project:
         """Whether modules that the user's script imported are this project's files, unedited."""
         for name, module in family.items():
             found = imports.chain(name, top).get(name)
-            if not found or _place_of(module).file != found.file:
+            if not found or imports.place_of(module).file != found.file:
                 return False
             if (
                 found.file
                 and found.file.suffix == ".py"
-                and not _was_made_from(module, found.file, self.source(found.file))
+                and not imports.was_made_from(module, found.file, self.source(found.file))
             ):
                 return False
         return True
@@ -293,32 +322,11 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)[_OWNER] = self._project
         if self.path:
-            self._project.run(Path(self.path), vars(module))
-
-
-def _was_made_from(module: ModuleType, file: Path, source: bytes) -> bool:
-    try:
-        cached = marshal.loads(Path(str(vars(module).get("__cached__"))).read_bytes()[16:])
-        return cached == compile(source, str(file), "exec", dont_inherit=True)
-    except (OSError, ValueError, EOFError, SyntaxError):
-        import psutil
-
-        return file.stat().st_mtime < psutil.Process().create_time() + 1  # it is known to a second
-
-
-def _place_of(module: ModuleType) -> Found:
-    names = getattr(module, "__dict__", {})
-    file, folders = names.get("__file__"), names.get("__path__") or ()
-    return Found(file and Path(file).absolute(), tuple(Path(x).absolute() for x in folders))
+            self._project.run_module(Path(self.path), module)
 
 
 def _parent(name: str) -> str:
     return name.rpartition(".")[0]
-
-
-def _family(top: str) -> dict[str, ModuleType]:
-    prefix = f"{top}."
-    return {name: x for name, x in list(sys.modules.items()) if f"{name}.".startswith(prefix)}
 
 
 def _replace(old: Mapping[str, ModuleType], new: Mapping[str, ModuleType]) -> None:

@@ -66,6 +66,6 @@ def reading_as(release: Release | None) -> Iterator[None]:
 def config_text(path: Path, content: bytes) -> bytes:
     """What a config file says: `content`, unless a run of an earlier release is being resumed."""
     release = _reading_as.get()
-    if release and (name := shipped_name(path, content)) in release.configs:
+    if release and (name := shipped_name(path, content) or "") in release.configs:
         return release.configs[name].encode()
     return content

@@ -13,6 +13,7 @@ import filelock
 
 from scanrl._config.experiment import Experiment
 from scanrl._config.own_tasks import label
+from scanrl._core.entries import MANIFEST
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
 from scanrl._store import provenance, records
@@ -22,7 +23,7 @@ from scanrl._store.inputs import Inputs
 from scanrl._store.stored_project import StoredProject
 
 JOURNALS = ("metrics.jsonl", "lineage.jsonl")
-_OURS = ("summary.json", "config.yaml", "algorithm.py", "checkpoints", *JOURNALS)
+_OURS = ("summary.json", "config.yaml", "algorithm.py", "checkpoints", MANIFEST, *JOURNALS)
 
 
 def task_label(experiment: Experiment) -> str:
@@ -131,7 +132,7 @@ class RunDirectory:
         for name, entry in self._inputs.entries.items():
             write_atomically(self.path / name, entry.source)
         project = StoredProject(self.path)
-        if self._earlier and project.exists:  # and is the same, or the resume had been refused
+        if self._earlier and project.exists and not self._project:  # no change was found in it
             project.warn_of_versions(self._inputs)
         else:
             project.write(self._inputs)

@@ -99,6 +99,14 @@ class Inputs:
         texts = map(self._as_written, _texts(dump.plain(given)))
         return {text: self.place_of(text) for text in texts if text.startswith(("/", "~/"))}
 
+    def paths_in_code(self) -> list[Path]:
+        """The absolute paths that the user's code spells out."""
+        texts: set[str] = set()
+        for name, entry in self.entries.items():
+            for path in (entry.path, *self.contents()[name].modules.values()):
+                texts |= imports.mentioned(entry.project.source(path), "")[1]
+        return [Path(os.path.expanduser(x)) for x in texts if x.startswith(("/", "~/")) and x[1:]]
+
     def versions(self) -> dict[str, str]:
         """Of the installed packages that the user's code imports, or that a task lies in."""
         tasks = (env.task for env in self.experiment.settings.env)

@@ -39,8 +39,8 @@ def env_of(experiment: Experiment, summary: Mapping[str, Any] | None = None) -> 
     files = (user_task(config.task) for config in experiment.settings.env)
     projects = [entry_of(own[0]).project if own and own[0].is_file() else None for own in files]
     with contextlib.ExitStack() as inside:
-        for project in filter(None, projects):
-            inside.enter_context(project.entered())
+        for each in filter(None, projects):
+            inside.enter_context(each.entered())
         env = make_env(experiment.settings.env, summary)
     for project, copies in zip(projects, copies_of(env), strict=True):
         if project and (project.cwd or project.tops):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from scanrl._config.experiment import Experiment, with_texts
+from scanrl._config.read import shown_path
 from scanrl._core import assets
 from scanrl._core.entries import FOLDER, MANIFEST, read_manifest
 from scanrl._core.errors import InputError
@@ -63,12 +64,19 @@ class StoredProject:
             names = _listed(os.path.normpath(self.folder / file["path"]) for file in lacking)
             origin = self.manifest["origin"]
             return f"\nThe run lacks files that it read under {origin}. Put copies at: {names}"
+        for file in self.manifest["files"]:
+            if self._original(file) in error:
+                copy = self.folder / file["path"]
+                return f"\nThe code names that by its absolute path. Copy {copy} there."
         if "ModuleNotFoundError" in error or "FileNotFoundError" in error:
             return (
                 f"\nThe run holds no copy of that. Install it if it is a package; if it is your "
                 f"own, copy it into {self.run}, or work from the folder that has it."
             )
         return ""
+
+    def _original(self, file: dict[str, Any]) -> str:
+        return os.path.normpath(Path(self.manifest["origin"], file["path"]))
 
     def _lacking(self) -> list[dict[str, Any]]:
         return [x for x in self.manifest["files"] if not os.path.exists(self.folder / x["path"])]
@@ -87,7 +95,7 @@ class StoredProject:
         self._progress, needs = inputs.progress(), _within_limit(inputs.needs())
         if not (needs or inputs.versions() or any(x.is_own for x in inputs.entries.values())):
             return
-        said = {file["path"] for file in self.manifest["files"]}
+        said = {self._original(file) for file in self.manifest["files"]}
         self.manifest, self.exists = _manifest(inputs, needs), True
         top, records = Path(self.manifest["origin"]), self.manifest["entries"]
         copies = {x.asset.path: x.asset.content for x in needs if x.asset.content is not None}
@@ -103,18 +111,25 @@ class StoredProject:
                 copy.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(copy, content)
         write_atomically(self.run / MANIFEST, json.dumps(self.manifest, indent=1) + "\n")
-        self._report([file for file in self.manifest["files"] if file["path"] not in said])
+        self._report([need for need in needs if str(need.asset.path) not in said], inputs)
 
-    def _report(self, files: list[dict[str, Any]]) -> None:
-        if stored := {file["path"]: file["size"] for file in files if file["stored"]}:
-            log.info(
-                f"Stored in {self.folder}: {_listed(stored)} ({sum(stored.values()):,} bytes)."
-            )
+    def _report(self, needs: list[Need], inputs: Inputs) -> None:
+        def names(chosen: Iterable[Need]) -> str:
+            return _listed(shown_path(need.asset.path) for need in chosen)
+
+        if stored := [need for need in needs if need.asset.content is not None]:
+            size = sum({need.asset.path: need.asset.size for need in stored}.values())
+            log.info(f"Stored with the run: {names(stored)} ({size:,} bytes).")
         for why in (assets.TOO_LARGE, assets.PRIVATE):
-            origin = self.manifest["origin"]
-            paths = (x["path"] for x in files if x["left_out"] == why)
-            if names := _listed(os.path.normpath(Path(origin, path)) for path in paths):
-                log.warning(f"not stored ({why}), so the run needs the originals: {names}")
+            if text := names(need for need in needs if need.asset.left_out == why):
+                log.warning(f"not stored ({why}), so the run needs the originals: {text}")
+        fixed = inputs.paths_in_code() if stored else []
+        by_code = (need for need in stored if not (need.module or need.named))
+        if text := names(x for x in by_code if any(map(x.asset.path.is_relative_to, fixed))):
+            log.warning(
+                f"the code names these by an absolute path, so the run will read the originals and "
+                f"not its copies: {text}. Find them from __file__, or name them in env.env_kwargs."
+            )
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -150,7 +165,7 @@ def _manifest(inputs: Inputs, needs: list[Need]) -> dict[str, Any]:
     named = {need.named: inputs.place_of(need.named) for need in needs if need.named}
     folders = [need.asset.path.parent for need in needs if need.asset.content is not None]
     folders += [cwd] * bool(working) + [path.parent for path in named.values()]
-    for name in stored & entries.keys():
+    for name in (name for name in entries if name in stored):
         folders.append(entries[name].path.parent)
         for file, inner in contents[name].tops.values():
             folders += [folder.parent for folder in inner or filter(None, [file])]
