@@ -23,19 +23,6 @@ LAYERS = [
     ["_cpu"],
 ]
 SUITES = ("gymnax", "brax", "pgx")
-WAITING = {
-    "scanrl._check.subject names the suite gymnax",
-    "scanrl._config.envs names the suite gymnax",
-    "scanrl._config.suites names the suite brax",
-    "scanrl._config.suites names the suite gymnax",
-    "scanrl._config.suites names the suite pgx",
-    "scanrl._tools.copy names the suite brax",
-    "scanrl._tools.copy names the suite gymnax",
-    "scanrl._tools.copy names the suite pgx",
-    "scanrl._tools.drawing names the suite gymnax",
-    "scanrl._tools.drawing names the suite pgx",
-    "scanrl._tools.render names the suite brax",
-}
 
 
 def modules():
@@ -111,14 +98,15 @@ def faults():
                 getattr(node, "id", getattr(node, "name", "")) or "" for node in ast.walk(tree)
             ]
             # A sentence may give a suite as an example. A word that code can act on may not.
-            words = [x for x in (*imported(tree), *texts(tree), *names) if " " not in x]
+            names += [getattr(node, "module", "") or "" for node in ast.walk(tree)]
+            words = [x for x in (*texts(tree), *names) if " " not in x]
             for suite in SUITES:
                 if any(suite in word.lower() for word in words):
                     yield f"{module} names the suite {suite}"
 
 
 def test_imports_go_down_and_the_harness_names_no_suite():
-    assert set(faults()) - WAITING == set()
+    assert sorted(set(faults())) == []
     graph = {name: set(map(module_of, imported(tree))) - {name} for name, tree in MODULES.items()}
     assert "scanrl._tools.plot" in graph["scanrl._api"]  # an import inside a function
     assert "scanrl.envs.brax" in graph["scanrl._config.suites"]  # and one by name

@@ -211,9 +211,9 @@ def test_a_run_begun_with_unresolved_text_resumes_by_its_first_command(old_run, 
     text = (
         (old_run / "config.yaml").read_text().replace("algorithm.py", str(old_run / "algorithm.py"))
     )
-    epochs = summary(old_run)["epoch"] + 1
-    words = ["--config", write("first.yaml", text), f"train.max_epochs={epochs}"]
-    assert "calls a resolver" in scanrl_command("train", *words).stderr
-    result = scanrl_command("train", *words, "--resume")
-    assert result.returncode == 0, result.stderr
-    assert summary(old_run)["epoch"] == epochs
+    words = ["train", "--config", write("first.yaml", text)]
+    assert "calls a resolver" in scanrl_command(*words).stderr
+    for epochs in (5, 6):  # the first resume writes config.yaml anew
+        result = scanrl_command(*words, f"train.max_epochs={epochs}", "--resume")
+        assert result.returncode == 0, result.stderr
+        assert summary(old_run)["epoch"] == epochs

@@ -9,14 +9,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from scanrl._config import checks, fallbacks, files, references, search, spellings, stored, syntax
+from scanrl._config import checks, fallbacks, files, references, search, spellings, stored
 from scanrl._config.compose import compose
 from scanrl._config.declared import declared
 from scanrl._config.envs import read_envs
 from scanrl._config.experiment import Experiment, ask
 from scanrl._config.groups import AGENT_GROUPS, MOUNT
 from scanrl._config.problems import Problems
-from scanrl._config.read import read_file
 from scanrl._config.schema import MAX_MEMBERS, Settings
 from scanrl._config.shorthands import without_shorthands
 from scanrl._config.sizes import check_sizes, sized
@@ -52,7 +51,7 @@ def load(
     script = files.load_module(file) if file else None
     fallback = checks.about(script).default_config if script else None
     tree, layers, is_stored = compose(config, overrides, problems, fallback)
-    if not (resume and _began_unresolved(tree)):
+    if not (resume and stored.began_unresolved(tree)):
         tree = references.resolved(tree, functools.partial(declared, script), problems)
     tree = spellings.respelt(without_shorthands(tree, problems))
     is_new = not (is_stored or stored.named_run(tree))
@@ -95,15 +94,6 @@ def load(
     _name_other_algorithm(tree, stated, experiment, problems)
     problems.raise_any()
     return experiment
-
-
-def _began_unresolved(tree: Node) -> bool:
-    """Whether a config, taken as plain text, names a run from when that was how it was read."""
-    run = stored.named_run(tree) if any(syntax.active_nodes(tree)) else None
-    if run is None:
-        return False
-    root = read_file(run / "config.yaml", Problems(), literal=False).root
-    return any(syntax.active_nodes(root))  # a newer run marks such text as literal
 
 
 def _workflow(tree: Node, script: ModuleType | None, problems: Problems) -> ModuleType | None:

@@ -1,8 +1,12 @@
 """Runs that exist already, which go on as they began whatever is refused of a new one."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+from scanrl._config import syntax
+from scanrl._config.problems import Problems
+from scanrl._config.read import read_file
 from scanrl._config.schema import LogConfig
 from scanrl._core.options.nodes import Node
 
@@ -24,3 +28,17 @@ def named_run(tree: Node) -> Path | None:
         return None
     folder = Path(os.path.expanduser(parent.text), name.text)
     return folder if is_run(folder) else None
+
+
+def began_unresolved(tree: Node) -> bool:
+    """Whether a config, taken as plain text, names a run that kept a reference of it as text."""
+    written = {(key[-1], os.path.expanduser(x.value)) for key, x in syntax.active_nodes(tree)}
+    if not written or not (run := named_run(tree)):
+        return False
+    root = read_file(run / "config.yaml", Problems(), literal=True).root
+    return not written.isdisjoint(_texts(root))
+
+
+def _texts(node: Node) -> Iterator[tuple[str, str]]:
+    for name, child in syntax.children(node).items():
+        yield from [(name, child.value)] if child.is_text else _texts(child)
