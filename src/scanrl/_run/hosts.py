@@ -141,3 +141,9 @@ def together(step: Callable[[], T]) -> T:
         kind = InputError if statuses.max() == InputError.exit_status else ScanrlError
         raise kind(f"process {statuses.argmax()} stopped; its output says why.")
     return result
+
+
+def by_leader(step: Callable[[], T]) -> T:
+    """Run `step` on the leader alone. All processes get its result, or stop if it is refused."""
+    result: Any = together(step if is_leader() else lambda: None)
+    return from_leader(result)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,16 +61,14 @@ def launch(
         compile_s = time.perf_counter() - began
 
         stop = undo.enter_context(signals.deferred(own_process))
-        chosen = hosts.together(
-            lambda: hosts.is_leader() and _open(experiment, executor, directory)
-        )
-        summary, checkpoint, sizes = hosts.from_leader(chosen)
+        summary, checkpoint, sizes = hosts.by_leader(lambda: _open(experiment, executor, directory))
         folder = checkpoint_folder(directory.path, summary)
-        carry = checkpoint and hosts.together(  # first, as it may be refused
-            lambda: arrays.restore(folder / checkpoint, programs.shapes, executor.size)
-        )
+        carry = None
+        if checkpoint:  # before anything is rewritten, as it may be refused
+            restoring = partial(arrays.restore, folder / checkpoint, programs.shapes, executor.size)
+            carry = hosts.together(restoring)
         summary["timing"]["compile_s"] += compile_s
-        hosts.together(lambda: _rewind(directory, summary, sizes))
+        hosts.by_leader(lambda: _rewind(directory, summary, sizes))
         log.info(_announcement(summary, directory.path))
         recorder = Recorder(experiment, executor, directory, summary, earlier is not None)
         runner = Runner(experiment, executor, programs, recorder, folder)
@@ -177,8 +176,6 @@ def _had_checkpoints(earlier: dict[str, Any], folder: Path) -> bool:
 
 
 def _rewind(directory: RunDirectory, summary: dict[str, Any], sizes: dict[str, int]) -> None:
-    if not hosts.is_leader():
-        return
     directory.write_summary(summary)
     directory.write_inputs()
     directory.rewind(sizes)

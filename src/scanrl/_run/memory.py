@@ -49,7 +49,7 @@ def _uses(shapes: Any, mesh: Any, scratch: int) -> list[_Use]:
     each = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
     whole = sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)
     saved, held = min(whole, each * len(devices)), each + scratch  # copies are saved only once
-    limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
+    limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
     machine = f" on {socket.gethostname()}" if jax.process_count() > 1 else ""
     uses, own = [], psutil.Process().memory_info()
     if all(limits):

@@ -41,12 +41,12 @@ def cause_of(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
+def reading(path: Path, fault: type[Exception] = OSError) -> Iterator[None]:
     try:
         yield
     except ScanrlError:
         raise
-    except (OSError, *faults) as error:
+    except (OSError, fault) as error:
         raise ScanrlError(
             f"{path} cannot be read ({cause_of(error)}). Nothing has been changed or deleted: "
             "check the disk and the permissions, and try again."
