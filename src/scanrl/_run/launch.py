@@ -24,7 +24,7 @@ from scanrl._run import devices, hosts, memory, signals
 from scanrl._run.executor import Executor
 from scanrl._run.loggers import check_loggers
 from scanrl._run.programs import Programs
-from scanrl._run.recorder import Recorder, new_summary
+from scanrl._run.recorder import Recorder, new_summary, refuse_reserved
 from scanrl._run.runner import Diverged, Runner
 from scanrl._store import arrays, checkpoints
 from scanrl._store.directory import RunDirectory, checkpoint_folder
@@ -51,6 +51,8 @@ def launch(
 
     began = time.perf_counter()
     programs = Programs(experiment, executor)
+    if earlier is None:
+        refuse_reserved(programs.shapes.metrics, experiment.algorithm.__file__)
     has_saved = bool(earlier and earlier["steps"])
     memory.check_fits(programs.shapes, executor.size, executor.mesh, 0, has_saved)
     with contextlib.ExitStack() as undo:
