@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from runs import arrays, finish, own, rows, start, train
+from runs import RELEASED, arrays, finish, own, rows, start, train
 
 import scanrl
 
@@ -13,7 +13,7 @@ OBS = np.random.default_rng(0).normal(50, 3, (6, 2)).astype(np.float32)
 @pytest.fixture(scope="module")
 def run(log_dir):
     options = ["policy.normalize_obs=true", "train.lr=3e-2", "train.eval_interval=1"]
-    return train(log_dir / "policy", "ppo", *own("Lopsided"), *options)
+    return train(log_dir / "policy", "ppo", *own("Lopsided"), *options, file=RELEASED / "ppo.py")
 
 
 def test_a_moved_run_acts_alike_in_a_new_process_that_builds_no_environment(run, tmp_path):

@@ -39,11 +39,11 @@ def inputs(name, count):
     return [obs, rng.permuted(np.tile(np.arange(8) < 3, (count, 1)), axis=1)]
 
 
-def edited_run(run, folder, old, new):
+def edited_run(run, folder, name, result):
+    """A copy in which the function `name` returns `result`, an expression of what it did."""
     run = shutil.copytree(run, folder)
-    source = (run / "algorithm.py").read_text()
-    assert old in source
-    (run / "algorithm.py").write_text(source.replace(old, new))
+    with (run / "algorithm.py").open("a") as file:
+        file.write(f"_was = {name}\ndef {name}(*args):\n did = _was(*args)\n return {result}\n")
     return run
 
 
@@ -51,7 +51,7 @@ def test_files_act_like_the_policy_with_only_jax(log_dir, tmp_path):
     names = ["knapsack_ppo", "knapsack_dqn", "knapsack_rnn", "dial_sac", "dial_rnn"]
     folders = {name: trained(log_dir, name) for name in names}
     folders["dial_rnn_ones"] = edited_run(  # the file's first memory is zeros all the same
-        folders["dial_rnn"], tmp_path / "ones", "return jnp.zeros((2, ", "return jnp.ones((2, "
+        folders["dial_rnn"], tmp_path / "ones", "initial_memory", "did + 1"
     )
     cases, expected = [], []
     for name, run in folders.items():
@@ -71,9 +71,8 @@ def test_files_act_like_the_policy_with_only_jax(log_dir, tmp_path):
 
 
 def test_an_act_that_needs_the_batch_size_is_explained(log_dir, tmp_path):
-    old = "return greedy(q, mask), memory"
-    new = "return greedy(q, mask)[: len(q)], memory"
-    run = edited_run(trained(log_dir, "knapsack_dqn"), tmp_path / "run", old, new)
+    sliced = "did[0][: len(did[0])], did[1]"
+    run = edited_run(trained(log_dir, "knapsack_dqn"), tmp_path / "run", "act", sliced)
     with pytest.raises(scanrl.ScanrlError, match=r"act\(\) cannot be exported. Line \d+"):
         tool("export", run, "--out", tmp_path / "policy.jax")
     assert not (tmp_path / "policy.jax").exists()

@@ -104,7 +104,8 @@ def _across_upgrade(given: Experiment, read: Read, is_today: bool) -> Experiment
         found.append(experiment)
         with contextlib.suppress(InputError), _quiet():
             if not key_differences(stored_experiment(run, Inputs(experiment)), experiment):
-                kept = [f"its own stored {copy.name}" for copy in copies.values()]
+                names = ", ".join(copy.name for copy in copies.values())
+                kept = [f"its own stored {names}"] if names else []
                 if release and not (is_today and _reads_alike(read, copies, experiment)):
                     kept.append(f"the shipped configs as {release.version} had them")
                 note = f"scanrl has been upgraded since {run.name} began. It goes on with "
