@@ -31,6 +31,12 @@ def log_dir(tmp_path_factory):
     return tmp_path_factory.mktemp("runs")
 
 
+@pytest.fixture(params=["cpu", "accelerator"])
+def either_path(request, monkeypatch):
+    """With CPU tuning off, a CPU runs the very operations that an accelerator would."""
+    monkeypatch.setenv("SCANRL_CPU_TUNING", str(int(request.param == "cpu")))
+
+
 @pytest.fixture
 def optimised():
     """For a test that trains for long enough to repay a full compilation."""

@@ -16,11 +16,16 @@ FIXED, ROWS = np.arange(12.0, dtype=np.float32).reshape(4, 3), np.array([2, 0, 2
 FUNCTIONS = {
     "elementwise": lambda x, y: jnp.where(x > y, jnp.arctan2(x, y), 2.0).clip(y[0], 1.5) ** 2,
     "shapes": lambda x, y: jnp.concatenate([x.T.reshape(4, 3)[::2], y[None], FIXED]),
+    "stacks": lambda x, y: (jnp.stack([x[0], y, FIXED[0]], 1), 1 / jnp.stack([-0.0 * y**2, y])),
     "reductions": lambda x, y: (x.sum(0), x.max(1), x.min(), (x > 0).any(1), (y > -1).all()),
     "products": lambda x, y: (x @ y, FIXED.T @ x, x @ x.T, jnp.einsum("ij,ij->i", x, FIXED)),
     "shared axes": lambda x, y: jnp.einsum("ibj,jbk->bik", x.reshape(3, 2, 2), x.reshape(2, 2, 3)),
     "long product": lambda x, y: x.ravel() @ FIXED.ravel(),
     "fixed indices": lambda x, y: (x[ROWS], x[ROWS, ROWS], x.at[ROWS].add(y), x.at[1].set(y)),
+    "sums by row": lambda x, y: (
+        jax.ops.segment_sum(x, np.array([1, -1, 1, 9]), 3),
+        y.at[1].add(2),
+    ),
     "own indices": lambda x, y: (x[y.argsort()], x.at[y.argmax()].set(0.0)),
     "scan": lambda x, y: jax.lax.scan(lambda c, r: (c * y + r, c), jnp.ones(3), x, reverse=True),
     "no rule": lambda x, y: (jax.nn.relu(x), jax.lax.cond(y[0] > 0, jnp.cumsum, jnp.sort, y)),
@@ -34,7 +39,7 @@ def assert_same_as_vmap(function, *args, atol=1e-5):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_each_rule(name):
+def test_each_rule(name, either_path):
     draw = np.random.default_rng(0).normal
     assert_same_as_vmap(FUNCTIONS[name], draw(size=(3, 4, 3)), draw(size=(3, 3)))
 
@@ -43,7 +48,7 @@ def test_each_rule(name):
     "task",
     ["inverted_pendulum", *(pytest.param(t, marks=pytest.mark.slow) for t in ("hopper", "ant"))],
 )
-def test_brax_physics(task):
+def test_brax_physics(task, either_path):
     _, env = scanrl.build("ppo/cartpole", ["env=brax/hopper", f"env.task={task}"])
     physics, keys = copies_of(env)[0].task, jax.random.split(jax.random.key(0), 3)
     states = jax.jit(jax.vmap(physics.reset))(keys).state

@@ -15,7 +15,10 @@ RELEASED = (
     "device_count device_mean load_algorithm load_policy main minibatches option run_epochs "
     "side_by_side train"
 )
-ADDED = "Needs RunConfig"
+ADDED = (
+    "Categorical Gaussian Key Mask Needs Obs Params RunConfig Scalar discounted_sums map_ensemble "
+    "map_rollout run_updates scan"
+)
 
 
 def test_no_public_name_is_lost_or_undocumented():

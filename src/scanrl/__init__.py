@@ -4,23 +4,31 @@ from scanrl._api import build, train
 from scanrl._cli import main
 from scanrl._core.contract import (
     About,
+    Key,
+    Mask,
     Mean,
     Metrics,
     Needs,
+    Obs,
+    Params,
+    Scalar,
     State,
     Total,
     device_count,
     device_mean,
     run_epochs,
 )
+from scanrl._core.distributions import Categorical, Gaussian
 from scanrl._core.env import Env, EnvState, Transition
 from scanrl._core.episodes import EpisodeBuffer
 from scanrl._core.errors import InputError, ScanrlError
+from scanrl._core.loops import discounted_sums, map_ensemble, map_rollout, run_updates
 from scanrl._core.modules import load_algorithm
 from scanrl._core.moments import Moments
 from scanrl._core.options import BaseConfig, option
 from scanrl._core.replay import BufferState, ReplayBuffer
 from scanrl._core.sampling import minibatches
+from scanrl._core.scan import scan
 from scanrl._core.settings import RunConfig
 from scanrl._cpu.lanes import side_by_side
 from scanrl._cpu.layers import Conv, Dense
@@ -31,21 +39,28 @@ __all__ = [
     "About",
     "BaseConfig",
     "BufferState",
+    "Categorical",
     "Conv",
     "Dense",
     "Env",
     "EnvState",
     "EpisodeBuffer",
+    "Gaussian",
     "InputError",
+    "Key",
+    "Mask",
     "Mean",
     "Metrics",
     "Moments",
     "Needs",
+    "Obs",
+    "Params",
     "Policy",
     "Population",
     "ReplayBuffer",
     "Round",
     "RunConfig",
+    "Scalar",
     "ScanrlError",
     "State",
     "Total",
@@ -53,12 +68,17 @@ __all__ = [
     "build",
     "device_count",
     "device_mean",
+    "discounted_sums",
     "load_algorithm",
     "load_policy",
     "main",
+    "map_ensemble",
+    "map_rollout",
     "minibatches",
     "option",
     "run_epochs",
+    "run_updates",
+    "scan",
     "side_by_side",
     "train",
 ]

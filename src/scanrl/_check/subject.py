@@ -106,6 +106,8 @@ def configure(algorithm: ModuleType, overrides: Sequence[str]) -> Experiment:
             offer(setting)
         ours += guesses.corrections(attempt(*overrides).settings.policy)
     else:
+        if callable(declared):
+            declared = declared(attempt(*overrides).settings.policy)
         _refuse_wrong(declared, attempt, file)
         if not offer(*declared):  # the user's may leave some of them without an effect
             for setting in declared:
@@ -117,7 +119,7 @@ def configure(algorithm: ModuleType, overrides: Sequence[str]) -> Experiment:
 
 
 def _refuse_wrong(declared: Any, attempt: Callable[..., Experiment], file: Path) -> None:
-    where, groups = f"{file}: ABOUT.check_overrides", ("policy.", "train.", "buffer.")
+    where, groups = f"{file}: ABOUT.check_overrides", ("policy", "train", "buffer")
     is_sequence = isinstance(declared, tuple | list)
     if not (is_sequence and all(isinstance(x, str) and x.startswith(groups) for x in declared)):
         raise InputError(

@@ -12,9 +12,10 @@ def needs_of(algorithm: Any, cfg: RunConfig) -> Needs:
         return algorithm.needs(cfg)
     model = cfg.policy.get("model_cfg")
     widths = getattr(model, "hidden_sizes", None)
-    is_dense = widths is not None and getattr(model, "encoder", "mlp") == "mlp"
+    encoder = getattr(model, "encoder", "mlp")
     is_recurrent = hasattr(algorithm, "initial_memory") and cfg.buffer.type == "RolloutBuffer"
     return Needs(
-        width=max(widths or (), default=1) if is_dense else math.inf,
+        width=max(widths or (), default=1) if widths is not None and encoder == "mlp" else math.inf,
+        images="policy.model_cfg.encoder" if encoder == "cnn" else None,
         sequence=cfg.train.max_rollout_steps if is_recurrent else 1,
     )

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,15 @@ from scanrl._cpu.lanes import axis_size
 
 DATA = "data"  # the mesh axis along which one member is split
 MEMBER = "member"
+
+Obs: TypeAlias = Any  # an array [N, ...], or dicts and tuples of them
+Mask: TypeAlias = jax.Array | None  # [N, actions], true where legal; None if all always are
+Params: TypeAlias = Any  # a network's weights: nested dicts of arrays
+Key: TypeAlias = jax.Array  # one random key
+Scalar: TypeAlias = jax.Array | float  # a number, which may be traced
+_ONE_EPOCH: ContextVar[tuple[object, object]] = ContextVar("one epoch", default=(None, None))
+_Agent = TypeVar("_Agent")
+_Worker = TypeVar("_Worker")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,20 +33,22 @@ class About:
     units: tuple[Literal["transition", "episode"], ...] = ("transition",)  # of buffer.storage
     side_by_side: bool = False  # whether it calls `side_by_side`, and so can use a spare core
     default_config: str | None = None  # run when there is no --config
-    check_overrides: tuple[str, ...] | None = None  # `key=value`s that suit `scanrl check`'s probes
+    # `key=value`s that suit the probes of `scanrl check`, or a function from `cfg.policy` to them
+    check_overrides: tuple[str, ...] | Callable[[Any], tuple[str, ...]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """What the optional function `needs(cfg)` says about a config, to help lay it on devices."""
+    """What the optional function `needs(cfg)` says about a config, for the harness to check and plan."""
 
     width: float = math.inf  # of the widest layer; above some size, a CPU gets a thread pool
+    images: str | None = None  # the key of an option that needs an image to observe
     sequence: int = 1  # consecutive steps that a minibatch keeps together
 
 
-class State(NamedTuple):
-    agent: Any  # what was learned: the same on all of a member's devices, and copied by PBT
-    worker: Any  # what was experienced: split over devices, and left alone by PBT
+class State(NamedTuple, Generic[_Agent, _Worker]):
+    agent: _Agent  # what was learned: the same on all of a member's devices, and copied by PBT
+    worker: _Worker  # what was experienced: split over devices, and left alone by PBT
 
 
 class Mean(NamedTuple):
@@ -64,6 +76,11 @@ def device_count() -> int:
     return axis_size(DATA)
 
 
+def device_index() -> jax.Array | int:
+    """Which of those this is."""
+    return jax.lax.axis_index(DATA) if device_count() > 1 else 0
+
+
 def device_mean(tree: Any) -> Any:
     """The mean over the devices that share this member: the identity outside a mesh."""
     return jax.lax.pmean(tree, DATA) if device_count() > 1 else tree
@@ -82,6 +99,15 @@ def accumulate(so_far: Metrics, new: Metrics) -> Metrics:
     }
 
 
+def train_one_epoch(train: Callable[[Any, Any], Any], index: jax.Array) -> Any:
+    """`train(index, index + 1)`, in which `run_epochs` needs no loop for those very bounds."""
+    token = _ONE_EPOCH.set(bounds := (index, index + 1))
+    try:
+        return train(*bounds)
+    finally:
+        _ONE_EPOCH.reset(token)
+
+
 def run_epochs(
     epoch: Callable[[State, jax.Array, jax.Array], tuple[State, Metrics]],
     state: State,
@@ -94,15 +120,18 @@ def run_epochs(
     An epoch's key depends on its index alone, so splitting a span changes nothing.
     """
 
-    @jax.jit  # so that finding the metrics' names and building the loop share one trace
     def one(state: State, index: jax.Array) -> tuple[State, Metrics]:
         state, metrics = epoch(state, jax.random.fold_in(key, index), index)
         return state, jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), metrics)
 
+    if all(ours is given for ours, given in zip(_ONE_EPOCH.get(), (start, stop), strict=True)):
+        return one(state, start)
+    traced = jax.jit(one)  # so that finding the metrics' names and building the loop share a trace
+
     def body(index: jax.Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-        state, metrics = one(carry[0], index)
+        state, metrics = traced(carry[0], index)
         return state, accumulate(carry[1], metrics)
 
     start, stop = jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32)
-    zeros = jax.tree.map(jnp.zeros_like, one.eval_shape(state, start)[1])
+    zeros = jax.tree.map(jnp.zeros_like, traced.eval_shape(state, start)[1])
     return jax.lax.fori_loop(start, stop, body, (state, zeros))

@@ -36,11 +36,12 @@ class _Running(NamedTuple):
     """The environments of one task. Checkpoints store these fields by name."""
 
     state: Any
-    spare: Snapshot  # a start that is drawn in advance, for each environment
+    spare: Snapshot  # a start drawn in advance, which only a CPU uses
     spare_used: jax.Array  # [N]
     length: jax.Array  # [N], of the episode in progress
     episode_return: jax.Array  # [N]
     tally: jax.Array  # [N, 4]: episodes ended, their returns, their lengths, how many went NaN
+    strays: jax.Array | None  # [N], indices out of range; None if no observation is an index
 
 
 class Env:
@@ -70,6 +71,7 @@ class Env:
             count = copies.num_envs // device_count()
             both = copies.reset(jax.random.fold_in(key, index), 2 * count)
             first, spare = _rows(both, 0, count), _rows(both, count, 2 * count)
+            stray = has_stray_index(copies, first.obs)
             running = _Running(
                 state=first.state,
                 spare=spare,
@@ -77,6 +79,7 @@ class Env:
                 length=jnp.zeros(count, jnp.int32),
                 episode_return=jnp.zeros(count, jnp.float32),
                 tally=jnp.zeros((count, 4), jnp.float32),
+                strays=None if stray is None else jnp.zeros(count, jnp.float32),
             )
             parts.append(((first.obs, first.mask), running))
         seen, hidden = zip(*parts, strict=True)
@@ -106,11 +109,14 @@ class Env:
             "episode_length": Mean(lengths, episodes),
             "nan_episodes": Total(broken),
         }
+        if strays := [x.strays.sum() for x in state.hidden if x.strays is not None]:
+            metrics["stray_indices"] = Total(functools.reduce(jnp.add, strays))
         if len(tallies) > 1:
             for copies, tally in zip(self._tasks, tallies, strict=True):
                 metrics[f"episode_return/{copies.name}"] = Mean(tally[1], tally[0])
         hidden = tuple(
-            running._replace(tally=jnp.zeros_like(running.tally)) for running in state.hidden
+            x._replace(tally=jnp.zeros_like(x.tally), strays=jax.tree.map(jnp.zeros_like, x.strays))
+            for x in state.hidden
         )
         return state._replace(hidden=hidden), metrics
 
@@ -122,6 +128,15 @@ def copies_of(env: Env) -> tuple[Copies, ...]:
 
 def spaces_of(env: Env) -> Spaces:
     return env._tasks[0].task.spaces
+
+
+def has_stray_index(copies: Copies, obs: Any) -> jax.Array | None:
+    """Whether each observation [N] has an index out of range. None if it has no index."""
+    leaves = zip(*map(jax.tree.leaves, (copies.task.spaces.observation, obs)), strict=True)
+    unset = [
+        ~x.any(axis=-1).reshape(len(x), -1).all(axis=1) for leaf, x in leaves if leaf.categories
+    ]
+    return functools.reduce(jnp.logical_or, unset) if unset else None
 
 
 def _advance(
@@ -141,36 +156,43 @@ def _advance(
     truncated = (truncated | (length >= copies.task.max_episode_steps)) & ~terminated
     done = terminated | truncated
 
-    # Resets are dear, so each environment holds a spare start. All spares are drawn again only
-    # when an environment needs one that it has already used: no start ever serves twice.
-    def redraw(carry: tuple[Snapshot, jax.Array]) -> tuple[Snapshot, jax.Array]:
-        # The key depends on the carry only so that XLA cannot lift the reset out of the loop.
-        reset_key = jax.random.fold_in(jax.random.fold_in(key, 2 * index + 1), carry[1].sum())
-        return copies.reset(reset_key, len(done)), jnp.zeros_like(carry[1])
-
-    def exhausted(carry: tuple[Snapshot, jax.Array]) -> jax.Array:
-        return (done & carry[1]).any()
-
-    held = (running.spare, running.spare_used)
-    if switch.is_on():  # unlike a cond, a while stays a branch under vmap
-        spare, used = jax.lax.while_loop(exhausted, redraw, held)
+    reset_key = jax.random.fold_in(key, 2 * index + 1)
+    if switch.is_on():
+        spare, used = _unused_spares(copies, running, done, reset_key)
+        start, running = spare, running._replace(spare=spare, spare_used=used | done)
     else:  # a branch would make an accelerator wait for the host at every step
-        spare, used = where(exhausted(held), redraw(held), held)
+        start = copies.reset(reset_key, len(done))
 
     ended = jnp.stack([jnp.ones_like(reward), episode_return, length, broken], axis=1)
-    following = where(done, spare, moment)
-    running = _Running(
+    following = where(done, start, moment)
+    running = running._replace(
         state=following.state,
-        spare=spare,
-        spare_used=used | done,
         length=jnp.where(done, 0, length),
         episode_return=jnp.where(done, 0.0, episode_return),
         tally=running.tally + jnp.where(done[:, None], ended, 0.0),
+        strays=jax.tree.map(jnp.add, running.strays, has_stray_index(copies, obs)),
     )
     transition = Transition(
         obs, mask, action, reward, terminated, truncated, moment.obs, moment.mask
     )
     return (following.obs, following.mask), running, transition
+
+
+def _unused_spares(
+    copies: Copies, running: _Running, done: jax.Array, key: jax.Array
+) -> tuple[Snapshot, jax.Array]:
+    """Resets are dear on a CPU, so each environment holds a spare start.
+
+    All are drawn again only when an environment needs one that it has used: none serves twice.
+    """
+
+    def redraw(held: tuple[Snapshot, jax.Array]) -> tuple[Snapshot, jax.Array]:
+        # The key depends on the carry only so that XLA cannot lift the reset out of the loop.
+        fresh = copies.reset(jax.random.fold_in(key, held[1].sum()), len(done))
+        return fresh, jnp.zeros_like(held[1])
+
+    held = (running.spare, running.spare_used)  # unlike a cond, a while stays a branch under vmap
+    return jax.lax.while_loop(lambda held: (done & held[1]).any(), redraw, held)
 
 
 def _rows(tree: Any, start: int, stop: int) -> Any:

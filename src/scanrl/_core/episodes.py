@@ -85,7 +85,9 @@ class EpisodeBuffer(Ring):
         def step(state: BufferState, item: Any) -> tuple[BufferState, None]:
             rows = state.episodes
             at = (rows.open, rows.open_length)
-            stored = jax.tree.map(lambda old, x: old.at[at].set(x), state.items, item)
+            stored = jax.tree.map(
+                lambda old, x: old.at[at].set(x, unique_indices=True), state.items, item
+            )
             rows = rows._replace(open_length=rows.open_length + 1)
             done = rows.open_length == self._max_length
             if self._auto_truncate:
@@ -123,8 +125,10 @@ class EpisodeBuffer(Ring):
         # makes the write wait for the read; otherwise XLA would copy the whole table to be safe.
         freed = jnp.where(slot < self._slots, take(rows.closed, slot), rows.open)
         rows = _Rows(
-            closed=rows.closed.at[slot].add(rows.open - freed, mode="drop"),
-            closed_length=rows.closed_length.at[slot].set(rows.open_length, mode="drop"),
+            closed=rows.closed.at[slot].add(rows.open - freed, mode="drop", unique_indices=True),
+            closed_length=rows.closed_length.at[slot].set(
+                rows.open_length, mode="drop", unique_indices=True
+            ),
             open=freed,
             open_length=jnp.where(done, 0, rows.open_length),
         )

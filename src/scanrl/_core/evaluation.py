@@ -1,4 +1,4 @@
-"""Playing whole episodes with a policy."""
+"""Playing whole episodes with a policy, at once or a stretch at a time."""
 
 from typing import Any, NamedTuple
 
@@ -6,22 +6,32 @@ import jax
 import jax.numpy as jnp
 
 from scanrl._core.copies import Copies
-from scanrl._core.env import Env, copies_of
+from scanrl._core.env import Env, copies_of, has_stray_index
+from scanrl._core.scan import scan
+from scanrl._core.settings import MAX_INT32
 from scanrl._core.task import Snapshot
+from scanrl._cpu import switch
+
+_BLOCK = 20  # steps that an accelerator takes before the host is asked whether to go on
 
 
 class Episodes(NamedTuple):
-    returns: jax.Array  # [tasks, episodes]
-    lengths: jax.Array
+    """Each is [episodes] for one task, or [tasks, episodes]."""
 
-
-class _Play(NamedTuple):
-    moment: Snapshot
-    memory: Any
-    playing: jax.Array
     returns: jax.Array
     lengths: jax.Array
+    playing: jax.Array
+    nan: jax.Array  # whether it was cut short by a value that is not finite
+    strays: jax.Array  # how many of its observations had an index out of range
+
+
+class Play(NamedTuple):
+    """The episodes of one task, in progress."""
+
+    snapshot: Snapshot
+    memory: Any
     time: jax.Array
+    episodes: Episodes
 
 
 def first_memory(algorithm: Any, cfg: Any, count: int) -> Any:
@@ -40,30 +50,73 @@ def evaluate(
     Each has an environment to itself and runs to its end. Taking the first episodes to finish
     would favour short ones.
     """
+    plays = begin(algorithm, cfg, env, key, count)
+    return episodes_of(proceed(algorithm, cfg, env, agent, key, plays, greedy=greedy))
 
-    def play(batch: Copies, key: jax.Array) -> Episodes:
-        def step(now: _Play) -> _Play:
-            act_key, step_key = jax.random.split(jax.random.fold_in(key, now.time + 1))
-            _, obs, mask = now.moment
+
+def episodes_of(plays: list[Play]) -> Episodes:
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *(play.episodes for play in plays))
+
+
+def begin(algorithm: Any, cfg: Any, env: Env, key: jax.Array, count: int) -> list[Play]:
+    zeros, no = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
+    return [
+        Play(
+            copies.reset(jax.random.fold_in(jax.random.fold_in(key, index), 0), count),
+            first_memory(algorithm, cfg, count),
+            jnp.zeros((), jnp.int32),
+            Episodes(jnp.zeros(count, jnp.float32), zeros, ~no, no, zeros),
+        )
+        for index, copies in enumerate(copies_of(env))
+    ]
+
+
+def proceed(
+    algorithm: Any,
+    cfg: Any,
+    env: Env,
+    agent: Any,
+    key: jax.Array,
+    plays: list[Play],
+    until: Any = MAX_INT32,
+    greedy: bool = True,
+) -> list[Play]:
+    """Play on until the episodes have ended, or have had about `until` steps."""
+
+    def play(copies: Copies, key: jax.Array, first: Play) -> Play:
+        def key_at(time: jax.Array) -> jax.Array:
+            return jax.random.fold_in(key, time + 1)
+
+        def step(now: Play, key: jax.Array) -> tuple[Play, None]:
+            act_key, step_key = jax.random.split(key)
+            (_, obs, mask), (returns, lengths, playing, nan, strays) = now.snapshot, now.episodes
             action, memory = algorithm.act(
                 cfg, env, agent, obs, mask, now.memory, None if greedy else act_key
             )
-            moment, reward, terminated, truncated, _ = batch.step(now.moment, action, step_key)
-            returns = now.returns + jnp.where(now.playing, reward, 0.0)
-            playing = now.playing & ~(terminated | truncated)
-            return _Play(moment, memory, playing, returns, now.lengths + now.playing, now.time + 1)
+            snapshot, reward, terminated, truncated, broken = copies.step(
+                now.snapshot, action, step_key
+            )
+            is_stray = has_stray_index(copies, obs)
+            episodes = Episodes(
+                returns + jnp.where(playing, reward, 0.0),
+                lengths + playing,
+                playing
+                & ~(terminated | truncated)
+                & (now.time + 1 < copies.task.max_episode_steps),
+                nan | (playing & broken),
+                strays if is_stray is None else strays + (playing & is_stray),
+            )
+            return Play(snapshot, memory, now.time + 1, episodes), None
 
-        first = _Play(
-            moment=batch.reset(jax.random.fold_in(key, 0), count),
-            memory=first_memory(algorithm, cfg, count),
-            playing=jnp.ones(count, bool),
-            returns=jnp.zeros(count),
-            lengths=jnp.zeros(count, jnp.int32),
-            time=jnp.zeros((), jnp.int32),
-        )
-        limit = batch.task.max_episode_steps
-        last = jax.lax.while_loop(lambda now: now.playing.any() & (now.time < limit), step, first)
-        return Episodes(last.returns, last.lengths)
+        def stretch(now: Play) -> Play:
+            if switch.is_on():
+                return step(now, key_at(now.time))[0]
+            return scan(step, now, jax.vmap(key_at)(now.time + jnp.arange(_BLOCK)))[0]
 
-    played = [play(batch, jax.random.fold_in(key, i)) for i, batch in enumerate(copies_of(env))]
-    return jax.tree.map(lambda *xs: jnp.stack(xs), *played)
+        def goes_on(now: Play) -> jax.Array:
+            return now.episodes.playing.any() & (now.time < until)
+
+        return jax.lax.while_loop(goes_on, stretch, first)
+
+    tasks = enumerate(zip(copies_of(env), plays, strict=True))
+    return [play(copies, jax.random.fold_in(key, i), first) for i, (copies, first) in tasks]

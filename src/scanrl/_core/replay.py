@@ -135,7 +135,8 @@ class Ring:
     def _claim(self, state: BufferState, rank: Any, count: Any) -> tuple[BufferState, jax.Array]:
         """Make room for `count` arrivals, and give each its slot by its `rank` among them.
 
-        One whose rank is negative, or that finds no room, gets a slot past the ring's end.
+        One whose rank is negative, or that finds no room, gets a slot past the ring's end. No two
+        get the same, so an accelerator can write them all with one kernel.
         """
         if self._mode == "fixed":
             count = jnp.minimum(count, self._slots - state.size)
@@ -147,7 +148,7 @@ class Ring:
             state = state._replace(sampler=_Priorities(tree, largest))
         head, size = (state.head + count) % self._slots, state.size + count
         state = state._replace(head=head, size=jnp.minimum(size, self._slots))
-        return state, jnp.where(keep, slot, self._slots)
+        return state, jnp.where(keep, slot, self._slots + jnp.arange(len(slot), dtype=slot.dtype))
 
     def _draw(self, state: BufferState, key: jax.Array, size: int) -> tuple[BufferState, Any, Any]:
         """Choose `size` slots, with their weights."""
@@ -225,7 +226,8 @@ class ReplayBuffer(Ring):
         state, slot = self._claim(state, jnp.arange(count, dtype=jnp.int32), count)
 
         def write(stored: jax.Array, x: jax.Array) -> jax.Array:
-            return stored.at[slot].set(x.reshape(count, *x.shape[2:]), mode="drop")
+            rows = x.reshape(count, *x.shape[2:])
+            return stored.at[slot].set(rows, mode="drop", unique_indices=True)
 
         return state._replace(items=jax.tree.map(write, state.items, items))
 
@@ -254,6 +256,12 @@ class ReplayBuffer(Ring):
         last = (index + (count - 1) * stride) % self._slots
         discount = jnp.where(take(terminated, last), 0.0, gamma**count)
         return NStep(total, discount, take(state.items, last))
+
+
+def with_sum_tree_of(source: BufferState, state: BufferState) -> BufferState:
+    if not isinstance(state.sampler, _Priorities):
+        return state
+    return state._replace(sampler=state.sampler._replace(tree=source.sampler.tree))
 
 
 def take(tree: Any, index: jax.Array) -> Any:

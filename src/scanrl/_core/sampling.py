@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from scanrl._core.contract import DATA, device_count, device_gather
 from scanrl._core.settings import BufferConfig
+from scanrl._cpu import switch
 
 _ROUNDS = 24
 PRIORITY_FLOOR = 1e-6  # so that an item with no error can still be drawn
@@ -28,12 +29,13 @@ def shuffled(position: jax.Array, size: Any, seed: jax.Array) -> jax.Array:
     size, seed = jnp.asarray(size).astype(jnp.uint32), _hash(seed)
 
     def swap(index: jax.Array, x: jax.Array) -> jax.Array:
-        salt = _hash(seed + index.astype(jnp.uint32))
+        salt = _hash(seed + jnp.asarray(index).astype(jnp.uint32))
         pivot = salt % size
         partner = jnp.where(x <= pivot, pivot - x, pivot + size - x)
         return jnp.where(_hash(jnp.maximum(x, partner) ^ salt) & 1, partner, x)
 
-    return jax.lax.fori_loop(0, _ROUNDS, swap, position.astype(jnp.uint32)).astype(jnp.int32)
+    start, unroll = position.astype(jnp.uint32), 1 if switch.is_on() else 4
+    return jax.lax.fori_loop(0, _ROUNDS, swap, start, unroll=unroll).astype(jnp.int32)
 
 
 def sum_tree(capacity: int) -> jax.Array:
@@ -43,14 +45,26 @@ def sum_tree(capacity: int) -> jax.Array:
 
 def tree_set(tree: jax.Array, index: jax.Array, priority: jax.Array, keep: jax.Array) -> jax.Array:
     """Set the leaves `index` where `keep` is true. Sums are rebuilt, so no error builds up."""
-    leaves = len(tree) // 2
-    node = index + leaves
-    tree = tree.at[jnp.where(keep, node, len(tree))].set(priority, mode="drop")
+    leaves, distinct = len(tree) // 2, not switch.is_on()
+    node, priority = index + leaves, jnp.broadcast_to(priority, index.shape)
+    beyond = len(tree) + jnp.arange(len(index), dtype=node.dtype)
+    # An accelerator writes distinct places with one kernel, but repeated ones in turn if it must be
+    # deterministic. So it sorts them and drops the repeats; on a CPU the sort would cost more.
+    if distinct:
+        node, dropped, priority = jax.lax.sort((node, ~keep, priority), num_keys=2)
+        keep = ~dropped
+
+    def write(tree: jax.Array, node: jax.Array, value: jax.Array, keep: Any = True) -> jax.Array:
+        if distinct:
+            keep &= jnp.diff(node, prepend=-1) != 0
+        place = jnp.where(keep, node, beyond)
+        return tree.at[place].set(value, mode="drop", unique_indices=distinct)
 
     def climb(_: int, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         tree, node = carry[0], carry[1] // 2
-        return tree.at[node].set(tree[2 * node] + tree[2 * node + 1]), node
+        return write(tree, node, tree[2 * node] + tree[2 * node + 1]), node
 
+    tree = write(tree, node, priority, keep)
     return jax.lax.fori_loop(1, leaves.bit_length(), climb, (tree, node))[0]
 
 
@@ -107,7 +121,7 @@ def minibatches(
         order = jax.random.choice(key, count, order.shape, p=priority / priority.sum())
         weight = importance(priority[order].reshape(weight.shape), buffer.sampler.beta)
     elif buffer.sampler.type != "batch":
-        order = shuffled(order, count, jax.random.bits(key, (passes, 1)))
+        order = shuffled(order, count, jax.random.bits(key, (passes, 1), jnp.uint32))
     deal = (order.reshape(weight.shape), weight)
     if unified:
         mine = jax.lax.axis_index(DATA)

@@ -15,12 +15,12 @@ _Policy = TypeVar("_Policy")
 class EnvConfig(BaseConfig):
     name: str | None = option(None, "Label in logs. Default: the task.")
     backend: str = option(help="The suite: a file's name in envs/.")
-    task: str = option(help="The suite's id for it, or `file.py:Class`.")
+    task: str = option(help="The suite's id for it, `file.py:Class` or `package.module:Class`.")
     num_envs: int = option(1, "Parallel environments per member, over all its devices.", ge=1)
     max_episode_steps: int | None = option(
         None, "Time limit; reaching it truncates. Default: the task's.", ge=1, le=2**30
     )
-    env_kwargs: dict[str, Any] = option(dict, "Constructor arguments, such as brax's `backend`.")
+    env_kwargs: dict[str, Any] = option(dict, "Arguments of the task's constructor.")
     init_params: dict[str, Any] = option(dict, "The task's parameters, such as `gravity`.")
 
 
@@ -102,3 +102,8 @@ class RunConfig(BaseConfig, Generic[_Policy]):
     train: TrainConfig
     buffer: BufferConfig
     steps_per_epoch: int  # environment steps of one member, over all its devices
+
+    @property
+    def epochs(self) -> int:
+        """How many will be run: `train.max_epochs`, which is never None here."""
+        return self.train.max_epochs or 0

@@ -23,4 +23,4 @@ def is_finite(tree: Any) -> jax.Array:
 def strong(tree: Any) -> Any:
     """Arrays without weak types, which would differ between a new state and a restored one."""
     arrays = jax.tree.map(jnp.asarray, tree)
-    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if x.weak_type else x, arrays)
+    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x, arrays)

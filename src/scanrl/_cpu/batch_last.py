@@ -1,10 +1,12 @@
 """`vmap` with the batch as the last axis of every intermediate array.
 
 Rigid-body physics is thousands of operations on vectors of 3 or 4. `jax.vmap` puts the batch
-first, so those short axes stay innermost and a CPU's vector units idle. Here the function's
-program is run again with the batch innermost. An operation with no rule goes through `jax.vmap`.
+first, so those short axes stay innermost: a CPU's vector units idle, and an accelerator starts a
+matrix kernel for each 3×3 product. Here the function's program is run again with the batch
+innermost. An operation with no rule goes through `jax.vmap`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +16,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
+from scanrl._cpu import switch
+
 _SHORT = 4  # a product with a longer sum is left to the library
+_FEW_ROWS = 8
 _ELEMENTWISE = (
     "abs acos add and asin atan2 clamp convert_element_type copy cos div eq exp ge gt integer_pow "
     "is_finite le log lt max min mul ne neg not or pow rem rsqrt select_n sign sin sqrt square sub"
@@ -110,7 +115,26 @@ def _transpose(eqn: Any, count: int, x: _Batched) -> Array:
 
 
 def _concatenate(eqn: Any, count: int, *args: Any) -> Array:
-    return lax.concatenate([_spread(x, count) for x in args], eqn.params["dimension"])
+    return _joined([_spread(x, count) for x in args], eqn.params["dimension"])
+
+
+def _stack(eqn: Any, count: int, *args: Any) -> Array:
+    axis = eqn.params["axis"]
+    return _joined([jnp.expand_dims(_spread(x, count), axis) for x in args], axis)
+
+
+def _joined(parts: list[Array], axis: int) -> Array:
+    """On an accelerator, a concatenation ends a kernel, but a sum of padded parts does not."""
+    if switch.is_on() or not jnp.issubdtype(parts[0].dtype, jnp.floating):
+        return lax.concatenate(parts, axis)
+    ends = np.cumsum([x.shape[axis] for x in parts]).tolist()
+
+    def padded(x: Array, end: int) -> Array:
+        edges = [(0, 0, 0)] * x.ndim
+        edges[axis] = (end - x.shape[axis], ends[-1] - end, 0)
+        return lax.pad(x, jnp.array(-0.0, x.dtype), edges)  # which changes no sum, not even -0.0
+
+    return functools.reduce(lax.add, map(padded, parts, ends))
 
 
 def _reduce(eqn: Any, count: int, x: _Batched) -> Array:
@@ -151,6 +175,22 @@ def _scatter(eqn: Any, count: int, x: Any, index: Any, updates: Any) -> Array | 
     return eqn.primitive.bind(*arrays, **eqn.params | {"dimension_numbers": axes})
 
 
+def _scatter_add(eqn: Any, count: int, x: Any, index: Any, updates: Any) -> Array | None:
+    """On an accelerator, a few rows are added with selects, which join the kernels around them."""
+    (whole, places, rows), axes = (v.aval for v in eqn.invars), eqn.params["dimension_numbers"]
+    is_by_row = (axes.inserted_window_dims, axes.scatter_dims_to_operand_dims) == ((0,), (0,))
+    is_by_row &= places.shape == (*rows.shape[:1], 1) and rows.shape[1:] == whole.shape[1:]
+    is_by_row &= axes.update_window_dims == tuple(range(1, rows.ndim))
+    is_plain = not isinstance(index, _Batched) and eqn.params["mode"] != lax.GatherScatterMode.CLIP
+    if switch.is_on() or not (is_by_row and is_plain and places.size <= _FEW_ROWS):
+        return _scatter(eqn, count, x, index, updates)
+    x, updates = _spread(x, count), _spread(updates, count)
+    row = lax.broadcasted_iota(places.dtype, x.shape, 0)
+    for number in range(len(updates)):
+        x = jnp.where(row == index[number, 0], x + updates[number], x)
+    return x
+
+
 def _scan(eqn: Any, count: int, *args: Any) -> list[Array] | None:
     """Constants and carries are told by their ranks, as JAX's versions record them differently."""
     body = eqn.params["jaxpr"].jaxpr
@@ -178,12 +218,14 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(_REDUCTIONS.split(), _reduce),
     **dict.fromkeys(("reshape", "squeeze"), _reshape),
-    **dict.fromkeys(("scatter", "scatter-add"), _scatter),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dot_general": _dot,
     "gather": _gather,
     "scan": _scan,
+    "scatter": _scatter,
+    "scatter-add": _scatter_add,
     "slice": _slice,
+    "stack": _stack,
     "transpose": _transpose,
 }

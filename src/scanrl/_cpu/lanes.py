@@ -17,9 +17,13 @@ def axis_size(name: str) -> int:
         return 1
 
 
+def has_spare() -> bool:
+    return axis_size(LANE) > 1
+
+
 def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
     """`first(), second()`, computed on two cores at once if the member has a spare one."""
-    if axis_size(LANE) == 1:
+    if not has_spare():
         return first(), second()
     one, other = jax.jit(first), jax.jit(second)
     shapes = (one.eval_shape(), other.eval_shape())

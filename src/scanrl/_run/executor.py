@@ -7,16 +7,26 @@ Options and seeds are small, so every device holds all of them: [members].
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from scanrl._core.contract import DATA, MEMBER, Metrics, State, accumulate
+from scanrl._core import evaluation, packing
+from scanrl._core.contract import (
+    DATA,
+    MEMBER,
+    Metrics,
+    State,
+    accumulate,
+    device_index,
+    train_one_epoch,
+)
 from scanrl._core.env import Env
-from scanrl._core.evaluation import evaluate
+from scanrl._core.evaluation import Play
 from scanrl._core.keys import Stream, key_for
 from scanrl._core.settings import RunConfig
 from scanrl._core.trees import is_finite, strong
@@ -25,7 +35,17 @@ from scanrl._cpu import switch
 
 Options = dict[str, jax.Array]
 _SPREAD = PartitionSpec(MEMBER, DATA)
+_PACKED = 64  # elements; arrays up to this size pass from epoch to epoch as one
 _CPU_GROUP = 4  # members that a core trains in step; more would not fit in its cache
+
+
+class Outcome(NamedTuple):
+    """Of a member's greedy episodes so far."""
+
+    returns: jax.Array  # [tasks], NaN if it has diverged
+    playing: jax.Array
+    nan_episodes: jax.Array
+    stray_indices: jax.Array
 
 
 class Executor:
@@ -48,7 +68,7 @@ class Executor:
         self.everywhere = NamedSharding(mesh, PartitionSpec())
 
         def one_epoch(cfg: RunConfig, state: State, key: jax.Array, epoch: jax.Array) -> Any:
-            state, metrics = algorithm.train(cfg, env, state, key, epoch, epoch + 1)
+            state, metrics = train_one_epoch(partial(algorithm.train, cfg, env, state, key), epoch)
             return state, jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), metrics)
 
         self.one_epoch = jax.jit(one_epoch)  # traced once, however often it is asked for
@@ -67,6 +87,8 @@ class Executor:
     ) -> Any:
         """Call `work(cfg, seed, own, *shared)` for each slot, on each of its devices."""
         group = group or self._group
+        if jax.config.values["jax_disable_jit"] and self.mesh.shape[DATA] == 1:
+            return self._in_turn(work, options, own, *shared)
 
         def on_device(small: Any, own: Any, shared: Any) -> Any:
             def one(member: Any) -> Any:
@@ -93,9 +115,21 @@ class Executor:
         )
         return mapped((options, jnp.asarray(self.seeds)), own, shared)
 
+    def _in_turn(self, work: Callable[..., Any], options: Options, own: Any, *shared: Any) -> Any:
+        """`over` with no transformation, so that a debugger sees plain values."""
+
+        def one(slot: int) -> Any:
+            member = min(slot, self.size - 1)
+            chosen, seed = jax.tree.map(lambda x: jnp.asarray(x)[member], (options, self.seeds))
+            mine = jax.tree.map(lambda x: x[slot, 0], own)
+            return work(with_options(self.cfg, chosen), seed, mine, *shared)
+
+        results = (jax.tree.map(jnp.asarray, one(slot)) for slot in range(self.slots))
+        return jax.tree.map(lambda *xs: jnp.stack(xs)[:, None], *results)
+
     def init(self, options: Options, salt: Any = 0) -> State:
         def init(cfg: RunConfig, seed: jax.Array, _: None, salt: jax.Array) -> State:
-            worker_key = key_for(seed, Stream.WORKER, jax.lax.axis_index(DATA))
+            worker_key = key_for(seed, Stream.WORKER, device_index())
             agent_key = key_for(seed, Stream.AGENT)
             state = self.algorithm.init(
                 cfg, self.env, agent_key, jax.random.fold_in(worker_key, salt)
@@ -115,17 +149,18 @@ class Executor:
         """
 
         def span(cfg: RunConfig, seed: jax.Array, own: Any, start: Any, stop: Any) -> Any:
-            key = key_for(seed, Stream.TRAIN, jax.lax.axis_index(DATA))
-
-            def body(epoch: jax.Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-                state, metrics = self.one_epoch(cfg, carry[0], key, epoch)
-                return State(*state), accumulate(carry[1], metrics)
+            key = key_for(seed, Stream.TRAIN, device_index())
 
             state, metrics = own
-            if metrics is None:
-                shapes = self.one_epoch.eval_shape(cfg, state, key, start)[1]
-                metrics = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-            return jax.lax.fori_loop(start, stop, body, (state, metrics))
+            metrics = self._no_metrics(cfg, seed, state) if metrics is None else metrics
+            pack, unpack = packing.trees((state, metrics), _PACKED)
+
+            def body(epoch: jax.Array, packed: Any) -> Any:
+                state, metrics = unpack(packed)
+                state, new = self.one_epoch(cfg, state, key, jnp.asarray(epoch, jnp.int32))
+                return pack((State(*state), accumulate(metrics, new)))
+
+            return unpack(jax.lax.fori_loop(start, stop, body, pack((state, metrics))))
 
         bounds = (jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32))
         return self.over(span, options, (state, so_far), *bounds)
@@ -133,17 +168,30 @@ class Executor:
     def finite(self, agent: Any, options: Options) -> jax.Array:
         return self.over(lambda cfg, seed, agent: is_finite(agent), options, agent)
 
-    def evaluate(self, agent: Any, options: Options, stream: Any, epoch: Any) -> jax.Array:
-        """Greedy returns [slots, data, tasks], from starts that follow each member's own seed."""
+    def no_metrics(self, state: State, options: Options) -> Metrics:
+        """The metrics of no epochs: all zeros."""
+        return self.over(self._no_metrics, options, state)
 
-        def play(cfg: RunConfig, seed: jax.Array, agent: Any, stream: Any, epoch: Any) -> jax.Array:
-            return self.returns(cfg, agent, key_for(seed, stream, epoch))
+    def _no_metrics(self, cfg: RunConfig, seed: jax.Array, state: State) -> Metrics:
+        shapes = self.one_epoch.eval_shape(cfg, state, key_for(seed, Stream.TRAIN), jnp.int32(0))
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[1])
 
-        return self.over(play, options, agent, stream, epoch)
+    def begin(self, cfg: RunConfig, key: jax.Array) -> list[Play]:
+        """The start of one member's evaluation."""
+        return evaluation.begin(self.algorithm, cfg, self.env, key, cfg.train.eval_episodes)
 
-    def returns(self, cfg: RunConfig, agent: Any, key: jax.Array) -> jax.Array:
-        episodes = evaluate(self.algorithm, cfg, self.env, agent, key, cfg.train.eval_episodes)
-        return jnp.where(is_finite(agent), episodes.returns.mean(axis=1), jnp.nan)
+    def play(
+        self, cfg: RunConfig, agent: Any, key: jax.Array, plays: list[Play] | None, until: Any
+    ) -> tuple[list[Play], Outcome]:
+        """Go on with one member's evaluation, or begin it, up to about step `until`."""
+        plays = plays or self.begin(cfg, key)
+        plays = evaluation.proceed(self.algorithm, cfg, self.env, agent, key, plays, until)
+        episodes = evaluation.episodes_of(plays)
+        returns = jnp.where(is_finite(agent), episodes.returns.mean(axis=1), jnp.nan)
+        faults = jnp.where(
+            is_finite(agent), jnp.stack([episodes.nan.sum(), episodes.strays.sum()]), 0
+        )
+        return plays, Outcome(returns, episodes.playing.any(), *faults)
 
 
 def _first(tree: Any) -> Any:

@@ -6,8 +6,11 @@ import jax
 
 from scanrl._core.contract import Metrics, State
 from scanrl._core.replay import BufferState
+from scanrl._core.settings import RunConfig
 from scanrl._core.trees import where
 from scanrl._run.executor import Executor, Options
+
+LONGEST_SCORED = 100_000  # steps of an episode; a round cannot be interrupted, so it must end
 
 
 class Round(NamedTuple):
@@ -35,13 +38,12 @@ class Population:
 
     def score(self, state: State, options: Options, key: jax.Array) -> jax.Array:
         """Each member's greedy return [P], all from the same starts; NaN if it has diverged."""
-        returns = self._executor.over(
-            lambda cfg, _, agent, key: self._executor.returns(cfg, agent, key),
-            options,
-            state.agent,
-            key,
-        )
-        return returns[: self._executor.size, 0].mean(axis=-1)
+
+        def returns(cfg: RunConfig, _: jax.Array, agent: Any, key: jax.Array) -> jax.Array:
+            return self._executor.play(cfg, agent, key, None, LONGEST_SCORED)[1].returns
+
+        scores = self._executor.over(returns, options, state.agent, key)
+        return scores[: self._executor.size, 0].mean(axis=-1)
 
     def copy(self, state: State, parent: jax.Array, buffers: bool = False) -> State:
         """Give member i the agent of member `parent[i]`, and with `buffers` its replay buffer."""

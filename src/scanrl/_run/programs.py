@@ -1,6 +1,7 @@
 """The few compiled programs of a run, and the arrays that pass between them."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,17 @@ import numpy as np
 
 from scanrl._config.experiment import Experiment
 from scanrl._core.contract import Metrics, State
+from scanrl._core.env import copies_of
 from scanrl._core.keys import Stream, key_for
+from scanrl._core.settings import RunConfig
 from scanrl._core.trees import where
 from scanrl._core.tunable import options_of
-from scanrl._run import devices
-from scanrl._run.executor import Executor, Options
+from scanrl._cpu import xla
+from scanrl._run.executor import Executor, Options, Outcome
 from scanrl._run.population import Population
+from scanrl._store import checkpoints
 
+LONG_EPISODE = 10_000  # steps; with a longer time limit, evaluation is run a stretch at a time
 _INT = jax.ShapeDtypeStruct((), jnp.int32)
 
 
@@ -39,7 +44,10 @@ class Carry(NamedTuple):
 
 
 class Programs:
-    """Traced when built, and compiled by `compile`. Those that return a Carry consume theirs."""
+    """Traced on this thread and compiled on others, so that the two overlap.
+
+    Those that return a Carry consume theirs.
+    """
 
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
         self._workflow: Any = experiment.workflow
@@ -52,58 +60,95 @@ class Programs:
         }
         spread, everywhere = executor.spread, executor.everywhere
         self._layout = Carry(spread, spread, everywhere, spread, spread)  # type: ignore[arg-type]
-        self._traced: dict[str, Any] = {}
-        self._compiled: dict[str, Any] = {}
+        # Processes tune a GPU's kernels together, so they must all compile in the same order.
+        self._compilers = ThreadPoolExecutor(2 if jax.process_count() == 1 else 1)
+        self._compiled: dict[str, Future[Any]] = {}
+        self._eager: dict[str, Callable[..., Any]] = {}
+        self.time_limit = max(copies.task.max_episode_steps for copies in copies_of(executor.env))
 
-        first = self._trace("init", self._init, self._layout, self._options).out_info
-        state = State(first.agent, first.worker)
-        metrics = jax.eval_shape(
-            lambda s, o: executor.advance(s, None, o, 0, 1)[1], state, first.options
-        )
+        first = self._start("init", self._init, self._layout, self._options)
+        with jax.disable_jit(False):
+            metrics = jax.eval_shape(executor.no_metrics, State(*first[:2]), first.options)
         self.shapes = Carry(*map(_placed, first._replace(metrics=metrics), self._layout))
-        if self._workflow:
-            self._trace("train", self._round, (self._layout, everywhere), self.shapes, _INT)
-        else:
-            self._trace("train", self._train, (self._layout, spread), self.shapes, *[_INT] * 3)
-        self._trace("evaluate", self._evaluate, (self._layout, spread), self.shapes, _INT, _INT)
 
-    def _trace(self, name: str, program: Callable[..., Any], out: Any, *args: Any) -> Any:
+    def compile(self) -> None:
+        """Returns when training can start. Evaluation may still be compiling."""
+        spread, everywhere, carry = self._executor.spread, self._executor.everywhere, self.shapes
+        if self._workflow:
+            self._start("train", self._round, (self._layout, everywhere), carry, _INT)
+        else:
+            self._start("train", self._train, (self._layout, spread), carry, *[_INT] * 3)
+        plays = None
+        if self.time_limit > LONG_EPISODE:
+            plays = self._start("begin", self._begin, spread, carry.options, _INT, _INT)
+        out = (self._layout, spread, spread)
+        self._start("evaluate", self._evaluate, out, carry, _placed(plays, spread), *[_INT] * 3)
+        self._compilers.shutdown(wait=jax.process_count() > 1)
+        checkpoints.preload()  # this thread has nothing else to do
+        self.compiled("init")
+        self.compiled("train")
+
+    def _start(self, name: str, program: Callable[..., Any], out: Any, *args: Any) -> Any:
+        """Trace a program and start to compile it. Returns the shapes of its results."""
+
         def run(seeds: jax.Array, *args: Any) -> Any:
             return program(self._executor.with_seeds(seeds), *args)
 
         run.__name__ = name
-        jitted = jax.jit(run, out_shardings=out, donate_argnums=() if name == "init" else 1)
-        self._traced[name] = jitted.trace(self._seeds, *args)
-        return self._traced[name]
+        donated = (1,) * isinstance(args[0], Carry)
+        jitted = jax.jit(run, out_shardings=out, donate_argnums=donated)
+        with jax.disable_jit(False):
+            traced = jitted.trace(self._seeds, *args)
+        if jax.config.values["jax_disable_jit"]:
+            self._eager[name] = lambda *args: jax.device_put(run(*args), out)
+        else:
+            platform, once = self._executor.mesh.devices.flat[0].platform, name == "init"
+            self._compiled[name] = self._compilers.submit(
+                xla.compile, traced.lower(), platform, once
+            )
+        return traced.out_info
 
-    def compile(self) -> None:
-        for name in list(self._traced):  # in turn: at once, they would peak at far more memory
-            options = devices.compiler_options(once=name == "init")
-            self._compiled[name] = self._traced.pop(name).lower().compile(options)
+    @property
+    def names(self) -> list[str]:
+        return list(self._compiled)
+
+    def compiled(self, name: str) -> Any:
+        return self._eager.get(name) or self._compiled[name].result()
 
     def scratch_bytes(self) -> int:
         """The most that a program needs on one device, beyond its arguments."""
-        analyses = [program.memory_analysis() for program in self._compiled.values()]
+        # Evaluation is waited for only if it has so many episodes that it may need the most.
+        cfg = self._executor.cfg
+        is_large = cfg.train.eval_episodes > max(cfg.steps_per_epoch, cfg.train.batch_size)
+        names = [name for name in self.names if is_large or name in ("init", "train")]
+        analyses = [self.compiled(name).memory_analysis() for name in names]
         return max((a.temp_size_in_bytes for a in analyses if a), default=0)
 
     def init(self) -> Carry:
-        carry = self._compiled["init"](self._seeds, self._options)
+        carry = self.compiled("init")(self._seeds, self._options)
         return carry._replace(metrics=jax.tree.map(_zeros, self.shapes.metrics))
 
     def train(
         self, carry: Carry, start: int, stop: int, ends_row: bool
     ) -> tuple[Carry, tuple[Metrics, jax.Array]]:
         """Also returns the row's metrics so far and whether each agent is finite: [slots, data]."""
-        numbers = map(np.int32, (start, stop, ends_row))
-        return self._compiled["train"](self._seeds, carry, *numbers)
+        return self.compiled("train")(self._seeds, carry, *map(np.int32, (start, stop, ends_row)))
 
     def round(self, carry: Carry, index: int) -> tuple[Carry, tuple[jax.Array, jax.Array]]:
         """One round of a workflow. Also returns each member's score and parent."""
-        return self._compiled["train"](self._seeds, carry, np.int32(index))
+        return self.compiled("train")(self._seeds, carry, np.int32(index))
 
-    def evaluate(self, carry: Carry, stream: Stream, epoch: int) -> tuple[Carry, jax.Array]:
-        """Also returns each member's mean return on each task, [slots, data, tasks]."""
-        return self._compiled["evaluate"](self._seeds, carry, np.int32(stream), np.int32(epoch))
+    def evaluate(
+        self, carry: Carry, plays: Any, stream: Stream, epoch: int, until: int
+    ) -> tuple[Carry, Any, Outcome]:
+        """Play from the start, or from `plays`. The outcome's arrays are [slots, data, ...].
+
+        Where episodes can be long, this stops near step `until`, and returns where to go on from.
+        """
+        when = np.int32(stream), np.int32(epoch)
+        if self.time_limit > LONG_EPISODE and plays is None:
+            plays = self.compiled("begin")(self._seeds, carry.options, *when)
+        return self.compiled("evaluate")(self._seeds, carry, plays, *when, np.int32(until))
 
     def _init(self, executor: Executor, options: Options) -> Carry:
         if self._workflow:
@@ -111,7 +156,9 @@ class Programs:
             options = options | self._workflow.first_options(self._pbt, key)
         agent, worker = executor.init(options)
         lowest = jnp.full(executor.size, -jnp.inf, jnp.float32)
-        best = Best(agent, *_per_slot(executor, (options, lowest, jnp.zeros_like(lowest, int))))
+        best = Best(
+            agent, *_per_slot(executor, (options, lowest, jnp.zeros_like(lowest, jnp.int32)))
+        )
         return Carry(agent, worker, options, best, {})
 
     def _train(self, executor: Executor, carry: Carry, start: Any, stop: Any, ends_row: Any) -> Any:
@@ -131,15 +178,33 @@ class Programs:
         epoch = (index + 1) * pbt.workflow_steps_per_iter
         return _keep_best(executor, carry, scores, epoch), (result.scores, result.parent)
 
-    def _evaluate(self, executor: Executor, carry: Carry, stream: Any, epoch: Any) -> Any:
-        returns = executor.evaluate(carry.agent, carry.options, stream, epoch)
-        scores = jnp.where(stream == Stream.EVALUATE, returns.mean(axis=-1), jnp.nan)
-        return _keep_best(executor, carry, scores, epoch), returns
+    def _begin(self, executor: Executor, options: Options, stream: Any, epoch: Any) -> Any:
+        def begin(cfg: RunConfig, seed: jax.Array, _: None, stream: Any, epoch: Any) -> Any:
+            return executor.begin(cfg, key_for(seed, stream, epoch))
+
+        return executor.over(begin, options, None, stream, epoch)
+
+    def _evaluate(
+        self, executor: Executor, carry: Carry, plays: Any, stream: Any, epoch: Any, until: Any
+    ) -> Any:
+        def play(
+            cfg: RunConfig, seed: jax.Array, own: Any, stream: Any, epoch: Any, until: Any
+        ) -> Any:
+            later, outcome = executor.play(cfg, own[0], key_for(seed, stream, epoch), own[1], until)
+            return plays and later, outcome
+
+        own = (carry.agent, plays)
+        later, outcome = executor.over(play, carry.options, own, stream, epoch, until)
+        counts = (stream == Stream.EVALUATE) & ~outcome.playing
+        scores = jnp.where(counts, outcome.returns.mean(axis=-1), jnp.nan)
+        return _keep_best(executor, carry, scores, epoch), later, outcome
 
 
 def _keep_best(executor: Executor, carry: Carry, scores: jax.Array, epoch: Any) -> Carry:
     options = _per_slot(executor, carry.options)
-    now = Best(carry.agent, options, scores, jnp.full(scores.shape, epoch, jnp.int32))
+    now = Best(
+        carry.agent, options, scores.astype(jnp.float32), jnp.full(scores.shape, epoch, jnp.int32)
+    )
     return carry._replace(best=where(scores >= carry.best.score, now, carry.best))
 
 

@@ -16,17 +16,21 @@ from scanrl._core.contract import Metrics
 from scanrl._core.errors import ScanrlError
 from scanrl._core.keys import Stream
 from scanrl._core.log import log
+from scanrl._core.settings import MAX_INT32
 from scanrl._run import debug, hosts
 from scanrl._run.executor import Executor
-from scanrl._run.programs import Carry, Programs
+from scanrl._run.population import LONGEST_SCORED
+from scanrl._run.programs import LONG_EPISODE, Carry, Programs
 from scanrl._run.recorder import Recorder
 from scanrl._run.signals import Request
 from scanrl._store import checkpoints, records
-from scanrl._store.files import number
+from scanrl._store.files import number, writing
 
 CHUNK_S = 1.0  # the aim for a chunk, and so for the wait after a signal
 _ROWS = 50  # logging points in a short run; a longer one has one every _ROW_STEPS
 _ROW_STEPS = 65_536
+_PATIENCE_S = 3.0  # an evaluation that takes longer is saved before, in case it never ends
+_UNEVALUATED = "unevaluated"  # in a checkpoint's summary: its last row is still to be written
 
 
 class Runner:
@@ -52,18 +56,19 @@ class Runner:
         self._chunk = 1
         self._flags: jax.Array | None = None  # whether each agent is finite, after the last chunk
         self._carry: Carry
+        self._stop: Request
+        self._folder, self._is_provisional = folder, self._summary.get(_UNEVALUATED, False)
         self._unwritten: Callable[[], None] | None = None
 
-    def run(self, checkpoint: Path | None, stop: Request) -> int:
+    def run(self, carry: Carry | None, stop: Request) -> int:
         """Train to the end of the budget. Returns the signal that cut it short, or 0."""
-        shapes = self._programs.shapes
-        self._carry = (
-            checkpoints.restore(checkpoint, shapes, self._size)
-            if checkpoint
-            else jax.block_until_ready(self._programs.init())
-        )
+        self._carry, self._stop = carry or jax.block_until_ready(self._programs.init()), stop
+        if self._round and self._programs.time_limit > LONGEST_SCORED:
+            log.warning(f"rounds score only an episode's first {LONGEST_SCORED:,} steps.")
         self._recorder.start_clock()
         try:
+            if self._summary.pop(_UNEVALUATED, False):
+                self._train(self._epoch, brief=True)
             while self._epoch < self._last:
                 votes = hosts.gather(stop.number, self._chunk)
                 if signal := int(votes[:, 0].max()):
@@ -74,6 +79,8 @@ class Runner:
             self._save()
             self._rescore()
             return 0
+        except _Stopped as stopped:
+            return stopped.args[0]
         finally:
             self._recorder.stop_clock()
             with self._timed("save_s"):
@@ -120,7 +127,7 @@ class Runner:
             self._chunk = max(1, min(int(CHUNK_S / pace), 2**30))
         self._flags = flags
         if ends_row:
-            returns = self._evaluate(Stream.EVALUATE) if evaluating else None
+            returns = self._evaluate(Stream.EVALUATE, metrics) if evaluating else None
             self._unwritten = lambda: self._recorder.log(
                 stop, hosts.fetch(metrics), self._finite(flags), returns
             )
@@ -163,11 +170,38 @@ class Runner:
         if not finite.all():
             raise debug.explain(self._executor, before, int(finite.argmin()), epochs)
 
-    def _evaluate(self, stream: Stream) -> np.ndarray:
+    def _evaluate(self, stream: Stream, metrics: Metrics | None = None) -> np.ndarray:
+        """Returns [members, tasks]. `metrics` are those of the row that waits for them."""
         jax.block_until_ready(self._flags)  # so that training is not counted as evaluation
-        with self._timed("eval_s"):
-            self._carry, returns = self._programs.evaluate(self._carry, stream, self._epoch)
-            return hosts.fetch(returns)[: self._size, 0]
+        began, plays, is_saved = time.perf_counter(), None, False
+        stretch = until = 1000 if self._programs.time_limit > LONG_EPISODE else MAX_INT32
+        while True:
+            with self._timed("eval_s"):
+                started = time.perf_counter()
+                self._carry, plays, outcome = self._programs.evaluate(
+                    self._carry, plays, stream, self._epoch, until
+                )
+                outcome = jax.tree.map(lambda x: x[: self._size, 0], hosts.fetch(outcome))
+            if not outcome.playing.any():
+                break
+            now = time.perf_counter()
+            is_slow = now - began > _PATIENCE_S and until > LONG_EPISODE
+            votes = hosts.gather(self._stop.number, is_slow, 2 * (now - started) < CHUNK_S)
+            signal, is_slow, is_quick = votes[:, 0].max(), votes[:, 1].any(), votes[:, 2].all()
+            if (signal or is_slow) and not is_saved:
+                is_saved = True
+                self._save(unlogged=metrics)
+                log.warning(
+                    f"an evaluation episode has not ended after {until:,} steps, so the run is "
+                    "saved first. A lower env.max_episode_steps would end it sooner."
+                )
+            if signal:
+                raise _Stopped(int(signal))
+            stretch *= 2 if is_quick else 1
+            until = min(until + stretch, MAX_INT32)
+        self._recorder.count("eval_nan_episodes", outcome.nan_episodes)
+        self._recorder.count("eval_stray_indices", outcome.stray_indices)
+        return outcome.returns
 
     def _rescore(self) -> None:
         """Score the winner on new episodes: those that chose it would flatter it."""
@@ -180,10 +214,13 @@ class Runner:
             for member, score in zip(self._summary["members"], fresh, strict=True):
                 member["eval_return"] = score
 
-    def _save(self) -> None:
+    def _save(self, unlogged: Metrics | None = None) -> None:
+        """With the metrics of a row that is still `unlogged`, a resume evaluates and logs first."""
         self._write_rows()
         all_diverged = self._flags is not None and not self._finite(self._flags).any()
-        if self._epoch == self._saved or all_diverged:  # which would push out the last good one
+        is_again = self._epoch == self._saved  # only the last checkpoint is worth writing again
+        is_outdated = self._is_provisional and not unlogged and self._epoch == self._last
+        if (is_again and not is_outdated) or all_diverged:  # which would push out the last good one
             return
         with self._timed("save_s"):
             if self._executor.mesh.devices.shape[1] > 1 and not _agree(self._carry.agent):
@@ -191,16 +228,32 @@ class Runner:
                     "a member's devices no longer hold the same agent, so it was not saved. In "
                     "the algorithm file, pass gradients and statistics through scanrl.device_mean."
                 )
-            notes = hosts.together(self._recorder.notes)
-            self._writer.save(self._epoch, self._carry, notes)
-            self._saved = self._epoch
+            if is_again:
+                self._writer.wait()
+                hosts.together(self._remove_last)
+            self._recorder.reached(self._epoch)
+            notes, carry = hosts.together(self._recorder.notes), self._carry
+            if unlogged:
+                carry = carry._replace(metrics=unlogged)
+                notes["summary"] = notes.get("summary", {}) | {_UNEVALUATED: True}
+            self._writer.save(self._epoch, carry, notes)
+            self._saved, self._is_provisional = self._epoch, bool(unlogged)
             log.debug(f"saving epoch {self._epoch}")
+
+    def _remove_last(self) -> None:
+        if hosts.is_leader():
+            with writing(self._folder):
+                checkpoints.remove_after(self._folder, self._epoch - 1)
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
         began = time.perf_counter()
         yield
         self._summary["timing"][name] += time.perf_counter() - began
+
+
+class _Stopped(Exception):
+    """The number of a signal that came during an evaluation."""
 
 
 class Diverged(ScanrlError):

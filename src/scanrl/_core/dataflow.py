@@ -1,0 +1,107 @@
+"""A traced function as a list of operations, so that parts of it can be run on their own."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Literal
+from jax.extend.source_info_util import user_context
+
+Value = int  # the name of an input, a constant or a result
+
+
+class Operation(NamedTuple):
+    equation: Any  # None only gives a value another name
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+class Dataflow:
+    """`function(*like)`, with its inputs and outputs flat."""
+
+    def __init__(self, function: Callable[..., Any], *like: Any) -> None:
+        program, self.result = jax.make_jaxpr(function, return_shape=True)(*like)
+        self.has_effects = any("Axis" not in type(x).__name__ for x in program.effects)
+        self._names = itertools.count()
+        self._constants: dict[Value, Any] = {}
+        self._types: dict[Value, Any] = {}
+        self.inputs = [self._new(aval) for aval in program.in_avals]
+        self.operations, self.outputs = self._read(program, self.inputs)
+        self.operations = self.needed_for(self.outputs)
+
+    def _new(self, aval: Any) -> Value:
+        self._types[name := next(self._names)] = aval
+        return name
+
+    def _constant(self, aval: Any, value: Any) -> Value:
+        self._constants[name := self._new(aval)] = value
+        return name
+
+    def _read(self, program: Any, inputs: Sequence[Value]) -> tuple[list[Operation], list[Value]]:
+        jaxpr = program.jaxpr
+        names = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, program.consts, strict=True):
+            names[var] = self._constant(var.aval, value)
+
+        def name(var: Any) -> Value:
+            return self._constant(var.aval, var.val) if isinstance(var, Literal) else names[var]
+
+        operations = []
+        for equation in jaxpr.eqns:
+            outputs = [self._new(var.aval) for var in equation.outvars]
+            operations.append(Operation(equation, list(map(name, equation.invars)), outputs))
+            names.update(zip(equation.outvars, outputs, strict=True))
+        return operations, list(map(name, jaxpr.outvars))
+
+    def reads(self, call: Operation, values: set[Value]) -> bool:
+        """Whether an operation is a call of a jitted function that uses any of `values`."""
+        if call.equation is None or call.equation.primitive.name != "jit":
+            return False
+        jaxpr = call.equation.params["jaxpr"].jaxpr
+        given = {id(var) for var, x in zip(jaxpr.invars, call.inputs, strict=True) if x in values}
+        return any(id(var) in given for equation in jaxpr.eqns for var in equation.invars)
+
+    def opened(self, call: Operation) -> list[Operation]:
+        """The operations inside a call of a jitted function."""
+        operations, results = self._read(call.equation.params["jaxpr"], call.inputs)
+        pairs = zip(results, call.outputs, strict=True)
+        return [*operations, *(Operation(None, [inner], [outer]) for inner, outer in pairs)]
+
+    def like(self, value: Value) -> Any:
+        return self._types[value]
+
+    def size(self, values: Iterable[Value]) -> int:
+        """In bytes."""
+        return sum(self._types[x].size * self._types[x].dtype.itemsize for x in values)
+
+    def is_key(self, value: Value) -> bool:
+        return jax.dtypes.issubdtype(self._types[value].dtype, jax.dtypes.prng_key)
+
+    def needed_for(self, wanted: Iterable[Value], given: Iterable[Value] = ()) -> list[Operation]:
+        """The operations that compute `wanted`, in order, when `given` are known."""
+        needed, known, found = set(wanted), set(given), []
+        for operation in reversed(self.operations):
+            if any(x in needed and x not in known for x in operation.outputs):
+                found.append(operation)
+                needed.update(operation.inputs)
+        return found[::-1]
+
+    def run(
+        self,
+        wanted: Sequence[Value],
+        given: dict[Value, Any],
+        stand_in: Callable[[Any], Callable[..., Any] | None] = lambda equation: None,
+    ) -> list[Any]:
+        """Compute `wanted`. `stand_in` may give a function to call in an equation's place."""
+        values = self._constants | given
+        for equation, inputs, outputs in self.needed_for(wanted, given):
+            results = [values[x] for x in inputs]
+            if equation is not None:
+                primitive = equation.primitive
+                bind = stand_in(equation) or primitive.bind
+                with user_context(equation.source_info.traceback), equation.ctx.manager:
+                    results = bind(*results, **primitive.get_bind_params(equation.params))
+                results = results if primitive.multiple_results else [results]
+            values.update(zip(outputs, results, strict=True))
+        return [values[x] for x in wanted]
