@@ -9,6 +9,8 @@ replay (Schaul et al., 2016, arXiv:1511.05952).
 Where this departs from the paper:
 - An episode that a time limit cuts is bootstrapped from its true last observation.
 - The optimiser is Adam, the gradient's norm is clipped, and the error is squared unless `huber`.
+- The dueling head is one linear layer, where its paper has two streams with a hidden layer each.
+- Prioritised replay's β is fixed, where its paper raises it to 1.
 - Illegal actions count for nothing, in exploration, targets and the dueling mean alike.
 
 Shapes: T steps of a rollout, N environments, B samples, A actions.
@@ -25,9 +27,18 @@ import optax
 from jax import Array
 
 import scanrl
-from scanrl import BaseConfig, Env, EnvState, Mean, Metrics, ReplayBuffer, State, Transition, option
+from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
 
-ABOUT = scanrl.About(actions=("discrete",), buffer="ReplayBuffer", default_config="dqn/cartpole")
+ABOUT = scanrl.About(
+    actions=("discrete",),
+    buffer="ReplayBuffer",
+    default_config="dqn/cartpole",
+    check_overrides=(
+        "policy={learning_starts: 256, updates_per_epoch: 8, target_period: 16, tau: 0.2}",
+        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {anneal_lr: true}}",
+        "policy.exploration_config.epsilon_timesteps=5000",
+    ),
+)
 
 # ---- Options ----
 
@@ -74,6 +85,23 @@ class Config(BaseConfig):
     exploration_config: ExplorationConfig = option(ExplorationConfig)
 
 
+Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder == "cnn" else None
+    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    if (capacity := cfg.buffer.capacity or 0) < (least := cfg.policy.learning_starts):
+        why = f"{capacity} is below policy.learning_starts ({least}). Raise it, or lower that."
+        return {"buffer.capacity": why}
+    return {}
+
+
 # ---- Networks ----
 
 
@@ -84,7 +112,7 @@ class Network(nn.Module):
     outputs: int
 
     @nn.compact
-    def __call__(self, obs: Any) -> Array:
+    def __call__(self, obs: Obs) -> Array:
         activation = getattr(nn, self.model.activation)
         parts = []
         for x in jax.tree.leaves(obs):  # a dict observation has several
@@ -98,11 +126,11 @@ class Network(nn.Module):
         return scanrl.Dense(self.outputs)(x)
 
 
-def network(cfg: Any, env: Env) -> Network:
+def network(cfg: Cfg, env: Env) -> Network:
     return Network(cfg.policy.model_cfg, env.num_actions + (1 if cfg.policy.dueling else 0))
 
 
-def q_values(cfg: Any, env: Env, params: Any, obs: Any, mask: Array | None) -> Array:
+def q_values(cfg: Cfg, env: Env, params: Params, obs: Obs, mask: Mask) -> Array:
     out: Any = network(cfg, env).apply(params, obs)
     return dueling(out[:, :1], out[:, 1:], mask) if cfg.policy.dueling else out
 
@@ -111,21 +139,24 @@ def q_values(cfg: Any, env: Env, params: Any, obs: Any, mask: Array | None) -> A
 
 
 class Agent(NamedTuple):
-    params: Any
-    target_params: Any
-    opt_state: Any
+    params: Params
+    target_params: Params
+    opt_state: optax.OptState
     since_sync: Array  # environment steps; always below `target_period`, so it cannot wrap
 
 
 class Worker(NamedTuple):
-    envs: EnvState
+    envs: scanrl.EnvState
     buffer: scanrl.BufferState  # of Transitions
+
+
+State = scanrl.State[Agent, Worker]
 
 
 # ---- Mathematics ----
 
 
-def legal(q: Array, mask: Array | None) -> Array:
+def legal(q: Array, mask: Mask) -> Array:
     return jnp.ones(q.shape, bool) if mask is None else mask
 
 
@@ -134,42 +165,47 @@ def pick(q: Array, action: Array) -> Array:
     return jnp.where(action[:, None] == jnp.arange(q.shape[1]), q, 0.0).sum(axis=1)
 
 
-def greedy(q: Array, mask: Array | None) -> Array:
+def greedy(q: Array, mask: Mask) -> Array:
     return jnp.where(legal(q, mask), q, -jnp.inf).argmax(axis=1)
 
 
-def dueling(value: Array, advantage: Array, mask: Array | None) -> Array:
+def dueling(value: Array, advantage: Array, mask: Mask) -> Array:
     """Q = V + A - the mean of A over the legal actions. V is [B, 1] and A is [B, A]."""
     mask = legal(advantage, mask)
     mean = jnp.where(mask, advantage, 0.0).sum(axis=1) / jnp.maximum(mask.sum(axis=1), 1)
     return value + advantage - mean[:, None]
 
 
-def best_value(q: Array, chooser: Array, mask: Array | None) -> Array:
+def best_value(q: Array, chooser: Array, mask: Mask) -> Array:
     """`q` of the legal action that `chooser` rates highest, or 0 where no action is legal."""
-    return jnp.where(legal(q, mask).any(axis=1), pick(q, greedy(chooser, mask)), 0.0)
+    mask = legal(q, mask)
+    best = (
+        q.max(axis=1, where=mask, initial=-jnp.inf)
+        if chooser is q
+        else pick(q, greedy(chooser, mask))
+    )
+    return jnp.where(mask.any(axis=1), best, 0.0)
 
 
-def td_target(reward: Array, discount: Array, q: Array, chooser: Array, mask: Any) -> Array:
+def td_target(reward: Array, discount: Array, q: Array, chooser: Array, mask: Mask) -> Array:
     """y = r + γ Q_target(s', argmax_a Q_chooser(s', a)), over the actions legal in s'."""
     return reward + discount * best_value(q, chooser, mask)
 
 
-def epsilon_greedy(q: Array, mask: Array | None, epsilon: Any, uniform: Array) -> Array:
-    """With probability ε any legal action, or else the greedy one. `uniform` is [2, B]."""
-    counted = jnp.cumsum(legal(q, mask), axis=1)
-    anything = (counted > uniform[1, :, None] * counted[:, -1:]).argmax(axis=1)
-    return jnp.where(uniform[0] < epsilon, anything, greedy(q, mask))
+def epsilon_greedy(q: Array, mask: Mask, epsilon: Scalar, key: Key) -> Array:
+    """With probability ε any legal action, or else the greedy one."""
+    noise = jax.random.uniform(key, (len(q), 1 + q.shape[1]))  # the largest is a fair choice
+    return greedy(jnp.where(noise[:, :1] < epsilon, noise[:, 1:], q), mask)
 
 
-def epsilon_at(cfg: Any, epochs: Array) -> Array:
+def epsilon_at(cfg: Cfg, epochs: Array) -> Array:
     """ε after a number of epochs, which may have a fraction."""
     options = cfg.policy.exploration_config
     done = jnp.minimum(epochs * (cfg.steps_per_epoch / options.epsilon_timesteps), 1.0)
     return (1 - done) * options.initial_epsilon + done * options.final_epsilon
 
 
-def sync_target(cfg: Any, agent: Agent, steps: Any) -> Agent:
+def sync_target(cfg: Cfg, agent: Agent, steps: Array) -> Agent:
     """Let `steps` environment steps pass, and make every sync that falls due in them."""
     due, since_sync = jnp.divmod(agent.since_sync + steps, cfg.policy.target_period)
     rate = 1 - (1 - cfg.policy.tau) ** due
@@ -177,7 +213,9 @@ def sync_target(cfg: Any, agent: Agent, steps: Any) -> Agent:
     return agent._replace(target_params=target_params, since_sync=since_sync)
 
 
-def loss(params: Any, cfg: Any, env: Env, step: Transition, target: Array, weight: Array) -> Any:
+def loss(
+    params: Params, cfg: Cfg, env: Env, step: Transition, target: Array, weight: Array
+) -> tuple[Array, Array]:
     q = pick(q_values(cfg, env, params, step.obs, step.mask), step.action)
     losses = optax.huber_loss(q, target) if cfg.policy.huber else optax.l2_loss(q, target)
     return (weight * losses).mean(), q
@@ -186,45 +224,47 @@ def loss(params: Any, cfg: Any, env: Env, step: Transition, target: Array, weigh
 # ---- Training ----
 
 
-def optimiser(cfg: Any, lr: Any) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
     limit = options.max_grad_norm
     clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
-    # Flattened, Adam is a few operations on one vector instead of a few on each array.
-    return optax.flatten(optax.chain(clip, optax.adam(lr, options.b1, options.b2, options.eps)))
+    return optax.chain(clip, optax.adam(lr, options.b1, options.b2, options.eps))
 
 
-def init(cfg: Any, env: Env, agent_key: Array, worker_key: Array) -> State:
+def replay_buffer(cfg: Cfg, env: Env) -> scanrl.ReplayBuffer:
+    return scanrl.ReplayBuffer.from_config(cfg.buffer, env.num_envs)
+
+
+def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     envs = env.reset(worker_key)
     params = network(cfg, env).init(agent_key, envs.obs)
     opt_state = optimiser(cfg, cfg.train.lr).init(params)
     agent = Agent(params, jax.tree.map(jnp.copy, params), opt_state, jnp.zeros((), jnp.int32))
     obs, mask, flag = jax.tree.map(lambda x: x[0], (envs.obs, envs.mask, jnp.zeros(1, bool)))
     example = Transition(obs, mask, jnp.int32(0), jnp.float32(0), flag, flag, obs, mask)
-    buffer = ReplayBuffer.from_config(cfg.buffer, env.num_envs).init(example)
+    buffer = replay_buffer(cfg, env).init(example)
     return State(agent, Worker(envs, buffer))
 
 
 def collect(
-    cfg: Any, env: Env, agent: Agent, envs: EnvState, keys: Array, index: Array
-) -> tuple[EnvState, Transition]:
-    """One rollout, [T, N, ...], from T + 1 keys."""
+    cfg: Cfg, env: Env, agent: Agent, envs: scanrl.EnvState, keys: Key, index: Array
+) -> tuple[scanrl.EnvState, Transition]:
+    """One rollout, [T, N, ...], from 2 T keys."""
     length = cfg.train.max_rollout_steps
 
-    def step(envs: EnvState, drawn: tuple[Array, Array, Array]) -> tuple[EnvState, Transition]:
-        uniform, step_key, epsilon = drawn
+    def step(envs: scanrl.EnvState, now: tuple[Key, Array]) -> tuple[scanrl.EnvState, Transition]:
+        (action_key, step_key), epsilon = now
         q = q_values(cfg, env, agent.params, envs.obs, envs.mask)
-        return env.step(envs, epsilon_greedy(q, envs.mask, epsilon, uniform), step_key)
+        return env.step(envs, epsilon_greedy(q, envs.mask, epsilon, action_key), step_key)
 
-    uniforms = jax.random.uniform(keys[0], (length, 2, env.num_envs))
     epsilons = epsilon_at(cfg, index + jnp.arange(length) / length)
-    return jax.lax.scan(step, envs, (uniforms, keys[1:], epsilons))
+    return scanrl.scan(step, envs, (keys.reshape(length, 2), epsilons))
 
 
-def update(cfg: Any, env: Env, state: State, key: Array, lr: Any) -> tuple[State, Metrics]:
+def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[State, Metrics]:
     """One gradient step on a batch from the buffer."""
     (agent, worker), options = state, cfg.policy
-    replay = ReplayBuffer.from_config(cfg.buffer, env.num_envs)
+    replay = replay_buffer(cfg, env)
     buffer, batch = replay.sample(worker.buffer, key, cfg.train.batch_size // scanrl.device_count())
     reward, discount, last = replay.n_step(buffer, batch.index, options.n_step, options.gamma)
     next_q = partial(q_values, cfg, env, obs=last.next_obs, mask=last.next_mask)
@@ -235,56 +275,59 @@ def update(cfg: Any, env: Env, state: State, key: Array, lr: Any) -> tuple[State
     (total, q), grads = jax.value_and_grad(loss, has_aux=True)(
         agent.params, cfg, env, batch.items, target, batch.weight
     )
-    changes, opt_state = optimiser(cfg, lr).update(scanrl.device_mean(grads), agent.opt_state)
+    grads = scanrl.device_mean(grads)
+    changes, opt_state = optimiser(cfg, lr).update(grads, agent.opt_state, agent.params)
     agent = agent._replace(params=optax.apply_updates(agent.params, changes), opt_state=opt_state)
     buffer = replay.update_priorities(buffer, batch.index, q - target)
     return State(agent, worker._replace(buffer=buffer)), {"loss": total, "q_value": q.mean()}
 
 
-def learn(cfg: Any, env: Env, state: State, keys: Array, lr: Any, count: Array) -> Any:
-    """`count` updates. They share out the epoch's steps, so a sync can fall between two."""
-    share, spare = divmod(cfg.steps_per_epoch, cfg.policy.updates_per_epoch)
+def learn(cfg: Cfg, env: Env, state: State, keys: Key, index: Array) -> tuple[State, Metrics]:
+    """An epoch's updates. They share out its steps, so a sync can fall between two."""
+    count = cfg.policy.updates_per_epoch
+    share, spare = divmod(cfg.steps_per_epoch, count)
+    lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
 
-    def step(number: Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-        (agent, worker), stats = update(cfg, env, carry[0], keys[number], lr)
-        agent = sync_target(cfg, agent, share + (number < spare))
-        return State(agent, worker), jax.tree.map(jnp.add, carry[1], stats)
+    def step(state: State, now: tuple[Key, Array]) -> tuple[State, Metrics]:
+        (agent, worker), stats = update(cfg, env, state, now[0], lr)
+        return State(sync_target(cfg, agent, now[1]), worker), stats
 
-    zeros = dict.fromkeys(("loss", "q_value"), 0.0)
-    state, totals = jax.lax.fori_loop(0, count, step, (state, zeros))
-    return state, {name: Mean(total, count) for name, total in totals.items()}
-
-
-def epoch(cfg: Any, env: Env, state: State, key: Array, index: Array) -> tuple[State, Metrics]:
-    (agent, worker), updates = state, cfg.policy.updates_per_epoch
-    keys = jax.random.split(key, updates + cfg.train.max_rollout_steps + 1)  # one split is faster
-    envs, steps = collect(cfg, env, agent, worker.envs, keys[updates:], index)
-    buffer = ReplayBuffer.from_config(cfg.buffer, env.num_envs).add(worker.buffer, steps)
-    envs, metrics = env.episode_metrics(envs)
-
-    lr = cfg.train.lr * (1 - index / cfg.train.max_epochs if cfg.policy.optim_cfg.anneal_lr else 1)
+    plan = (keys, share + (jnp.arange(count) < spare))
     warm_up_epochs = -(-cfg.policy.learning_starts // cfg.steps_per_epoch)
-    count = jnp.where(index + 1 < warm_up_epochs, 0, updates)
-    state, stats = learn(cfg, env, State(agent, Worker(envs, buffer)), keys[:updates], lr, count)
-    return state, metrics | stats | {"lr": lr, "epsilon": epsilon_at(cfg, index + 1)}
+    state, stats = scanrl.run_updates(step, state, plan, when=index + 1 >= warm_up_epochs)
+    return state, stats | {"lr": lr}
 
 
-def train(cfg: Any, env: Env, state: State, key: Array, start: Any, stop: Any) -> Any:
+def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
+    (agent, worker), updates = state, cfg.policy.updates_per_epoch
+    keys = jax.random.split(key, updates + 2 * cfg.train.max_rollout_steps)
+    envs, steps = collect(cfg, env, agent, worker.envs, keys[updates:], index)
+    buffer = replay_buffer(cfg, env).add(worker.buffer, steps)
+    envs, metrics = env.episode_metrics(envs)
+    state, stats = learn(cfg, env, State(agent, Worker(envs, buffer)), keys[:updates], index)
+    return state, metrics | stats | {"epsilon": epsilon_at(cfg, index + 1)}
+
+
+def train(
+    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
+) -> tuple[State, Metrics]:
     return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
 
 
 # ---- Using the policy ----
 
 
-def act(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None, key: Any) -> Any:
+def act(
+    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Key | None
+) -> tuple[Array, None]:
     q = q_values(cfg, env, agent.params, obs, mask)
     if key is None:
         return greedy(q, mask), memory
     epsilon = cfg.policy.exploration_config.final_epsilon
-    return epsilon_greedy(q, mask, epsilon, jax.random.uniform(key, (2, len(q)))), memory
+    return epsilon_greedy(q, mask, epsilon, key), memory
 
 
-def value(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None) -> Array:
+def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) -> Array:
     """The largest Q of a legal action."""
     q = q_values(cfg, env, agent.params, obs, mask)
     return best_value(q, q, mask)

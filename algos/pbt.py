@@ -15,14 +15,13 @@ Shapes: P members.
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 import scanrl
-from scanrl import BaseConfig, Population, Round, State, option
+from scanrl import BaseConfig, Key, Population, Round, State, option
 
 ABOUT = scanrl.About(default_config="pbt/ppo_cartpole")
 DEFAULT_FACTOR = 0.2
@@ -70,14 +69,14 @@ def problems(pbt: Config) -> dict[str, str]:
 # ---- Mathematics ----
 
 
-def draw(span: Range, key: Array, count: int) -> Array:
+def draw(span: Range, key: Key, count: int) -> Array:
     """Values [count] from a range: uniform, or uniform in the logarithm."""
     low, high = (math.log(span.low), math.log(span.high)) if span.log else (span.low, span.high)
     drawn = jax.random.uniform(key, (count,), minval=low, maxval=high)
     return (jnp.exp(drawn) if span.log else drawn).clip(span.low, span.high)
 
 
-def perturb(values: Array, span: Range, factor: float, key: Array) -> Array:
+def perturb(values: Array, span: Range, factor: float, key: Key) -> Array:
     """Multiply `values` [P] by 1 + f · U(-1, 1). A zero would stay zero, so it is drawn again."""
     factor_key, draw_key = jax.random.split(key)
     moved = values * (1 + factor * jax.random.uniform(factor_key, values.shape, minval=-1))
@@ -86,7 +85,7 @@ def perturb(values: Array, span: Range, factor: float, key: Array) -> Array:
     )
 
 
-def select(scores: Array, bottom_ratio: float, top_ratio: float, key: Array) -> Array:
+def select(scores: Array, bottom_ratio: float, top_ratio: float, key: Key) -> Array:
     """Truncation selection. Returns the member [P] that each one copies: itself, if it is kept."""
     size, sound = len(scores), jnp.isfinite(scores)
     if bottom_ratio == 0:  # random search
@@ -106,7 +105,7 @@ def select(scores: Array, bottom_ratio: float, top_ratio: float, key: Array) -> 
 # ---- Training ----
 
 
-def first_options(pbt: Config, key: Array) -> dict[str, Array]:
+def first_options(pbt: Config, key: Key) -> dict[str, Array]:
     """The searched options' starting values, each [P]."""
     return {
         name: draw(span, jax.random.fold_in(key, index), pbt.pop_size)
@@ -115,7 +114,12 @@ def first_options(pbt: Config, key: Array) -> dict[str, Array]:
 
 
 def iterate(
-    pbt: Config, population: Population, state: State, options: Any, key: Array, index: Array
+    pbt: Config,
+    population: Population,
+    state: State,
+    options: dict[str, Array],
+    key: Key,
+    index: Array,
 ) -> Round:
     """Round number `index`, from 0: train, score, exploit, explore."""
     score_key, select_key, perturb_key, restart_key = jax.random.split(key, 4)

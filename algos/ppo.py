@@ -5,11 +5,9 @@
 Where this departs from the paper:
 - An episode that a time limit cuts is bootstrapped from its true last observation.
 - Advantages are normalised in each minibatch.
-- Actor and critic share no weights, so each has its own loss, gradient clipping and Adam.
+- Actor and critic share no weights, and their gradients are clipped apart.
 - Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
-- With epsilon exploration, actions come from a behaviour policy μ, not from π_old. Each sample
-  and its GAE trace is then weighted by min(1, π_old / μ), after the decoupled objective of
-  Hilton et al. (2021, arXiv:2110.00641). Without exploration that weight is 1.
+- Epsilon exploration is an option. It has its own section, which can be skipped.
 
 Shapes: T steps of a rollout, N environments, B samples, A actions (or action dimensions).
 """
@@ -23,11 +21,18 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.flatten_util import ravel_pytree
+from jax.nn.initializers import orthogonal
 
 import scanrl
-from scanrl import BaseConfig, Env, EnvState, Mean, Metrics, Moments, State, Transition, option
+from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
 
-ABOUT = scanrl.About(buffer="RolloutBuffer", side_by_side=True, default_config="ppo/cartpole")
+ABOUT = scanrl.About(
+    buffer="RolloutBuffer",
+    side_by_side=True,
+    default_config="ppo/cartpole",
+    check_overrides=("policy.model_cfg.hidden_sizes=[32]", "policy.entropy_coeff=1e-3"),
+)
 EPSILON = {"type": ("EpsilonGreedy", "EpsilonSoft")}
 
 # ---- Options ----
@@ -78,113 +83,107 @@ class Config(BaseConfig):
     exploration_config: ExplorationConfig = option(ExplorationConfig)
 
 
-def problems(cfg: Any, env: Env | None) -> dict[str, str]:
+Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder == "cnn" else None
+    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     """Settings that cannot work together, by key. `env` is None until it has been built."""
-    if env and not env.discrete and cfg.policy.exploration_config.type in EPSILON["type"]:
+    if env and not env.discrete and explores(cfg):
         return {"policy.exploration_config.type": "epsilon exploration needs discrete actions."}
+    if cfg.policy.normalize_advantage and cfg.train.batch_size == 1:
+        return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
     return {}
 
 
 # ---- Networks ----
 
 
-class Network(nn.Module):
+Policy = scanrl.Categorical | scanrl.Gaussian
+
+
+def masked(logits: Array, mask: Mask) -> Array:
+    """Rule out illegal actions. A finite floor keeps 0 · log 0 from being NaN."""
+    return logits if mask is None else jnp.where(mask, logits, -1e30)
+
+
+class Trunk(nn.Module):
     """`scanrl.Dense` and `scanrl.Conv` are flax's layers, arranged to run faster on a CPU."""
 
     model: ModelConfig
-    outputs: int
-    gain: float  # of the last layer's initial weights
 
     @nn.compact
-    def __call__(self, obs: Any) -> Array:
-        activation = getattr(nn, self.model.activation)
-        hidden_init = nn.initializers.orthogonal(2**0.5)
+    def __call__(self, obs: Obs) -> Array:
+        activation, weights = getattr(nn, self.model.activation), orthogonal(2**0.5)
         parts = []
         for x in jax.tree.leaves(obs):  # a dict observation has several
             x = x.astype(jnp.float32)
             if self.model.encoder == "cnn" and x.ndim == 4:
-                x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=hidden_init)(x))
+                x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=weights)(x))
             parts.append(x.reshape(x.shape[0], -1))
         x = jnp.concatenate(parts, axis=1)
         for width in self.model.hidden_sizes:
-            x = activation(scanrl.Dense(width, kernel_init=hidden_init)(x))
-        return scanrl.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.gain))(x)
+            x = activation(scanrl.Dense(width, kernel_init=weights)(x))
+        return x
 
 
-class Categorical(NamedTuple):
-    log_probs: Array  # [B, A]
+class ActorCritic(nn.Module):
+    model: ModelConfig
+    env: Env
 
-    def mode(self) -> Array:
-        return self.log_probs.argmax(axis=-1)
-
-    def sample(self, gumbel: Array) -> Array:
-        return (self.log_probs + gumbel).argmax(axis=-1)
-
-    def log_prob(self, action: Array) -> Array:
-        return (self.log_probs * jax.nn.one_hot(action, self.log_probs.shape[-1])).sum(axis=-1)
-
-    def entropy(self) -> Array:
-        return -(jnp.exp(self.log_probs) * self.log_probs).sum(axis=-1)
-
-
-class Gaussian(NamedTuple):
-    mean: Array  # [B, A]
-    log_std: Array  # [A]
-
-    def mode(self) -> Array:
-        return self.mean
-
-    def sample(self, normal: Array) -> Array:
-        return self.mean + jnp.exp(self.log_std) * normal
-
-    def log_prob(self, action: Array) -> Array:
-        return jax.scipy.stats.norm.logpdf(action, self.mean, jnp.exp(self.log_std)).sum(axis=-1)
-
-    def entropy(self) -> Array:
-        return (self.log_std + 0.5 * jnp.log(2 * jnp.pi * jnp.e)).sum(axis=-1)
+    @nn.compact
+    def __call__(self, obs: Obs, mask: Mask) -> tuple[Policy, Array]:
+        """π [B] and V [B]. To share a trunk, set `critic = actor`."""
+        actor = Trunk(self.model, name="actor")(obs)
+        critic = Trunk(self.model, name="critic")(obs)
+        out = scanrl.Dense(self.env.num_actions, kernel_init=orthogonal(0.01), name="head")(actor)
+        value = scanrl.Dense(1, kernel_init=orthogonal(1.0), name="critic_head")(critic)[:, 0]
+        if self.env.discrete:
+            return scanrl.Categorical(masked(out, mask)), value
+        log_std = self.param("log_std", nn.initializers.zeros, (self.env.num_actions,))
+        return scanrl.Gaussian(out, jnp.broadcast_to(log_std, out.shape)), value
 
 
-def categorical(logits: Array, mask: Array | None) -> Categorical:
-    """A softmax over the legal actions. A finite floor keeps 0 · log 0 from being NaN."""
-    return Categorical(nn.log_softmax(logits if mask is None else jnp.where(mask, logits, -1e30)))
-
-
-def actor(cfg: Any, env: Env, params: Any, obs: Any, mask: Array | None) -> Any:
-    out: Any = Network(cfg.policy.model_cfg, env.num_actions, 0.01).apply(params["network"], obs)
-    return categorical(out, mask) if env.discrete else Gaussian(out, params["log_std"])
-
-
-def critic(cfg: Any, params: Any, obs: Any) -> Array:
-    out: Any = Network(cfg.policy.model_cfg, 1, 1.0).apply(params, obs)
-    return out[:, 0]
+def forward(cfg: Cfg, env: Env, params: Params, obs: Obs, mask: Mask) -> tuple[Policy, Array]:
+    out: Any = ActorCritic(cfg.policy.model_cfg, env).apply({"params": params}, obs, mask)
+    return out
 
 
 # ---- State ----
 
 
-class Learner(NamedTuple):
-    params: Any
-    opt_state: Any
-
-
 class Agent(NamedTuple):
-    actor: Learner
-    critic: Learner
-    obs_moments: Moments
-    return_moments: Moments  # of the discounted return, which sets the scale of rewards
+    params: Params
+    opt_state: optax.OptState
+    obs_moments: scanrl.Moments
+    return_moments: scanrl.Moments  # of the discounted return, which sets the scale of rewards
 
 
 class Worker(NamedTuple):
-    envs: EnvState
+    envs: scanrl.EnvState
     discounted_return: Array  # [N]
 
 
+State = scanrl.State[Agent, Worker]
+
+
+class Rollout(NamedTuple):
+    steps: Transition  # [T, N, ...]
+    log_prob: Array  # [T, N], under π_old
+    weight: Array  # [T, N]: 1, unless exploration chose the actions
+
+
 class Batch(NamedTuple):
-    obs: Any  # [B, ...], normalised
-    mask: Array | None  # [B, A]
+    obs: Obs  # [B, ...], normalised
+    mask: Mask  # [B, A]
     action: Array  # [B] or [B, A]
     log_prob: Array  # [B], under π_old
-    weight: Array  # [B], min(1, π_old / μ)
+    weight: Array  # [B]
     advantage: Array  # [B]
     target: Array  # [B], for the critic
 
@@ -192,7 +191,7 @@ class Batch(NamedTuple):
 # ---- Mathematics ----
 
 
-def gae(step: Transition, value: Array, next_value: Array, gamma: Any, trace: Array) -> Array:
+def gae(step: Transition, value: Array, next_value: Array, gamma: Scalar, trace: Array) -> Array:
     """Generalised advantage estimation (Schulman et al., 2016, arXiv:1506.02438). All are [T, N].
 
     δ_t = r_t + γ V(s'_t) - V(s_t), where V(s'_t) is 0 only if the episode really terminated.
@@ -200,69 +199,87 @@ def gae(step: Transition, value: Array, next_value: Array, gamma: Any, trace: Ar
     """
     delta = step.reward + gamma * jnp.where(step.terminated, 0.0, next_value) - value
     decay = jnp.where(step.terminated | step.truncated, 0.0, gamma * jnp.roll(trace, -1, axis=0))
-
-    def back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        advantage = now[0] + now[1] * later
-        return advantage, advantage
-
-    return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+    return scanrl.discounted_sums(delta, decay, reverse=True)
 
 
-def clipped_objective(ratio: Array, advantage: Array, clip_eps: Any) -> Array:
+def clipped_objective(ratio: Array, advantage: Array, clip_eps: Scalar) -> Array:
     """min(r A, clip(r, 1 - ε, 1 + ε) A): equation 7 of the paper. All are [B]."""
     return jnp.minimum(ratio * advantage, ratio.clip(1 - clip_eps, 1 + clip_eps) * advantage)
 
 
-def behaviour(kind: str, policy: Any, mask: Array | None, epsilon: Array) -> Any:
-    """μ = ε · uniform over the legal actions + (1 - ε) · the greedy action, or π itself."""
-    if kind == "StochasticSampling":
-        return policy
-    greedy = jax.nn.one_hot(policy.mode(), policy.log_probs.shape[-1])
-    chosen = greedy if kind == "EpsilonGreedy" else jnp.exp(policy.log_probs)
-    uniform = jnp.exp(categorical(jnp.zeros_like(chosen), mask).log_probs)
-    probs = epsilon * uniform + (1 - epsilon) * chosen
-    return Categorical(jnp.where(probs > 0, jnp.log(probs), -1e30))
-
-
-def epsilon_at(cfg: Any, epochs: Array) -> Array:
-    """ε after a number of epochs, which may have a fraction."""
-    options = cfg.policy.exploration_config
-    done = jnp.minimum(epochs * (cfg.steps_per_epoch / options.epsilon_timesteps), 1.0)
-    return (1 - done) * options.initial_epsilon + done * options.final_epsilon
-
-
-def actor_loss(cfg: Any, env: Env, params: Any, batch: Batch) -> tuple[Array, Metrics]:
+def loss(params: Params, cfg: Cfg, env: Env, batch: Batch) -> tuple[Array, Metrics]:
+    """Equation 9 of the paper, and statistics to log."""
     options, advantage = cfg.policy, batch.advantage
     if options.normalize_advantage:
         advantage -= scanrl.device_mean(advantage.mean())
         advantage /= jnp.sqrt(scanrl.device_mean((advantage**2).mean())) + 1e-8
-    policy = actor(cfg, env, params, batch.obs, batch.mask)
-    # Exploration can take an action that π_old all but ruled out, whose ratio would overflow.
-    log_ratio = (policy.log_prob(batch.action) - batch.log_prob).clip(max=20.0)
+    policy, value = forward(cfg, env, params, batch.obs, batch.mask)
+    log_ratio = (policy.log_prob(batch.action) - batch.log_prob).clip(max=20.0)  # or exp overflows
     ratio = jnp.exp(log_ratio)
+
     policy_loss = -(batch.weight * clipped_objective(ratio, advantage, options.clip_eps)).mean()
+    value_loss = 0.5 * (batch.weight * (value - batch.target) ** 2).mean()
     entropy = policy.entropy().mean()
-    return policy_loss - options.entropy_coeff * entropy, {
+    return policy_loss + value_loss - options.entropy_coeff * entropy, {
         "policy_loss": policy_loss,
+        "value_loss": value_loss,
         "entropy": entropy,
         "approx_kl": (ratio - 1 - log_ratio).mean(),
         "clip_fraction": (jnp.abs(ratio - 1) > options.clip_eps).mean(),
     }
 
 
-def critic_loss(cfg: Any, params: Any, batch: Batch) -> tuple[Array, Metrics]:
-    value_loss = 0.5 * (batch.weight * (critic(cfg, params, batch.obs) - batch.target) ** 2).mean()
-    return value_loss, {"value_loss": value_loss}
+def clip_apart(grads: Params, limit: Scalar) -> Params:
+    """Limit the norm of the critic's gradient, which has the rewards' scale, and of the rest."""
+    clipped = {}
+    for is_critic in (True, False):
+        part = {name: x for name, x in grads.items() if ("critic" in name) == is_critic}
+        flat, unravel = ravel_pytree(part)
+        clipped |= unravel(flat * (limit / jnp.maximum(jnp.linalg.norm(flat), limit)))
+    return clipped
+
+
+# ---- Epsilon exploration (off by default, when μ is π and every weight is 1) ----
+
+
+def explores(cfg: Cfg) -> bool:
+    return cfg.policy.exploration_config.type in EPSILON["type"]
+
+
+def epsilon_at(cfg: Cfg, epochs: Array) -> Array:
+    """ε after a number of epochs, which may have a fraction."""
+    options = cfg.policy.exploration_config
+    done = jnp.minimum(epochs * (cfg.steps_per_epoch / options.epsilon_timesteps), 1.0)
+    return (1 - done) * options.initial_epsilon + done * options.final_epsilon
+
+
+def behaviour(cfg: Cfg, policy: Policy, mask: Mask, epochs: Array) -> Policy:
+    """μ = ε · uniform over the legal actions + (1 - ε) · the greedy action, or π itself."""
+    if not (explores(cfg) and isinstance(policy, scanrl.Categorical)):
+        return policy
+    chosen, epsilon = nn.softmax(policy.logits), epsilon_at(cfg, epochs)
+    if cfg.policy.exploration_config.type == "EpsilonGreedy":
+        chosen = nn.one_hot(policy.mode(), chosen.shape[-1])
+    probs = epsilon * nn.softmax(masked(jnp.zeros_like(chosen), mask)) + (1 - epsilon) * chosen
+    return scanrl.Categorical(masked(jnp.log(probs), probs > 0))
+
+
+def importance(policy: Policy, mu: Policy, action: Array) -> Array:
+    """min(1, π_old / μ) weighs a sample and its trace (Hilton et al., 2021, arXiv:2110.00641)."""
+    return jnp.exp(jnp.minimum(policy.log_prob(action) - mu.log_prob(action), 0.0))
 
 
 # ---- Training ----
 
 
-def optimiser(cfg: Any, lr: Any) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
-    adam = optax.adam(lr, options.b1, options.b2, options.eps)
-    # Flattened, Adam is a few operations on one vector instead of a few on each array.
-    return optax.flatten(optax.chain(optax.clip_by_global_norm(options.max_grad_norm), adam))
+    clip = optax.stateless(lambda grads, _: clip_apart(grads, options.max_grad_norm))
+    return optax.chain(clip, optax.adam(lr, options.b1, options.b2, options.eps))
+
+
+def normalised(cfg: Cfg, agent: Agent, obs: Obs) -> Obs:
+    return agent.obs_moments.normalise(obs) if cfg.policy.normalize_obs else obs
 
 
 def reward_scale(agent: Agent) -> Array:
@@ -270,144 +287,113 @@ def reward_scale(agent: Agent) -> Array:
     return jnp.maximum(agent.return_moments.std, 0.1 * jnp.abs(agent.return_moments.mean))
 
 
-def normalised(cfg: Any, agent: Agent, obs: Any) -> Any:
-    return agent.obs_moments.normalise(obs) if cfg.policy.normalize_obs else obs
-
-
-def noise(env: Env, key: Array, shape: tuple[int, ...]) -> Array:
-    draw = jax.random.gumbel if env.discrete else jax.random.normal
-    return draw(key, (*shape, env.num_actions))
-
-
-def init(cfg: Any, env: Env, agent_key: Array, worker_key: Array) -> State:
-    envs, model = env.reset(worker_key), cfg.policy.model_cfg
-    actor_key, critic_key = jax.random.split(agent_key)
-    policy: Any = {"network": Network(model, env.num_actions, 0.01).init(actor_key, envs.obs)}
-    if not env.discrete:
-        policy["log_std"] = jnp.zeros(env.num_actions)
-    values, returns = Network(model, 1, 1.0).init(critic_key, envs.obs), jnp.zeros(env.num_envs)
-    agent = Agent(
-        actor=Learner(policy, optimiser(cfg, cfg.train.lr).init(policy)),
-        critic=Learner(values, optimiser(cfg, cfg.train.lr).init(values)),
-        obs_moments=Moments.like(envs.obs),
-        return_moments=Moments.like(returns),
-    )
+def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
+    envs, returns = env.reset(worker_key), jnp.zeros(env.num_envs)
+    params = ActorCritic(cfg.policy.model_cfg, env).init(agent_key, envs.obs, envs.mask)["params"]
+    opt_state = optimiser(cfg, cfg.train.lr).init(params)
+    agent = Agent(params, opt_state, scanrl.Moments.like(envs.obs), scanrl.Moments.like(returns))
     return State(agent, Worker(envs, returns))
 
 
-def collect(
-    cfg: Any, env: Env, agent: Agent, envs: EnvState, key: Array, index: Array
-) -> tuple[EnvState, tuple[Transition, Array, Array]]:
-    """One rollout, with each action's log-probability under π_old and under μ, [T, N, ...]."""
-    length, kind = cfg.train.max_rollout_steps, cfg.policy.exploration_config.type
+def collect(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Rollout]:
+    (agent, worker), length = state, cfg.train.max_rollout_steps
 
-    def step(envs: EnvState, drawn: tuple[Array, Array, Array]) -> tuple[EnvState, Any]:
-        action_noise, step_key, epsilon = drawn
-        policy = actor(cfg, env, agent.actor.params, normalised(cfg, agent, envs.obs), envs.mask)
-        mu = behaviour(kind, policy, envs.mask, epsilon)
-        action = mu.sample(action_noise)
+    def step(envs: scanrl.EnvState, now: tuple[Key, Array]) -> tuple[scanrl.EnvState, Any]:
+        action_key, step_key = jax.random.split(now[0])
+        policy, _ = forward(cfg, env, agent.params, normalised(cfg, agent, envs.obs), envs.mask)
+        action = behaviour(cfg, policy, envs.mask, now[1]).sample(action_key)
         envs, transition = env.step(envs, action, step_key)
-        return envs, (transition, policy.log_prob(action), mu.log_prob(action))
+        return envs, (transition, policy)
 
-    noise_key, env_key = jax.random.split(key)  # drawn for all steps at once, which is faster
-    noises, keys = noise(env, noise_key, (length, env.num_envs)), jax.random.split(env_key, length)
-    epsilons = epsilon_at(cfg, index + jnp.arange(length) / length)
-    return jax.lax.scan(step, envs, (noises, keys, epsilons))
+    times = index + jnp.arange(length) / length  # in epochs
+    envs, (steps, policy) = scanrl.scan(step, worker.envs, (jax.random.split(key, length), times))
+    mu = behaviour(cfg, policy, steps.mask, times[:, None, None])
+    rollout = Rollout(steps, policy.log_prob(steps.action), importance(policy, mu, steps.action))
+    return State(agent, worker._replace(envs=envs)), rollout
 
 
-def scale_rewards(cfg: Any, state: State, steps: Transition) -> tuple[State, Transition]:
-    """Divide rewards by the running standard deviation of the discounted return."""
-
-    def discount(so_far: Array, step: Transition) -> tuple[Array, Array]:
-        so_far = cfg.policy.gamma * so_far + step.reward
-        return jnp.where(step.terminated | step.truncated, 0.0, so_far), so_far
-
-    agent, worker = state
-    latest, returns = jax.lax.scan(discount, worker.discounted_return, steps)
+def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
+    """Add the discounted return so far, at each step, to the moments that scale rewards."""
+    (agent, worker), going_on = state, ~(steps.terminated | steps.truncated)
+    rewards = steps.reward.at[0].add(cfg.policy.gamma * worker.discounted_return)
+    returns = scanrl.discounted_sums(rewards, cfg.policy.gamma * jnp.roll(going_on, 1, axis=0))
     agent = agent._replace(return_moments=agent.return_moments.update(returns))
-    steps = steps._replace(reward=steps.reward / reward_scale(agent))
-    return State(agent, worker._replace(discounted_return=latest)), steps
+    return State(agent, worker._replace(discounted_return=returns[-1] * going_on[-1]))
 
 
-def make_batch(cfg: Any, agent: Agent, steps: Transition, log_pi: Array, log_mu: Array) -> Batch:
+def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
     """Score a rollout [T, N, ...] with the critic, and lay it out as [T · N, ...]."""
-    flat = partial(jax.tree.map, lambda x: x.reshape(-1, *x.shape[2:]))
-    obs = normalised(cfg, agent, flat(steps.obs))
-    next_obs = normalised(cfg, agent, flat(steps.next_obs))
-    value, next_value = scanrl.side_by_side(  # on two cores, if one is spare
-        lambda: critic(cfg, agent.critic.params, obs).reshape(log_pi.shape),
-        lambda: critic(cfg, agent.critic.params, next_obs).reshape(log_pi.shape),
+    steps, log_prob, weight = rollout
+    if cfg.policy.normalize_reward:
+        steps = steps._replace(reward=steps.reward / reward_scale(agent))
+    obs, next_obs = normalised(cfg, agent, steps.obs), normalised(cfg, agent, steps.next_obs)
+    value, next_value = scanrl.map_rollout(
+        lambda obs: forward(cfg, env, agent.params, obs, None)[1], obs, next_obs
     )
-    weight = jnp.exp(jnp.minimum(log_pi - log_mu, 0.0))
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda * weight)
-    rest = (steps.mask, steps.action, log_pi, weight, advantage, value + advantage)
-    return Batch(obs, *flat(rest))
+    batch = Batch(obs, steps.mask, steps.action, log_prob, weight, advantage, value + advantage)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
 
 
-def descend(cfg: Any, lr: Array, batch: Batch, deal: Any, loss: Any, learner: Learner) -> Any:
-    """A gradient step on `loss` for each minibatch that was dealt."""
-
-    def step(learner: Learner, dealt: tuple[Array, Array]) -> tuple[Learner, Metrics]:
-        rows, importance = dealt
-        minibatch = jax.tree.map(lambda x: x[rows], batch)
-        minibatch = minibatch._replace(weight=minibatch.weight * importance)
-        grads, stats = jax.grad(loss, has_aux=True)(learner.params, minibatch)
-        changes, opt_state = optimiser(cfg, lr).update(scanrl.device_mean(grads), learner.opt_state)
-        return Learner(optax.apply_updates(learner.params, changes), opt_state), stats
-
-    return jax.lax.scan(step, learner, deal)
-
-
-def update(cfg: Any, env: Env, agent: Agent, batch: Batch, key: Array, lr: Array) -> Any:
-    """`update_epochs` passes over the batch, for each network."""
+def update(
+    cfg: Cfg, env: Env, agent: Agent, batch: Batch, key: Key, lr: Scalar
+) -> tuple[Agent, Metrics]:
+    """`update_epochs` passes over the batch, with a gradient step for each minibatch."""
     batch, deal = scanrl.minibatches(
         cfg.buffer, batch, batch.advantage, key, cfg.train.batch_size, cfg.policy.update_epochs
     )
-    # The two learn apart, so a spare core can take one of them.
-    (new_actor, actor_stats), (new_critic, critic_stats) = scanrl.side_by_side(
-        lambda: descend(cfg, lr, batch, deal, partial(actor_loss, cfg, env), agent.actor),
-        lambda: descend(cfg, lr, batch, deal, partial(critic_loss, cfg), agent.critic),
-    )
-    return agent._replace(actor=new_actor, critic=new_critic), actor_stats | critic_stats
+
+    def step(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, Metrics]:
+        rows, weight = dealt
+        minibatch = jax.tree.map(lambda x: x[rows], batch)
+        minibatch = minibatch._replace(weight=minibatch.weight * weight)
+        grads, stats = jax.grad(loss, has_aux=True)(agent.params, cfg, env, minibatch)
+        grads = scanrl.device_mean(grads)
+        changes, opt_state = optimiser(cfg, lr).update(grads, agent.opt_state, agent.params)
+        params = optax.apply_updates(agent.params, changes)
+        return agent._replace(params=params, opt_state=opt_state), stats
+
+    return scanrl.run_updates(step, agent, deal)
 
 
-def epoch(cfg: Any, env: Env, state: State, key: Array, index: Array) -> tuple[State, Metrics]:
+def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
     collect_key, update_key = jax.random.split(key)
-    envs, rollout = collect(cfg, env, state.agent, state.worker.envs, collect_key, index)
-    steps, log_pi, log_mu = rollout
+    state, rollout = collect(cfg, env, state, collect_key, index)
     if cfg.policy.normalize_reward:
-        state, steps = scale_rewards(cfg, state, steps)
-    batch = make_batch(cfg, state.agent, steps, log_pi, log_mu)
-    lr = cfg.train.lr * (1 - index / cfg.train.max_epochs if cfg.policy.optim_cfg.anneal_lr else 1)
+        state = track_returns(cfg, state, rollout.steps)
+    batch = make_batch(cfg, env, state.agent, rollout)
+    lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
     agent, stats = update(cfg, env, state.agent, batch, update_key, lr)
     if cfg.policy.normalize_obs:  # only now, so that the update saw what π_old saw
-        agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
+        agent = agent._replace(obs_moments=agent.obs_moments.update(rollout.steps.obs))
 
-    envs, metrics = env.episode_metrics(envs)
-    metrics |= {name: Mean(values.mean()) for name, values in stats.items()}
-    metrics["explained_variance"] = Mean(1 - batch.advantage.var() / (batch.target.var() + 1e-8))
-    metrics["lr"] = lr
-    if cfg.policy.exploration_config.type in EPSILON["type"]:
-        metrics["epsilon"] = epsilon_at(cfg, index + 1)
+    envs, metrics = env.episode_metrics(state.worker.envs)
+    explained = 1 - batch.advantage.var() / (batch.target.var() + 1e-8)
+    metrics |= stats | {"explained_variance": scanrl.Mean(explained), "lr": lr}
+    metrics |= {"epsilon": epsilon_at(cfg, index + 1)} if explores(cfg) else {}
     return State(agent, state.worker._replace(envs=envs)), metrics
 
 
-def train(cfg: Any, env: Env, state: State, key: Array, start: Any, stop: Any) -> Any:
+def train(
+    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
+) -> tuple[State, Metrics]:
     return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
 
 
 # ---- Using the policy ----
 
 
-def act(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None, key: Any) -> Any:
-    policy = actor(cfg, env, agent.actor.params, normalised(cfg, agent, obs), mask)
-    greedy = policy.mode()
-    return greedy if key is None else policy.sample(noise(env, key, greedy.shape[:1])), memory
+def act(
+    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Key | None
+) -> tuple[Array, None]:
+    policy, _ = forward(cfg, env, agent.params, normalised(cfg, agent, obs), mask)
+    return policy.mode() if key is None else policy.sample(key), memory
 
 
-def value(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None) -> Array:
+def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) -> Array:
     """V, in the environment's own reward."""
-    return critic(cfg, agent.critic.params, normalised(cfg, agent, obs)) * reward_scale(agent)
+    _, scaled = forward(cfg, env, agent.params, normalised(cfg, agent, obs), mask)
+    return scaled * reward_scale(agent)
 
 
 if __name__ == "__main__":

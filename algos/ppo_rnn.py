@@ -26,9 +26,16 @@ import optax
 from jax import Array
 
 import scanrl
-from scanrl import BaseConfig, Env, EnvState, Mean, Metrics, Moments, State, Transition, option
+from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
 
-ABOUT = scanrl.About(buffer="RolloutBuffer", default_config="ppo_rnn/memory_chain")
+ABOUT = scanrl.About(
+    buffer="RolloutBuffer",
+    default_config="ppo_rnn/memory_chain",
+    check_overrides=(
+        "policy.model_cfg={hidden_sizes: [32], memory_size: 16}",
+        "policy.entropy_coeff=1e-3",
+    ),
+)
 ACTOR, CRITIC = 0, 1  # the rows of an environment's memory, [2, H]
 
 # ---- Options ----
@@ -66,7 +73,17 @@ class Config(BaseConfig):
     optim_cfg: OptimConfig = option(OptimConfig)
 
 
-def problems(cfg: Any, env: Env | None) -> dict[str, str]:
+Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder == "cnn" else None
+    width = max(model.hidden_sizes, default=1)
+    return scanrl.Needs(width=width, images=images, sequence=cfg.train.max_rollout_steps)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     """Settings that cannot work together, by key. `env` is None until it has been built."""
     length, size = cfg.train.max_rollout_steps, cfg.train.batch_size
     if cfg.steps_per_epoch and size % length:  # it is 0 until the rollout's length is known
@@ -76,10 +93,12 @@ def problems(cfg: Any, env: Env | None) -> dict[str, str]:
             "train.batch_size": f"{size} is not a whole number of sequences of {length} steps "
             f"(train.max_rollout_steps). Use {min(fitting, key=lambda n: abs(n - size))}."
         }
+    if cfg.policy.normalize_advantage and size == 1:
+        return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
     return {}
 
 
-def sequences_per_batch(cfg: Any) -> int:
+def sequences_per_batch(cfg: Cfg) -> int:
     """Over all of a member's devices, whose number `problems` cannot know."""
     length, devices = cfg.train.max_rollout_steps, scanrl.device_count()
     count = cfg.train.batch_size // length
@@ -102,7 +121,7 @@ class Network(nn.Module):
     gain: float  # of the last layer's initial weights
 
     @nn.compact
-    def __call__(self, memory: Array, obs: Any, done: Array) -> tuple[Array, Array]:
+    def __call__(self, memory: Array, obs: Obs, done: Array) -> tuple[Array, Array]:
         """From memory [N, H], obs [T, N, ...] and whether each step ended its episode [T, N].
 
         Returns the outputs, and the memory after each observation, not yet cleared [T, N, H].
@@ -133,58 +152,32 @@ def forget(memory: Array, done: Array) -> Array:
     return jnp.where(done[:, None], 0.0, memory)
 
 
-def one_step(obs: Any) -> tuple[Any, Array]:
+def one_step(obs: Obs) -> tuple[Obs, Array]:
     """Observations [N, ...] as a sequence of one step, with its `done`."""
     count = jax.tree.leaves(obs)[0].shape[0]
     return jax.tree.map(lambda x: x[None], obs), jnp.zeros((1, count), bool)
 
 
-class Categorical(NamedTuple):
-    log_probs: Array  # [..., A]
-
-    def mode(self) -> Array:
-        return self.log_probs.argmax(axis=-1)
-
-    def sample(self, gumbel: Array) -> Array:
-        return (self.log_probs + gumbel).argmax(axis=-1)
-
-    def log_prob(self, action: Array) -> Array:
-        return (self.log_probs * jax.nn.one_hot(action, self.log_probs.shape[-1])).sum(axis=-1)
-
-    def entropy(self) -> Array:
-        return -(jnp.exp(self.log_probs) * self.log_probs).sum(axis=-1)
+Policy = scanrl.Categorical | scanrl.Gaussian
 
 
-class Gaussian(NamedTuple):
-    mean: Array  # [..., A]
-    log_std: Array  # [A]
-
-    def mode(self) -> Array:
-        return self.mean
-
-    def sample(self, normal: Array) -> Array:
-        return self.mean + jnp.exp(self.log_std) * normal
-
-    def log_prob(self, action: Array) -> Array:
-        return jax.scipy.stats.norm.logpdf(action, self.mean, jnp.exp(self.log_std)).sum(axis=-1)
-
-    def entropy(self) -> Array:
-        return (self.log_std + 0.5 * jnp.log(2 * jnp.pi * jnp.e)).sum(axis=-1)
+def masked(logits: Array, mask: Mask) -> Array:
+    """Rule out illegal actions. A finite floor keeps 0 · log 0 from being NaN."""
+    return logits if mask is None else jnp.where(mask, logits, -1e30)
 
 
-def categorical(logits: Array, mask: Array | None) -> Categorical:
-    """A softmax over the legal actions. A finite floor keeps 0 · log 0 from being NaN."""
-    return Categorical(nn.log_softmax(logits if mask is None else jnp.where(mask, logits, -1e30)))
-
-
-def actor(cfg: Any, env: Env, params: Any, memory: Array, obs: Any, done: Array, mask: Any) -> Any:
+def actor(
+    cfg: Cfg, env: Env, params: Params, memory: Array, obs: Obs, done: Array, mask: Mask
+) -> tuple[Policy, Array]:
     """The policy [T, N], and the memories [T, N, H]."""
     network: Any = Network(cfg.policy.model_cfg, env.num_actions, 0.01)
     out, memories = network.apply(params["actor"], memory, obs, done)
-    return categorical(out, mask) if env.discrete else Gaussian(out, params["log_std"]), memories
+    if env.discrete:
+        return scanrl.Categorical(masked(out, mask)), memories
+    return scanrl.Gaussian(out, jnp.broadcast_to(params["log_std"], out.shape)), memories
 
 
-def critic(cfg: Any, params: Any, memory: Array, obs: Any, done: Array) -> tuple[Array, Array]:
+def critic(cfg: Cfg, params: Params, memory: Array, obs: Obs, done: Array) -> tuple[Array, Array]:
     """The values [T, N], and the memories [T, N, H]."""
     network: Any = Network(cfg.policy.model_cfg, 1, 1.0)
     out, memories = network.apply(params["critic"], memory, obs, done)
@@ -195,22 +188,25 @@ def critic(cfg: Any, params: Any, memory: Array, obs: Any, done: Array) -> tuple
 
 
 class Agent(NamedTuple):
-    params: dict[str, Any]
-    opt_state: Any
-    obs_moments: Moments
-    return_moments: Moments  # of the discounted return, which sets the scale of rewards
+    params: Params
+    opt_state: optax.OptState
+    obs_moments: scanrl.Moments
+    return_moments: scanrl.Moments  # of the discounted return, which sets the scale of rewards
 
 
 class Worker(NamedTuple):
-    envs: EnvState
+    envs: scanrl.EnvState
     memory: Array  # [N, 2, H], before `envs.obs`
     discounted_return: Array  # [N]
 
 
+State = scanrl.State[Agent, Worker]
+
+
 class Batch(NamedTuple):
-    obs: Any  # [T, N, ...], normalised
+    obs: Obs  # [T, N, ...], normalised
     done: Array  # [T, N]
-    mask: Array | None  # [T, N, A]
+    mask: Mask  # [T, N, A]
     action: Array  # [T, N] or [T, N, A]
     log_prob: Array  # [T, N], under π_old
     advantage: Array  # [T, N]
@@ -220,7 +216,9 @@ class Batch(NamedTuple):
 # ---- Mathematics ----
 
 
-def gae(step: Transition, value: Array, next_value: Array, gamma: Any, gae_lambda: Any) -> Array:
+def gae(
+    step: Transition, value: Array, next_value: Array, gamma: Scalar, gae_lambda: Scalar
+) -> Array:
     """Generalised advantage estimation (Schulman et al., 2016, arXiv:1506.02438). All are [T, N].
 
     δ_t = r_t + γ V(s'_t) - V(s_t), where V(s'_t) is 0 only if the episode really terminated.
@@ -228,20 +226,17 @@ def gae(step: Transition, value: Array, next_value: Array, gamma: Any, gae_lambd
     """
     delta = step.reward + gamma * jnp.where(step.terminated, 0.0, next_value) - value
     decay = jnp.where(step.terminated | step.truncated, 0.0, gamma * gae_lambda)
-
-    def back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        advantage = now[0] + now[1] * later
-        return advantage, advantage
-
-    return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, decay), reverse=True)[1]
+    return scanrl.discounted_sums(delta, decay, reverse=True)
 
 
-def clipped_objective(ratio: Array, advantage: Array, clip_eps: Any) -> Array:
+def clipped_objective(ratio: Array, advantage: Array, clip_eps: Scalar) -> Array:
     """min(r A, clip(r, 1 - ε, 1 + ε) A): equation 7 of the paper. All are [T, N]."""
     return jnp.minimum(ratio * advantage, ratio.clip(1 - clip_eps, 1 + clip_eps) * advantage)
 
 
-def loss(params: Any, cfg: Any, env: Env, memory: Array, batch: Batch, weight: Array) -> Any:
+def loss(
+    params: Params, cfg: Cfg, env: Env, memory: Array, batch: Batch, weight: Array
+) -> tuple[Array, Metrics]:
     """`memory` [N, 2, H] is what each sequence began with, and `weight` [N] its importance."""
     options, advantage = cfg.policy, batch.advantage
     if options.normalize_advantage:
@@ -267,11 +262,10 @@ def loss(params: Any, cfg: Any, env: Env, memory: Array, batch: Batch, weight: A
 # ---- Training ----
 
 
-def optimiser(cfg: Any, lr: Any) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
     adam = optax.adam(lr, options.b1, options.b2, options.eps)
-    # Flattened, Adam is a few operations on one vector instead of a few on each array.
-    return optax.flatten(optax.chain(optax.clip_by_global_norm(options.max_grad_norm), adam))
+    return optax.chain(optax.clip_by_global_norm(options.max_grad_norm), adam)
 
 
 def reward_scale(agent: Agent) -> Array:
@@ -279,69 +273,60 @@ def reward_scale(agent: Agent) -> Array:
     return jnp.maximum(agent.return_moments.std, 0.1 * jnp.abs(agent.return_moments.mean))
 
 
-def normalised(cfg: Any, agent: Agent, obs: Any) -> Any:
+def normalised(cfg: Cfg, agent: Agent, obs: Obs) -> Obs:
     return agent.obs_moments.normalise(obs) if cfg.policy.normalize_obs else obs
 
 
-def noise(env: Env, key: Array, shape: tuple[int, ...]) -> Array:
-    draw = jax.random.gumbel if env.discrete else jax.random.normal
-    return draw(key, (*shape, env.num_actions))
-
-
-def initial_memory(cfg: Any) -> Array:
+def initial_memory(cfg: Cfg) -> Array:
     return jnp.zeros((2, cfg.policy.model_cfg.memory_size))
 
 
-def init(cfg: Any, env: Env, agent_key: Array, worker_key: Array) -> State:
+def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     envs, model = env.reset(worker_key), cfg.policy.model_cfg
     memory = jnp.tile(initial_memory(cfg), (env.num_envs, 1, 1))
     example = (memory[:, ACTOR], *one_step(envs.obs))
     actor_key, critic_key = jax.random.split(agent_key)
-    params: dict[str, Any] = {
+    params: Params = {
         "actor": Network(model, env.num_actions, 0.01).init(actor_key, *example),
         "critic": Network(model, 1, 1.0).init(critic_key, *example),
     }
     if not env.discrete:
         params["log_std"] = jnp.zeros(env.num_actions)
     opt_state, returns = optimiser(cfg, cfg.train.lr).init(params), jnp.zeros(env.num_envs)
-    agent = Agent(params, opt_state, Moments.like(envs.obs), Moments.like(returns))
+    agent = Agent(params, opt_state, scanrl.Moments.like(envs.obs), scanrl.Moments.like(returns))
     return State(agent, Worker(envs, memory, returns))
 
 
-def collect(cfg: Any, env: Env, state: State, key: Array) -> Any:
+def collect(cfg: Cfg, env: Env, state: State, key: Key) -> Any:
     """One rollout: the environments and the actor's memory after it; its steps and log π_old."""
     (agent, worker), length = state, cfg.train.max_rollout_steps
 
-    def step(carry: tuple[EnvState, Array], drawn: tuple[Array, Array]) -> Any:
-        (envs, memory), (action_noise, step_key) = carry, drawn
+    def step(
+        carry: tuple[scanrl.EnvState, Array], keys: Key
+    ) -> tuple[tuple[scanrl.EnvState, Array], Any]:
+        (envs, memory), (action_key, step_key) = carry, keys
         obs, done = one_step(normalised(cfg, agent, envs.obs))
         policy, memories = actor(cfg, env, agent.params, memory, obs, done, envs.mask)
-        action = policy.sample(action_noise)
+        action = policy.sample(action_key)
         envs, transition = env.step(envs, action[0], step_key)
         memory = forget(memories[0], transition.terminated | transition.truncated)
         return (envs, memory), (transition, policy.log_prob(action)[0])
 
-    noise_key, env_key = jax.random.split(key)  # drawn for all steps at once, which is faster
-    noises, keys = noise(env, noise_key, (length, env.num_envs)), jax.random.split(env_key, length)
-    return jax.lax.scan(step, (worker.envs, worker.memory[:, ACTOR]), (noises, keys))
+    first = (worker.envs, worker.memory[:, ACTOR])
+    return scanrl.scan(step, first, jax.random.split(key, (length, 2)))
 
 
-def scale_rewards(cfg: Any, state: State, steps: Transition) -> tuple[State, Transition]:
-    """Divide rewards by the running standard deviation of the discounted return."""
-
-    def discount(so_far: Array, step: Transition) -> tuple[Array, Array]:
-        so_far = cfg.policy.gamma * so_far + step.reward
-        return jnp.where(step.terminated | step.truncated, 0.0, so_far), so_far
-
-    agent, worker = state
-    latest, returns = jax.lax.scan(discount, worker.discounted_return, steps)
+def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
+    """Add the discounted return so far, at each step, to the moments that scale rewards."""
+    (agent, worker), going_on = state, ~(steps.terminated | steps.truncated)
+    rewards = steps.reward.at[0].add(cfg.policy.gamma * worker.discounted_return)
+    returns = scanrl.discounted_sums(rewards, cfg.policy.gamma * jnp.roll(going_on, 1, axis=0))
     agent = agent._replace(return_moments=agent.return_moments.update(returns))
-    steps = steps._replace(reward=steps.reward / reward_scale(agent))
-    return State(agent, worker._replace(discounted_return=latest)), steps
+    return State(agent, worker._replace(discounted_return=returns[-1] * going_on[-1]))
 
 
 def make_batch(
-    cfg: Any, agent: Agent, memory: Array, steps: Transition, log_prob: Array
+    cfg: Cfg, agent: Agent, memory: Array, steps: Transition, log_prob: Array
 ) -> tuple[Batch, Array]:
     """Score a rollout with the critic, whose memory [N, H] is taken and returned."""
     obs, done = normalised(cfg, agent, steps.obs), steps.terminated | steps.truncated
@@ -356,8 +341,8 @@ def make_batch(
 
 
 def update(
-    cfg: Any, env: Env, agent: Agent, memory: Array, batch: Batch, key: Array, lr: Array
-) -> tuple[Agent, dict[str, Array]]:
+    cfg: Cfg, env: Env, agent: Agent, memory: Array, batch: Batch, key: Key, lr: Scalar
+) -> tuple[Agent, Metrics]:
     """`update_epochs` passes of minibatch gradient descent over the batch's sequences."""
     swap = partial(jax.tree.map, lambda x: x.swapaxes(0, 1))  # sequences are dealt as [N, T, ...]
     error, size = jnp.abs(batch.advantage).mean(axis=0), sequences_per_batch(cfg)
@@ -365,54 +350,59 @@ def update(
         cfg.buffer, (memory, swap(batch)), error, key, size, cfg.policy.update_epochs
     )
 
-    def step(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, dict[str, Array]]:
+    def step(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, Metrics]:
         rows, weight = dealt
         first, chosen = jax.tree.map(lambda x: x[rows], sequences)
         gradient = jax.grad(loss, has_aux=True)
         grads, stats = gradient(agent.params, cfg, env, first, swap(chosen), weight)
-        changes, opt_state = optimiser(cfg, lr).update(scanrl.device_mean(grads), agent.opt_state)
-        params: Any = optax.apply_updates(agent.params, changes)
+        grads = scanrl.device_mean(grads)
+        changes, opt_state = optimiser(cfg, lr).update(grads, agent.opt_state, agent.params)
+        params = optax.apply_updates(agent.params, changes)
         return agent._replace(params=params, opt_state=opt_state), stats
 
-    return jax.lax.scan(step, agent, deal)
+    return scanrl.run_updates(step, agent, deal)
 
 
-def epoch(cfg: Any, env: Env, state: State, key: Array, index: Array) -> tuple[State, Metrics]:
+def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
     collect_key, update_key = jax.random.split(key)
     (envs, actor_memory), (steps, log_prob) = collect(cfg, env, state, collect_key)
     if cfg.policy.normalize_reward:
-        state, steps = scale_rewards(cfg, state, steps)
+        state = track_returns(cfg, state, steps)
+        steps = steps._replace(reward=steps.reward / reward_scale(state.agent))
     first = state.worker.memory
     batch, critic_memory = make_batch(cfg, state.agent, first[:, CRITIC], steps, log_prob)
-    lr = cfg.train.lr * (1 - index / cfg.train.max_epochs if cfg.policy.optim_cfg.anneal_lr else 1)
+    lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
     agent, stats = update(cfg, env, state.agent, first, batch, update_key, lr)
     if cfg.policy.normalize_obs:  # only now, so that the update saw what π_old saw
         agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
 
     envs, metrics = env.episode_metrics(envs)
-    metrics |= {name: Mean(values.mean()) for name, values in stats.items()}
-    metrics["explained_variance"] = Mean(1 - batch.advantage.var() / (batch.target.var() + 1e-8))
-    metrics["lr"] = lr
+    explained = 1 - batch.advantage.var() / (batch.target.var() + 1e-8)
+    metrics |= stats | {"explained_variance": scanrl.Mean(explained), "lr": lr}
     memory = jnp.stack([actor_memory, critic_memory], axis=1)
     return State(agent, state.worker._replace(envs=envs, memory=memory)), metrics
 
 
-def train(cfg: Any, env: Env, state: State, key: Array, start: Any, stop: Any) -> Any:
+def train(
+    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
+) -> tuple[State, Metrics]:
     return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
 
 
 # ---- Using the policy ----
 
 
-def act(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: Array, key: Any) -> Any:
+def act(
+    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: Array, key: Key | None
+) -> tuple[Array, Array]:
     obs, done = one_step(normalised(cfg, agent, obs))
     policy, actor_memory = actor(cfg, env, agent.params, memory[:, ACTOR], obs, done, mask)
     _, critic_memory = critic(cfg, agent.params, memory[:, CRITIC], obs, done)
-    action = policy.mode() if key is None else policy.sample(noise(env, key, done.shape))
+    action = policy.mode() if key is None else policy.sample(key)
     return action[0], jnp.stack([actor_memory[0], critic_memory[0]], axis=1)
 
 
-def value(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: Array) -> Array:
+def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: Array) -> Array:
     """V, in the environment's own reward. `memory` is from before `obs`, as for `act`."""
     values, _ = critic(cfg, agent.params, memory[:, CRITIC], *one_step(normalised(cfg, agent, obs)))
     return values[0] * reward_scale(agent)

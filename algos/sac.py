@@ -22,10 +22,18 @@ import optax
 from jax import Array
 
 import scanrl
-from scanrl import BaseConfig, Env, EnvState, Mean, Metrics, ReplayBuffer, State, Transition, option
+from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
 
-ABOUT = scanrl.About(actions=("continuous",), buffer="ReplayBuffer", default_config="sac/pendulum")
-STATS = ("critic_loss", "actor_loss", "q_value", "entropy", "temperature")
+ABOUT = scanrl.About(
+    actions=("continuous",),
+    buffer="ReplayBuffer",
+    default_config="sac/pendulum",
+    check_overrides=lambda policy: (
+        "policy={learning_starts: 256, updates_per_epoch: 8, tau: 0.2}",
+        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {anneal_lr: true}}",
+        f"policy.entropy_coeff={0.1 if policy.learn_temperature else 1e-3}",
+    ),
+)
 
 # ---- Options ----
 
@@ -63,14 +71,26 @@ class Config(BaseConfig):
     optim_cfg: OptimConfig = option(OptimConfig)
 
 
-def problems(cfg: Any, env: Env | None) -> dict[str, str]:
+Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder == "cnn" else None
+    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     """Settings that cannot work together, by key. `env` is None until it has been built."""
     if cfg.policy.learn_temperature and cfg.policy.entropy_coeff == 0:
         return {"policy.entropy_coeff": "a learned temperature must start above 0."}
+    if (capacity := cfg.buffer.capacity or 0) < (least := cfg.policy.learning_starts):
+        why = f"{capacity} is below policy.learning_starts ({least}). Raise it, or lower that."
+        return {"buffer.capacity": why}
     return {}
 
 
-def fixed_options(cfg: Any) -> dict[str, str]:
+def fixed_options(cfg: Cfg) -> dict[str, str]:
     """Options that only `init` reads, so that PBT would change them in vain."""
     reason = "it is only where the learned temperature starts. Set learn_temperature=false."
     return {"entropy_coeff": reason} if cfg.policy.learn_temperature else {}
@@ -86,7 +106,7 @@ class Network(nn.Module):
     outputs: int
 
     @nn.compact
-    def __call__(self, inputs: Any) -> Array:
+    def __call__(self, inputs: Obs) -> Array:
         activation = getattr(nn, self.model.activation)
         parts = []
         for x in jax.tree.leaves(inputs):  # an observation's parts, and a critic's action
@@ -100,38 +120,41 @@ class Network(nn.Module):
         return scanrl.Dense(self.outputs)(x)
 
 
-def actor(cfg: Any, env: Env, params: Any, obs: Any) -> tuple[Array, Array]:
-    """The mean and log deviation of the Gaussian before the tanh, each [B, A]."""
+def actor(cfg: Cfg, env: Env, params: Params, obs: Obs) -> tuple[Array, Array]:
+    """The mean and log deviation of the scanrl.Gaussian before the tanh, each [B, A]."""
     out: Any = Network(cfg.policy.model_cfg, 2 * env.num_actions).apply(params, obs)
     mean, log_std = jnp.split(out, 2, axis=1)
     return mean, log_std.clip(-20.0, 2.0)
 
 
-def critics(cfg: Any, twins: Any, obs: Any, action: Array) -> Array:
-    """Both Qs, [2, B]. On a CPU, two plain matrix products beat a batched one."""
-    outs: Any = [Network(cfg.policy.model_cfg, 1).apply(twin, (obs, action)) for twin in twins]
-    return jnp.stack([out[:, 0] for out in outs])
+def critics(cfg: Cfg, twins: Params, obs: Obs, action: Array) -> Array:
+    """Both Qs, [2, B]."""
+    network = Network(cfg.policy.model_cfg, 1)
+    return scanrl.map_ensemble(lambda twin: network.apply(twin, (obs, action)), twins)[..., 0]
 
 
 # ---- State ----
 
 
 class Learner(NamedTuple):
-    params: Any
-    opt_state: Any
+    params: Params
+    opt_state: optax.OptState
 
 
 class Agent(NamedTuple):
     actor: Learner
-    critics: Learner  # its params are a pair
+    critics: Learner  # the twins' weights are stacked, [2, ...]
     log_temperature: Learner  # unused when the temperature is fixed
-    target_params: Any  # of the critics
+    target_params: Params  # of the critics
     obs_moments: scanrl.Moments
 
 
 class Worker(NamedTuple):
-    envs: EnvState
+    envs: scanrl.EnvState
     buffer: scanrl.BufferState  # of Transitions, with raw observations
+
+
+State = scanrl.State[Agent, Worker]
 
 
 # ---- Mathematics ----
@@ -147,25 +170,29 @@ def tanh_gaussian(mean: Array, log_std: Array, normal: Array) -> tuple[Array, Ar
     return jnp.tanh(u), (jax.scipy.stats.norm.logpdf(normal) - log_std - log_slope).sum(axis=-1)
 
 
-def soft_value(q: Array, log_prob: Array, alpha: Any) -> Array:
+def soft_value(q: Array, log_prob: Array, alpha: Scalar) -> Array:
     """V = min(Q₁, Q₂) - α log π: equation 3. `q` is [2, B] and `log_prob` is [B]."""
     return q.min(axis=0) - alpha * log_prob
 
 
-def critic_loss(twins: Any, cfg: Any, obs: Any, action: Array, target: Array, weight: Array) -> Any:
+def critic_loss(
+    twins: Params, cfg: Cfg, obs: Obs, action: Array, target: Array, weight: Array
+) -> tuple[Array, Array]:
     """½ (Q - y)², summed over the twins: equation 5."""
     q = critics(cfg, twins, obs, action)
     return 0.5 * (weight * (q - target) ** 2).sum(axis=0).mean(), q
 
 
-def actor_loss(params: Any, cfg: Any, env: Env, agent: Agent, obs: Any, normal: Array) -> Any:
+def actor_loss(
+    params: Params, cfg: Cfg, env: Env, agent: Agent, obs: Obs, normal: Array
+) -> tuple[Array, Array]:
     """-V at an action that is drawn afresh: equation 9. Only the actor's weights get gradients."""
     action, log_prob = tanh_gaussian(*actor(cfg, env, params, obs), normal)
     q = critics(cfg, agent.critics.params, obs, action)
     return -soft_value(q, log_prob, temperature(cfg, agent)).mean(), -log_prob.mean()
 
 
-def temperature(cfg: Any, agent: Agent) -> Any:
+def temperature(cfg: Cfg, agent: Agent) -> Scalar:
     learned = cfg.policy.learn_temperature
     return jnp.exp(agent.log_temperature.params) if learned else cfg.policy.entropy_coeff
 
@@ -173,28 +200,33 @@ def temperature(cfg: Any, agent: Agent) -> Any:
 # ---- Training ----
 
 
-def optimiser(cfg: Any, lr: Any) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
     limit = options.max_grad_norm
     clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
     return optax.chain(clip, optax.adam(lr, options.b1, options.b2, options.eps))
 
 
-def descend(cfg: Any, learner: Learner, grads: Any, lr: Any) -> Learner:
-    changes, opt_state = optimiser(cfg, lr).update(scanrl.device_mean(grads), learner.opt_state)
+def descend(cfg: Cfg, learner: Learner, grads: Params, lr: Scalar) -> Learner:
+    grads = scanrl.device_mean(grads)
+    changes, opt_state = optimiser(cfg, lr).update(grads, learner.opt_state, learner.params)
     return Learner(optax.apply_updates(learner.params, changes), opt_state)
 
 
-def normalised(cfg: Any, agent: Agent, obs: Any) -> Any:
+def normalised(cfg: Cfg, agent: Agent, obs: Obs) -> Obs:
     return agent.obs_moments.normalise(obs) if cfg.policy.normalize_obs else obs
 
 
-def init(cfg: Any, env: Env, agent_key: Array, worker_key: Array) -> State:
+def replay_buffer(cfg: Cfg, env: Env) -> scanrl.ReplayBuffer:
+    return scanrl.ReplayBuffer.from_config(cfg.buffer, env.num_envs)
+
+
+def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     envs, model = env.reset(worker_key), cfg.policy.model_cfg
-    actor_key, *twin_keys = jax.random.split(agent_key, 3)
+    keys = jax.random.split(agent_key, 3)
     actions = jnp.zeros((env.num_envs, env.num_actions))
-    policy = Network(model, 2 * env.num_actions).init(actor_key, envs.obs)
-    twins = tuple(Network(model, 1).init(key, (envs.obs, actions)) for key in twin_keys)
+    policy = Network(model, 2 * env.num_actions).init(keys[0], envs.obs)
+    twins = jax.lax.map(lambda key: Network(model, 1).init(key, (envs.obs, actions)), keys[1:])
     alpha = cfg.policy.entropy_coeff if cfg.policy.learn_temperature else 1.0
     log_alpha = jnp.log(jnp.asarray(alpha, jnp.float32))
     start = optimiser(cfg, cfg.train.lr).init
@@ -207,32 +239,29 @@ def init(cfg: Any, env: Env, agent_key: Array, worker_key: Array) -> State:
     )
     obs, flag = jax.tree.map(lambda x: x[0], envs.obs), jnp.array(False)
     example = Transition(obs, None, actions[0], jnp.float32(0), flag, flag, obs, None)
-    buffer = ReplayBuffer.from_config(cfg.buffer, env.num_envs).init(example)
+    buffer = replay_buffer(cfg, env).init(example)
     return State(agent, Worker(envs, buffer))
 
 
 def collect(
-    cfg: Any, env: Env, agent: Agent, envs: EnvState, key: Array, at_random: Array
-) -> tuple[EnvState, Transition]:
+    cfg: Cfg, env: Env, agent: Agent, envs: scanrl.EnvState, key: Key, at_random: Array
+) -> tuple[scanrl.EnvState, Transition]:
     """One rollout, [T, N, ...]."""
-    length = cfg.train.max_rollout_steps
 
-    def step(envs: EnvState, drawn: tuple[Array, Array]) -> tuple[EnvState, Transition]:
-        normal, step_key = drawn
+    def step(envs: scanrl.EnvState, keys: Key) -> tuple[scanrl.EnvState, Transition]:
+        normal = jax.random.normal(keys[0], (env.num_envs, env.num_actions))
         policy = actor(cfg, env, agent.actor.params, normalised(cfg, agent, envs.obs))
         uniform = jax.scipy.special.erf(normal / 2**0.5)  # on [-1, 1], with no second draw
         action = jnp.where(at_random, uniform, tanh_gaussian(*policy, normal)[0])
-        return env.step(envs, action, step_key)
+        return env.step(envs, action, keys[1])
 
-    keys = jax.random.split(key, length + 1)
-    normals = jax.random.normal(keys[0], (length, env.num_envs, env.num_actions))
-    return jax.lax.scan(step, envs, (normals, keys[1:]))
+    return scanrl.scan(step, envs, jax.random.split(key, (cfg.train.max_rollout_steps, 2)))
 
 
-def update(cfg: Any, env: Env, state: State, key: Array, lr: Any) -> tuple[State, Metrics]:
+def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[State, Metrics]:
     """One gradient step each for the critics, the actor and the temperature."""
     (agent, worker), options = state, cfg.policy
-    replay = ReplayBuffer.from_config(cfg.buffer, env.num_envs)
+    replay = replay_buffer(cfg, env)
     size, alpha = cfg.train.batch_size // scanrl.device_count(), temperature(cfg, agent)
     sample_key, noise_key = jax.random.split(key)
     normal, next_normal = jax.random.normal(noise_key, (2, size, env.num_actions))
@@ -259,51 +288,53 @@ def update(cfg: Any, env: Env, state: State, key: Array, lr: Any) -> tuple[State
         goal = -env.num_actions if options.target_entropy is None else options.target_entropy
         log_temperature = descend(cfg, agent.log_temperature, entropy - goal, lr)
         agent = agent._replace(log_temperature=log_temperature)
-    stats = dict(zip(STATS, (q_loss, policy_loss, q.mean(), entropy, alpha), strict=True))
-    return State(agent, worker._replace(buffer=buffer)), stats
+    return State(agent, worker._replace(buffer=buffer)), {
+        "critic_loss": q_loss,
+        "actor_loss": policy_loss,
+        "q_value": q.mean(),
+        "entropy": entropy,
+        "temperature": alpha,
+    }
 
 
-def learn(cfg: Any, env: Env, state: State, key: Array, lr: Any, count: Array) -> Any:
-    """`count` updates, which is none during the warm-up."""
-
-    def step(number: Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
-        state, stats = update(cfg, env, carry[0], jax.random.fold_in(key, number), lr)
-        return state, jax.tree.map(jnp.add, carry[1], stats)
-
-    state, totals = jax.lax.fori_loop(0, count, step, (state, dict.fromkeys(STATS, 0.0)))
-    return state, {name: Mean(total, count) for name, total in totals.items()}
-
-
-def epoch(cfg: Any, env: Env, state: State, key: Array, index: Array) -> tuple[State, Metrics]:
+def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
     (agent, worker), (collect_key, learn_key) = state, jax.random.split(key)
     warm_up_epochs = -(-cfg.policy.learning_starts // cfg.steps_per_epoch)
     envs, steps = collect(cfg, env, agent, worker.envs, collect_key, index < warm_up_epochs)
-    buffer = ReplayBuffer.from_config(cfg.buffer, env.num_envs).add(worker.buffer, steps)
+    buffer = replay_buffer(cfg, env).add(worker.buffer, steps)
     envs, metrics = env.episode_metrics(envs)
     if cfg.policy.normalize_obs:
         agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
 
-    lr = cfg.train.lr * (1 - index / cfg.train.max_epochs if cfg.policy.optim_cfg.anneal_lr else 1)
-    count = jnp.where(index + 1 < warm_up_epochs, 0, cfg.policy.updates_per_epoch)
-    state, stats = learn(cfg, env, State(agent, Worker(envs, buffer)), learn_key, lr, count)
+    lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
+    state, stats = scanrl.run_updates(
+        partial(update, cfg, env, lr=lr),
+        State(agent, Worker(envs, buffer)),
+        jax.random.split(learn_key, cfg.policy.updates_per_epoch),
+        when=index + 1 >= warm_up_epochs,
+    )
     return state, metrics | stats | {"lr": lr}
 
 
-def train(cfg: Any, env: Env, state: State, key: Array, start: Any, stop: Any) -> Any:
+def train(
+    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
+) -> tuple[State, Metrics]:
     return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
 
 
 # ---- Using the policy ----
 
 
-def act(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None, key: Any) -> Any:
+def act(
+    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Key | None
+) -> tuple[Array, None]:
     mean, log_std = actor(cfg, env, agent.actor.params, normalised(cfg, agent, obs))
     if key is None:
         return jnp.tanh(mean), memory
     return tanh_gaussian(mean, log_std, jax.random.normal(key, mean.shape))[0], memory
 
 
-def value(cfg: Any, env: Env, agent: Agent, obs: Any, mask: Any, memory: None) -> Array:
+def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) -> Array:
     """The smaller Q of the greedy action. It includes the entropy bonus of later steps."""
     action, _ = act(cfg, env, agent, obs, mask, memory, None)
     return critics(cfg, agent.critics.params, normalised(cfg, agent, obs), action).min(axis=0)

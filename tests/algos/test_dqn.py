@@ -16,10 +16,9 @@ from offpolicy import (
     setting,
 )
 
-from scanrl._core.modules import load_algorithm
-from scanrl._core.tunable import with_options
+import scanrl
 
-dqn = load_algorithm("dqn")
+dqn = scanrl.load_algorithm("dqn")
 Q, MASK = jnp.array([[2.0, 1.0, 0.0]]), jnp.array([[False, True, True]])
 NOTHING = jnp.zeros((1, 3), bool)
 
@@ -39,15 +38,15 @@ def plain():
 
 
 def test_exploration_picks_only_legal_actions():
-    grid = (np.mgrid[:20, :20].reshape(2, -1) + 0.5) / 20
-    actions = dqn.epsilon_greedy(Q.repeat(400, 0), MASK.repeat(400, 0), 0.1, grid)
-    assert (np.bincount(actions) / 400).tolist() == [0, 0.95, 0.05]
+    actions = dqn.epsilon_greedy(Q.repeat(40_000, 0), MASK.repeat(40_000, 0), 0.1, KEY)
+    shares = np.bincount(actions) / 40_000
+    assert shares[0] == 0 and np.allclose(shares, [0, 0.95, 0.05], atol=0.004)
 
 
 @pytest.mark.parametrize("extreme", [0.0, 1 - 2**-24])
-def test_extreme_draws_are_legal_too(extreme):
-    mask, uniform = jnp.array([[False, True, False]]), jnp.array([[0.0], [extreme]])
-    assert dqn.epsilon_greedy(Q, mask, 1.0, uniform) == 1
+def test_extreme_draws_are_legal_too(extreme, monkeypatch):
+    monkeypatch.setattr(jax.random, "uniform", lambda key, shape: jnp.full(shape, extreme))
+    assert dqn.epsilon_greedy(Q, jnp.array([[False, True, False]]), 1.0, KEY) == 1
 
 
 def test_the_target_obeys_the_next_mask():
@@ -70,7 +69,7 @@ def test_no_legal_action_gives_no_nan():
 
     value, grad = jax.jit(jax.value_and_grad(target))(Q)
     assert value == 2 and (grad == 0).all()
-    assert 0 <= dqn.epsilon_greedy(Q, NOTHING, 1.0, jnp.full((2, 1), 0.5)) < 3
+    assert 0 <= dqn.epsilon_greedy(Q, NOTHING, 1.0, KEY) < 3
 
 
 def test_64_environments_miss_no_sync():
@@ -114,8 +113,10 @@ def test_a_time_limit_is_no_end_and_no_action_is_illegal():
     assert metrics["episode_return"].value == 5
     np.testing.assert_allclose(dqn.value(cfg, env, state.agent, obs, masks, None), 10, atol=0.1)
     act = jax.jit(lambda cfg, key: dqn.act(cfg, env, state.agent, obs, masks, None, key)[0])
+    exploration = cfg.policy.exploration_config.replace(final_epsilon=0.5)
+    eager = cfg.replace(policy=cfg.policy.replace(exploration_config=exploration))
     for key, choices in [(None, 3), (KEY, 6)]:
-        actions = act(with_options(cfg, {"final_epsilon": 0.5}), key).tolist()
+        actions = act(eager, key).tolist()
         pairs = {(row % 3, action) for row, action in enumerate(actions)}
         assert len(pairs) == choices and all(illegal != action for illegal, action in pairs)
 
@@ -166,9 +167,13 @@ def test_every_option_at_once_on_two_devices_after_3e9_steps():
 def test_successive_updates_draw_different_batches():
     cfg, env, init, train = plain()
     state = train(cfg, init(cfg), 0, 24)[0]
-    cfg = cfg.replace(policy=cfg.policy.replace(updates_per_epoch=2))
-    learn = jax.jit(lambda n: dqn.learn(cfg, env, state, jax.random.split(KEY), 0.0, n)[1])
-    assert learn(1)["loss"].value != pytest.approx(learn(2)["loss"].value)
+    cfg = cfg.replace(train=cfg.train.replace(lr=0.0))
+
+    def loss(count):
+        more = cfg.replace(policy=cfg.policy.replace(updates_per_epoch=count))
+        return dqn.learn(more, env, state, jax.random.split(KEY, count), 30)[1]["loss"].value
+
+    assert loss(1) != pytest.approx(loss(2))
 
 
 def test_a_population_never_copies_its_buffers():

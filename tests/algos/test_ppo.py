@@ -9,7 +9,7 @@ import pytest
 import rlax
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import PPO, TINY, own, same
+from runs import PPO, RELEASED, TINY, assert_close, edited, own, same
 
 import scanrl
 
@@ -18,9 +18,9 @@ KEY = jax.random.key(0)
 seeds = st.integers(0, 2**32 - 1)
 
 
-def build(*overrides):
-    cfg, env = scanrl.build(PPO, [*TINY["ppo"][1], *overrides])
-    return cfg, env, jax.jit(partial(ppo.init, cfg, env))(KEY, KEY)
+def build(*overrides, algorithm=ppo):
+    cfg, env = scanrl.build(PPO, [*TINY["ppo"][1], *overrides], algorithm=algorithm.__file__)
+    return cfg, env, jax.jit(partial(algorithm.init, cfg, env))(KEY, KEY)
 
 
 def run(cfg, env, state, start, stop):
@@ -71,9 +71,9 @@ def test_advantages_do_not_leak_across_a_cut(kind):
 def test_the_bootstrap_uses_the_last_observation_normalised():
     cfg, env, (agent, worker) = build(*own("Clock", offset=50), "policy.normalize_obs=true")
     agent = agent._replace(obs_moments=agent.obs_moments.update(jnp.array([[48, 49], [56, 52]])))
-    _, (steps, log_pi, log_mu) = ppo.collect(cfg, env, agent, worker.envs, KEY, 0)
-    target = ppo.make_batch(cfg, agent, steps, log_pi, log_mu).target.reshape(8, 4)
-    last = steps.obs[4].at[:, 0].add(1)
+    _, rollout = ppo.collect(cfg, env, scanrl.State(agent, worker), KEY, 0)
+    target = ppo.make_batch(cfg, env, agent, rollout).target.reshape(8, 4)
+    last = rollout.steps.obs[4].at[:, 0].add(1)
     expected = 1 + 0.99 * ppo.value(cfg, env, agent, last, None, None)
     np.testing.assert_allclose(target[4], expected, atol=1e-5)
 
@@ -85,13 +85,15 @@ def test_the_objective_is_clipped_only_where_that_is_pessimistic():
 
 @pytest.mark.parametrize(("mask", "expected"), [([0, 1, 1], 0.6931), ([0, 0, 0], 1.0986)])
 def test_masked_entropy_and_its_gradient_are_finite(mask, expected):
-    entropy = jax.value_and_grad(lambda x: ppo.categorical(x, jnp.array(mask, bool)).entropy())
-    value, gradient = entropy(jnp.zeros(3))
+    def entropy(logits):
+        return scanrl.Categorical(ppo.masked(logits, jnp.array(mask, bool))).entropy()
+
+    value, gradient = jax.value_and_grad(entropy)(jnp.zeros(3))
     assert value == pytest.approx(expected, abs=1e-4) and np.isfinite(gradient).all()
 
 
 def test_the_gaussian_has_the_textbook_density_and_entropy():
-    policy = ppo.Gaussian(jnp.zeros((1, 2)), jnp.log(jnp.array([1.0, 2.0])))
+    policy = scanrl.Gaussian(jnp.zeros((1, 2)), jnp.log(jnp.array([1.0, 2.0])))
     assert policy.log_prob(jnp.array([[0.0, 2.0]])) == pytest.approx(-3.03102, abs=1e-4)
     assert policy.entropy() == pytest.approx(3.53102, abs=1e-4)
 
@@ -100,35 +102,113 @@ def test_the_gaussian_has_the_textbook_density_and_entropy():
     ("kind", "expected"), [("EpsilonGreedy", [0, 0.95, 0.05]), ("EpsilonSoft", [0, 0.708, 0.292])]
 )
 def test_exploration_keeps_to_legal_actions(kind, expected):
-    mask = jnp.array([[False, True, True]])
-    mu = ppo.behaviour(kind, ppo.categorical(jnp.array([[2.0, 1, 0]]), mask), mask, 0.1)
-    np.testing.assert_allclose(jnp.exp(mu.log_probs[0]), expected, atol=1e-3)
-    counts = np.bincount(mu.sample(jax.random.gumbel(KEY, (20_000, 3))))
+    fixed = f"{{type: {kind}, initial_epsilon: 0.1, final_epsilon: 0.1}}"
+    cfg, _ = scanrl.build(PPO, [f"policy.exploration_config={fixed}"])
+    mask = jnp.tile(jnp.array([False, True, True]), (20_000, 1))
+    mu = ppo.behaviour(cfg, scanrl.Categorical(ppo.masked(jnp.array([2.0, 1, 0]), mask)), mask, 0)
+    np.testing.assert_allclose(
+        jnp.exp(mu.log_prob(jnp.arange(20_000) % 3))[:3], expected, atol=1e-3
+    )
+    counts = np.bincount(mu.sample(KEY))
     assert counts[0] == 0 and np.allclose(counts / 20_000, expected, atol=0.01)
 
 
 def test_samples_are_weighted_by_the_truncated_ratio():
-    cfg, env, (agent, worker) = build()
-    _, (steps, log_pi, _) = ppo.collect(cfg, env, agent, worker.envs, KEY, 0)
-    log_mu = log_pi + jnp.log(jnp.array([0.5, 1, 2, 4]))
-    assert np.allclose(
-        ppo.make_batch(cfg, agent, steps, log_pi, log_mu).weight[:4], [1, 1, 0.5, 0.25]
-    )
+    """The first policy is all but uniform over two actions, so π / μ is 0.5 / 0.9 or 0.5 / 0.1."""
+    fixed = "{type: EpsilonGreedy, initial_epsilon: 0.2, final_epsilon: 0.2}"
+    cfg, env, state = build(f"policy.exploration_config={fixed}")
+    rollout = ppo.collect(cfg, env, state, KEY, 0)[1]
+    batch = ppo.make_batch(cfg, env, state.agent, rollout)
+    is_greedy = ppo.act(cfg, env, state.agent, batch.obs, None, None, None)[0] == batch.action
+    assert 0 < is_greedy.sum() < 32
+    np.testing.assert_allclose(batch.weight, np.where(is_greedy, 0.5 / 0.9, 1), atol=0.01)
+
+
+def test_the_discounted_return_runs_across_rollouts_and_stops_at_ends():
+    cfg, _, (agent, worker) = build("policy.gamma=0.5")
+    state = scanrl.State(agent, worker._replace(discounted_return=jnp.array([8.0, 0.0])))
+    ends = [[False, False], [True, False], [False, True]]
+    agent, worker = ppo.track_returns(cfg, state, steps_of(np.ones((3, 2)), truncated=ends))
+    returns = np.array([5, 3.5, 1, 1, 1.5, 1.75])
+    assert worker.discounted_return.tolist() == [1, 0]
+    assert agent.return_moments[:2] == pytest.approx((returns.mean(), returns.var()))
+
+
+@pytest.mark.parametrize("task", ["Clock", "Lopsided"])
+def test_an_update_is_the_released_files_update(task):
+    """That file has a loss, a clip and an Adam for each network."""
+    old, words = scanrl.load_algorithm(RELEASED / "ppo.py"), [*own(task), "train.lr=0.01"]
+    cfg, env, state = build(*words)
+    old_cfg, _, (old_agent, _) = build(*words, algorithm=old)
+
+    def renamed(agent):
+        actor, critic = agent.actor.params["network"]["params"], agent.critic.params["params"]
+        return {
+            **{name: x for name, x in agent.actor.params.items() if name == "log_std"},
+            "actor": {"Dense_0": actor["Dense_0"]},
+            "head": actor["Dense_1"],
+            "critic": {"Dense_0": critic["Dense_0"]},
+            "critic_head": critic["Dense_1"],
+        }
+
+    @jax.jit
+    def both(agent):
+        rollout = ppo.collect(cfg, env, state._replace(agent=agent), KEY, 0)[1]
+        ours = ppo.update(cfg, env, agent, ppo.make_batch(cfg, env, agent, rollout), KEY, 0.01)
+        batch = old.make_batch(old_cfg, old_agent, *rollout[:2], rollout.log_prob)
+        return ours, old.update(old_cfg, env, old_agent, batch, KEY, 0.01)
+
+    (agent, stats), (old_after, old_stats) = both(state.agent._replace(params=renamed(old_agent)))
+    assert_close(agent.params, renamed(old_after))
+    assert_close({k: x.value for k, x in stats.items()}, jax.tree.map(jnp.mean, old_stats))
+
+
+def test_a_shared_trunk_is_one_edit_and_learns_from_both_losses(tmp_path):
+    swap = ('critic = Trunk(self.model, name="critic")(obs)', "critic = actor")
+    shared = scanrl.load_algorithm(edited(tmp_path, "ppo", swap))
+    cfg, env, state = build(algorithm=shared)
+    batch = shared.make_batch(cfg, env, state.agent, shared.collect(cfg, env, state, KEY, 0)[1])
+
+    def trunk_gradient(batch):
+        return jax.grad(lambda x: shared.loss(x, cfg, env, batch)[0])(state.agent.params)["actor"]
+
+    assert "critic" not in state.agent.params
+    for name in ("target", "advantage"):
+        other = batch._replace(**{name: -getattr(batch, name)})
+        assert not same(trunk_gradient(batch), trunk_gradient(other))
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_another_optimiser_is_one_edit_and_sees_the_real_weights(algorithm, tmp_path):
+    """Muon's first step on a matrix has singular values near 1, where Adam's is a sign matrix."""
+    swap = ("optax.adam(lr, options.b1, options.b2, options.eps)", "optax.contrib.muon(lr)")
+    file = edited(tmp_path, algorithm, swap)
+    mine, (config, small) = scanrl.load_algorithm(file), TINY[algorithm]
+    cfg, _ = scanrl.build(config, small, algorithm=file)
+    grads = {"actor": jax.random.normal(KEY, (16, 8))}
+    optimiser = mine.optimiser(cfg, 1.0)
+    change = optimiser.update(grads, optimiser.init(grads), grads)[0]["actor"]
+    assert np.linalg.svd(change, compute_uv=False).max() < 1.5
+
+
+def test_one_sample_cannot_be_normalised():
+    with pytest.raises(scanrl.InputError, match=r"train.batch_size.*normalize_advantage"):
+        scanrl.build(PPO, ["train.batch_size=1"])
+    cfg, _ = scanrl.build(PPO, ["train.batch_size=1", "policy.normalize_advantage=false"])
+    assert cfg.train.batch_size == 1
 
 
 def test_an_action_that_the_old_policy_ruled_out_gives_a_finite_gradient():
     cfg, env, (agent, _) = build()
     zeros, action = jnp.zeros(2), jnp.array([0, 1])
     batch = ppo.Batch(jnp.ones((2, 4)), None, action, zeros - 200, zeros, action - 0.5, zeros)
-    grads, stats = jax.grad(partial(ppo.actor_loss, cfg, env), has_aux=True)(
-        agent.actor.params, batch
-    )
+    grads, stats = jax.grad(ppo.loss, has_aux=True)(agent.params, cfg, env, batch)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((grads, stats)))
 
 
 def test_epsilon_soft_without_exploration_is_plain_ppo():
     off = "policy.exploration_config={type: EpsilonSoft, initial_epsilon: 0, final_epsilon: 0}"
-    plain, soft = (run(*build(*extra), 0, 3)[0].agent.actor.params for extra in ([], [off]))
+    plain, soft = (run(*build(*extra), 0, 3)[0].agent.params for extra in ([], [off]))
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), plain, soft)
 
 
@@ -171,8 +251,6 @@ def test_a_batch_of_configs_maps_without_the_runner():
     cfg, env, state = build()
     still = cfg.replace(train=cfg.train.replace(lr=0.0))
     both = jax.tree.map(lambda *xs: jnp.array(xs), still, cfg)
-    params = jax.jit(jax.vmap(lambda c: ppo.train(c, env, state, KEY, 0, 1)[0].agent.actor.params))(
-        both
-    )
+    params = jax.jit(jax.vmap(lambda c: ppo.train(c, env, state, KEY, 0, 1)[0].agent.params))(both)
     first, second = (jax.tree.map(lambda x, i=i: x[i], params) for i in range(2))
-    assert same(first, state.agent.actor.params) and not same(second, first)
+    assert same(first, state.agent.params) and not same(second, first)

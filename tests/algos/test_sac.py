@@ -17,10 +17,9 @@ from offpolicy import (
     setting,
 )
 
-from scanrl._core.modules import load_algorithm
-from scanrl._core.tunable import with_options
+import scanrl
 
-sac = load_algorithm("sac")
+sac = scanrl.load_algorithm("sac")
 OBS = jnp.ones((1, 1))
 
 
@@ -78,7 +77,7 @@ def test_warm_up_is_uniform_and_learns_nothing():
 
 def test_targets_trail_by_tau():
     cfg, _, init, train = plain()
-    cfg, start = with_options(cfg, {"tau": 0.25}), init(cfg)
+    cfg, start = cfg.replace(policy=cfg.policy.replace(tau=0.25)), init(cfg)
     agent = train(cfg, copied(start), 0, 200)[0].agent
     trees = (start.agent.target_params, agent.critics.params, agent.target_params)
     for old, online, new in zip(*map(jax.tree.leaves, jax.device_get(trees)), strict=True):
@@ -88,7 +87,7 @@ def test_targets_trail_by_tau():
 @pytest.mark.parametrize("entropy", [-2.0, -1.0])
 def test_it_finds_the_goal_in_uneven_bounds_at_the_target_entropy(entropy):
     cfg, env, init, train = plain()
-    cfg = with_options(cfg, {"target_entropy": entropy})
+    cfg = cfg.replace(policy=cfg.policy.replace(target_entropy=entropy))
     state, metrics = train(cfg, train(cfg, init(cfg), 0, 2500)[0], 2500, 3000)
     assert metrics["entropy"].value == pytest.approx(entropy, abs=0.15)
     act = jax.jit(lambda key: sac.act(cfg, env, state.agent, OBS.repeat(200, 0), None, None, key))
@@ -150,9 +149,15 @@ def test_every_option_at_once_on_two_devices_after_3e9_steps():
 def test_successive_updates_draw_differently():
     cfg, env, init, train = plain()
     state = train(cfg, init(cfg), 0, 24)[0]
-    learn = jax.jit(lambda count: sac.learn(cfg, env, state, KEY, 0.0, count)[1])
+    cfg = cfg.replace(train=cfg.train.replace(lr=0.0))
+
+    def learn(count):
+        more = cfg.replace(policy=cfg.policy.replace(updates_per_epoch=count))
+        return jax.jit(lambda: sac.epoch(more, env, state, KEY, 300)[1])()
+
+    one, two = learn(1), learn(2)
     for name in ("q_value", "entropy"):  # one depends on the batch alone, the other on the noise
-        assert learn(1)[name].value != pytest.approx(learn(2)[name].value)
+        assert one[name].value != pytest.approx(two[name].value)
 
 
 def test_a_population_never_copies_its_buffers():

@@ -20,7 +20,7 @@ FLAT = "policy.optim_cfg.anneal_lr=false"
 
 
 def weights(run, member):
-    stored = arrays(run, "agent.actor.params")
+    stored = arrays(run, "agent.params")
     return np.concatenate([stored[name][member, 0].ravel() for name in sorted(stored)])
 
 
@@ -30,7 +30,7 @@ def programs_of(algorithm, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("members", "count"), [pytest.param(3, 1, marks=pytest.mark.slow), (5, 4), (19, 2)]
+    ("members", "count"), [pytest.param(3, 1, marks=pytest.mark.slow), (3, 2), (5, 4), (19, 2)]
 )
 def test_a_member_follows_the_single_run_of_its_seed(members, count, tmp_path):
     many = train(tmp_path / "many", "ppo", f"num_seeds={members}", f"cluster.num_devices={count}")
@@ -68,7 +68,7 @@ def test_a_split_batch_gives_the_one_device_update(count):
     def update(batch):  # after one step, Adam's state holds the gradient itself
         moments = agent.obs_moments.update(batch.obs)
         learned = ppo.update(cfg, env, agent, batch, key, 0.1)[0]
-        return learned.actor.opt_state, learned.critic.opt_state, moments
+        return learned.opt_state, moments
 
     mesh, rows_split = Mesh(np.array(jax.devices()[:count]), ("data",)), PartitionSpec("data")
     split = jax.shard_map(
@@ -116,13 +116,9 @@ def test_a_save_notices_replicas_that_have_drifted_apart(tmp_path):
 
 def test_members_never_talk_while_training():
     def compiled(*overrides):
-        return (
-            programs_of("ppo", "num_seeds=4", *overrides)
-            ._traced["train"]
-            .lower()
-            .compile()
-            .as_text()
-        )
+        programs = programs_of("ppo", "num_seeds=4", *overrides)
+        programs.compile()
+        return programs.compiled("train").as_text()
 
     assert not re.search(COLLECTIVE, compiled())
     groups = re.findall(r"replica_groups=(\{\{.*?\}\})", compiled("cluster.train_worker_num=2"))

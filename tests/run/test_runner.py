@@ -61,8 +61,9 @@ def test_logged_values_do_not_depend_on_the_length_of_chunks(tmp_path, monkeypat
     assert timeless(train(tmp_path / "short", "ppo")) == timeless(long)
 
 
-def test_the_budget_is_never_exceeded(tmp_path):
-    run = train(tmp_path / "run", "ppo", "train.max_epochs=null", "train.total_timesteps=415")
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_budget_is_never_exceeded(algorithm, tmp_path):
+    run = train(tmp_path / "run", algorithm, "train.max_epochs=null", "train.total_timesteps=415")
     assert summary(run)["steps"] == rows(run)[-1]["step"] == 384
 
 
@@ -82,8 +83,8 @@ def test_a_copy_runs_with_its_edit_and_its_own_option(tmp_path, base):
         "ppo",
         ("class Config(BaseConfig):\n", "class Config(BaseConfig):\n    keep: float = 1.0\n"),
         (
-            "    return policy_loss - options.entropy_coeff * entropy",
-            "    return options.keep * policy_loss",
+            "policy_loss + value_loss - options.entropy_coeff * entropy",
+            "options.keep * policy_loss",
         ),
     )
     run = train(tmp_path / "run", "ppo", "sweep={keep: [0, 1]}", file=file)
@@ -110,6 +111,7 @@ def test_a_mix_logs_returns_by_name(tmp_path):
 def test_nan_episodes_are_counted_and_never_reach_the_learner(tmp_path):
     run = train(tmp_path / "run", "dqn", *own("Exploding"))
     assert sum(row["nan_episodes"] for row in rows(run)) == 384 // 3
+    assert (summary(run)["nan_episodes"], summary(run)["eval_nan_episodes"]) == (384 // 3, 3 * 4)
     assert summary(run)["status"] == "finished"
     assert all(np.isfinite(x).all() for x in arrays(run, "agent").values())
 
