@@ -61,6 +61,7 @@ def measure(
     """Without a `place` for them, no peers. Every side starts with an empty compilation cache."""
     specs = dict(workload)
     ours, work = specs.pop("scanrl"), specs.pop("mflop_per_step")
+    specs.pop("rejax_counted", None)
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.yaml")
         config.write_text(yaml.safe_dump(ours))

@@ -10,7 +10,7 @@ import numpy as np
 import rejax
 
 
-def main(algorithm: str, seeds: int, first_seed: int, config: dict[str, Any]) -> None:
+def create(algorithm: str, config: dict[str, Any]) -> Any:
     widths = config.pop("q_network_widths", None)
     # Like scanrl's side, it evaluates only at the end.
     algo = rejax.get_algo(algorithm).create(
@@ -22,7 +22,11 @@ def main(algorithm: str, seeds: int, first_seed: int, config: dict[str, Any]) ->
     def evaluate(algo: Any, state: Any, key: jax.Array) -> Any:
         return rejax.evaluate.evaluate(algo.make_act(state), key, algo.env, algo.env_params, 32)
 
-    algo = algo.replace(eval_callback=evaluate)
+    return algo.replace(eval_callback=evaluate)
+
+
+def main(algorithm: str, seeds: int, first_seed: int, config: dict[str, Any]) -> None:
+    algo = create(algorithm, config)
     keys = jax.random.split(jax.random.PRNGKey(first_seed), seeds)
     if seeds == 1:
         train, keys = jax.jit(algo.train), keys[0]

@@ -49,3 +49,14 @@ evorl:
         value_obs_key: ""
       num_eval_envs: 16
       eval_episodes: 16
+rejax_counted: # only compiled, by benchmarks.accelerator: the members' training, with no selection
+  algorithm: ppo
+  config:
+    env: CartPole-v1
+    total_timesteps: 102400
+    num_envs: 4
+    num_steps: 128
+    num_epochs: 4
+    num_minibatches: 4
+    max_grad_norm: 0.5
+    agent_kwargs: {hidden_layer_sizes: [64, 64], activation: relu}

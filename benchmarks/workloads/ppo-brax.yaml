@@ -30,3 +30,17 @@ brax:
     normalize_observations: true
     learning_rate: 0.001
     num_eval_envs: 16
+rejax_counted: # only compiled, by benchmarks.accelerator
+  algorithm: ppo
+  config:
+    env: brax/hopper
+    env_params: {backend: positional}
+    total_timesteps: 204800
+    num_envs: 256
+    num_steps: 10
+    num_epochs: 4
+    num_minibatches: 8
+    learning_rate: 0.001
+    max_grad_norm: 0.5
+    normalize_observations: true
+    agent_kwargs: {hidden_layer_sizes: [64, 64], activation: swish}

@@ -18,3 +18,15 @@ sbx:
     buffer_size: 1000000
     batch_size: 256
     learning_rate: 0.001
+rejax_counted: # only compiled, by benchmarks.accelerator
+  algorithm: sac
+  config:
+    env: Pendulum-v1
+    total_timesteps: 4800
+    num_envs: 1
+    num_epochs: 1
+    fill_buffer: 96
+    hidden_layer_sizes: [256, 256]
+    buffer_size: 1000000
+    batch_size: 256
+    learning_rate: 0.001

@@ -1,0 +1,1 @@
+"""What training costs on an H100, from XLA's compiled programs. No GPU is needed."""

@@ -1,0 +1,129 @@
+"""Counting launches and waits in the text of a compiled program.
+
+A launch is an operation that starts a kernel or a transfer. A wait is each test of a loop whose
+trip count is not known, and each conditional: the host must then read a value from the device.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_FREE = {
+    *("add-dependency", "after-all", "bitcast", "constant", "get-tuple-element"),
+    *("opt-barrier", "parameter", "tuple"),
+}
+_COLLECTIVE = re.compile(r"all-(reduce|gather|to-all)|reduce-scatter|collective-|^(send|recv)$")
+_HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
+_OPERATION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][\w-]*)\((.*)")
+
+
+class Operation(NamedTuple):
+    name: str
+    shape: str
+    kind: str
+    rest: str  # operands and attributes
+
+    def called(self, *roles: str) -> list[str]:
+        found = re.findall(rf"\b(?:{'|'.join(roles)})=(\{{[^}}]*\}}|%?[\w.-]+)", self.rest)
+        return re.findall(r"[\w.-]+", " ".join(found))
+
+    @property
+    def trips(self) -> int | None:
+        found = re.search(r"known_trip_count\W+n\W+(\d+)", self.rest)
+        return int(found[1]) if found else None
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of elements in each result."""
+        shapes = re.findall(r"\w\[([\d,]*)\]", self.shape)
+        return [math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes]
+
+
+class Cost(NamedTuple):
+    launches: int = 0
+    waits: int = 0
+
+
+def _sum(*costs: Cost) -> Cost:
+    return Cost(*map(sum, zip(Cost(), *costs, strict=True)))
+
+
+class Program:
+    def __init__(self, text: str) -> None:
+        self.computations: dict[str, list[Operation]] = {}
+        for line in text.splitlines():
+            if header := _HEADER.match(line):
+                current = self.computations[header[2]] = []
+                if header[1]:
+                    self.entry = header[2]
+            elif operation := _OPERATION.match(line):
+                current.append(Operation(*operation.groups()))
+
+    def operations(self, *names: str) -> Iterator[Operation]:
+        """Those of some computations and of all that they call, but not the insides of fusions."""
+        for name in names or [self.entry]:
+            for operation in self.computations[name]:
+                yield operation
+                if inner := _inner(operation):
+                    yield from self.operations(*inner)
+
+    def cost(self, *names: str) -> Cost:
+        """Of running each computation once. A loop of unknown length counts as one trip."""
+        return _sum(*(self._cost(x) for name in names for x in self.computations[name]))
+
+    def _cost(self, operation: Operation) -> Cost:
+        if operation.kind == "while":
+            trip = self.trip(operation)
+            return Cost(*(x * (1 if operation.trips is None else operation.trips) for x in trip))
+        if operation.kind == "conditional":  # its dearest branch
+            return _sum(max(map(self.cost, _inner(operation))), Cost(waits=1))
+        if operation.kind == "call":
+            return self.cost(*_inner(operation))
+        return Cost(int(operation.kind not in _FREE and not operation.kind.endswith("-done")))
+
+    def trip(self, loop: Operation) -> Cost:
+        """Of once round a loop. XLA does not run the test of one whose length it knows."""
+        if loop.trips is not None:
+            return self.cost(*loop.called("body"))
+        return _sum(self.cost(*loop.called("body", "condition")), Cost(waits=1))
+
+    def loop(self, trips: int | None) -> Operation:
+        """The loop with the dearest body among those of this length; None is an unknown one."""
+        found = (x for x in self.operations() if x.kind == "while" and x.trips == trips)
+        return max(found, key=self.trip)
+
+    def collectives(self) -> list[Operation]:
+        everything = (x for operations in self.computations.values() for x in operations)
+        return [x for x in everything if _COLLECTIVE.search(x.kind) and "-done" not in x.kind]
+
+    def copies(self, shapes: set[str]) -> list[Operation]:
+        """The operations that write a whole array with the size and type of one of `shapes`.
+
+        Those that only change some rows in place do not count.
+        """
+
+        def signatures(shape: str) -> set[tuple[str, int]]:
+            sizes = Operation("", shape, "", "").sizes
+            return set(zip(re.findall(r"(\w+)\[", shape), sizes, strict=True))
+
+        def is_in_place(operation: Operation) -> bool:
+            inner = [x for name in operation.called("calls") for x in self.computations[name]]
+            return any(x.kind in ("scatter", "dynamic-update-slice") for x in [operation, *inner])
+
+        wanted = signatures(" ".join(shapes))
+        return [
+            x
+            for x in self.operations()
+            if not _inner(x) and self._cost(x).launches
+            if signatures(x.shape) & wanted and not is_in_place(x)
+        ]
+
+
+def _inner(operation: Operation) -> list[str]:
+    roles = {
+        "while": ("body", "condition"),
+        "conditional": ("true_computation", "false_computation", "branch_computations"),
+        "call": ("to_apply",),
+    }
+    return operation.called(*roles[operation.kind]) if operation.kind in roles else []
