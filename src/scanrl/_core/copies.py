@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from scanrl._core import grids
 from scanrl._core.door import admit, cast
 from scanrl._core.spaces import Spaces
 from scanrl._core.task import Outcome, Snapshot, Task
@@ -29,7 +30,8 @@ class Copies:
         return Snapshot(jax.tree.map(cast, self._like, moment.state), spaces.encode(obs), mask)
 
     def reset(self, key: jax.Array, count: int) -> Snapshot:
-        return jax.vmap(lambda key: self._steady(self.reset_one(key)))(jax.random.split(key, count))
+        one = grids.with_selects(lambda key: self._steady(self.reset_one(key)))
+        return jax.vmap(one)(jax.random.split(key, count))
 
     def step(
         self, now: Snapshot, action: jax.Array, key: jax.Array
@@ -48,7 +50,7 @@ class Copies:
         count = len(action)
         action = self.task.spaces.scale(action)
         vmap = batch_last.vmap if self.task.short_vectors and switch.is_on() else jax.vmap
-        moment, reward, terminated, truncated = vmap(one)(
+        moment, reward, terminated, truncated = vmap(grids.with_selects(one))(
             now.state, action, jax.random.split(key, count)
         )
         # A step that is not finite is cut out: the episode is truncated where it stood.
