@@ -5,7 +5,8 @@ from pathlib import PurePosixPath, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
-from scanrl._config import fallbacks
+from scanrl._config.guesses import needs_of
+from scanrl._config.images import image_problems
 from scanrl._config.own_tasks import label
 from scanrl._config.problems import Problems
 from scanrl._config.schema import ClusterConfig, LogConfig, Settings
@@ -61,8 +62,8 @@ def buffer_problems(settings: Settings, needs: About, name: str) -> dict[str, st
 
 
 def space_problems(cfg: RunConfig, env: Any, algorithm: Any, name: str) -> dict[str, str]:
-    handled = (algorithm if isinstance(algorithm, About) else about(algorithm)).actions
-    found = fallbacks.encoder_problems(algorithm, cfg, env)
+    handled = about(algorithm).actions
+    found = image_problems(needs_of(algorithm, cfg), env)
     if (kind := "discrete" if env.discrete else "continuous") not in handled:
         found["env.task"] = (
             f"has {kind} actions, and {name} handles only {' and '.join(handled)} ones. "

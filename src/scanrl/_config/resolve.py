@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from scanrl._config import checks, fallbacks, files, references, search, spellings, stored
+from scanrl._config import checks, files, guesses, references, search, spellings, stored
 from scanrl._config.compose import compose
 from scanrl._config.declared import declared
 from scanrl._config.envs import read_envs
@@ -86,11 +86,11 @@ def load(
         epochs = rounds * pbt.workflow_steps_per_iter
         settings = settings.replace(train=settings.train.replace(save_interval=epochs))
     if is_new and check_tasks and problems.sound("policy", "train.batch_size"):
-        problems.add_all(fallbacks.advantage_problems(algorithm, cfg))
+        problems.add_all(guesses.advantage_problems(algorithm, cfg))
     experiment = Experiment(
         settings.replace(sweep=sweep), algorithm, workflow, pbt, name, problems.origins
     )
-    _check(experiment, problems)
+    _check(experiment, problems, resume and not is_new)
     _name_other_algorithm(tree, stated, experiment, problems)
     problems.raise_any()
     return experiment
@@ -198,7 +198,7 @@ def _pbt(node: Node, workflow: ModuleType, cfg: RunConfig, problems: Problems) -
     return pbt
 
 
-def _check(experiment: Experiment, problems: Problems) -> None:
+def _check(experiment: Experiment, problems: Problems, is_resumed: bool) -> None:
     settings, algorithm, pbt = experiment.settings, experiment.algorithm, experiment.pbt
     needs, name = checks.about(algorithm), experiment.algorithm_name
     if problems.sound("buffer.storage.unit"):
@@ -209,8 +209,9 @@ def _check(experiment: Experiment, problems: Problems) -> None:
     cfg = sized(settings, pbt, max(limits) if limits and all(limits) else None)
     check_sizes(settings, pbt, cfg, problems)
     if problems.sound("env", *AGENT_GROUPS):
-        problems.add_all(fallbacks.warmup_problems(algorithm, cfg))
-        problems.add_all(experiment.algorithm_problems(cfg, None))
+        problems.add_all(guesses.warmup_problems(algorithm, cfg))
+        # A resume may go on with the run's stored file, which is asked when the task is built.
+        problems.add_all({} if is_resumed else experiment.algorithm_problems(cfg, None))
     problems.add_all(_member_problems(settings, pbt, problems.mounted))
     if pbt is not None:
         fixed = ask(algorithm, "fixed_options", cfg)
