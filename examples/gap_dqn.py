@@ -172,11 +172,6 @@ def pick(q: Array, action: Array) -> Array:
 
 
 def greedy(q: Array, mask: Mask) -> Array:
-def shortfall(q: Array, action: Array, mask: Mask) -> Array:  # NEW
-    """max_b Q(s, b) - Q(s, a) [B], over the legal actions."""
-    return best_value(q, q, mask) - pick(q, action)
-
-
     return jnp.where(legal(q, mask), q, -jnp.inf).argmax(axis=1)
 
 
@@ -201,6 +196,11 @@ def best_value(q: Array, chooser: Array, mask: Mask) -> Array:
 def td_target(reward: Array, discount: Array, q: Array, chooser: Array, mask: Mask) -> Array:
     """y = r + γ Q_target(s', argmax_a Q_chooser(s', a)), over the actions legal in s'."""
     return reward + discount * best_value(q, chooser, mask)
+
+
+def shortfall(q: Array, action: Array, mask: Mask) -> Array:  # NEW
+    """max_b Q(s, b) - Q(s, a) [B], over the legal actions."""
+    return best_value(q, q, mask) - pick(q, action)
 
 
 def epsilon_greedy(q: Array, mask: Mask, epsilon: Scalar, key: Key) -> Array:

@@ -2,7 +2,6 @@
 
 import signal
 import threading
-import time
 
 import jax
 import jax.numpy as jnp

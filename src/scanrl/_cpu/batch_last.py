@@ -179,7 +179,7 @@ def _scatter_add(eqn: Any, count: int, x: Any, index: Any, updates: Any) -> Arra
     """On an accelerator, a few rows are added with selects, which join the kernels around them."""
     (whole, places, rows), axes = (v.aval for v in eqn.invars), eqn.params["dimension_numbers"]
     is_by_row = (axes.inserted_window_dims, axes.scatter_dims_to_operand_dims) == ((0,), (0,))
-    is_by_row &= places.shape == (*rows.shape[:1], 1) and rows.shape[1:] == whole.shape[1:]
+    is_by_row &= places.shape[1:] == (1,) and rows.shape[1:] == whole.shape[1:]
     is_by_row &= axes.update_window_dims == tuple(range(1, rows.ndim))
     is_plain = not isinstance(index, _Batched) and eqn.params["mode"] != lax.GatherScatterMode.CLIP
     if switch.is_on() or not (is_by_row and is_plain and places.size <= _FEW_ROWS):
