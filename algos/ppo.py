@@ -28,14 +28,14 @@ import scanrl
 from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
 
 ABOUT = scanrl.About(
-    buffer="RolloutBuffer",
     side_by_side=True,
     default_config="ppo/cartpole",
     check_overrides=("policy.model_cfg.hidden_sizes=[32]", "policy.entropy_coeff=1e-3"),
 )
-EPSILON = {"type": ("EpsilonGreedy", "EpsilonSoft")}
 
 # ---- Options ----
+
+EPSILON = {"type": ("EpsilonGreedy", "EpsilonSoft")}
 
 
 @dataclass
@@ -103,13 +103,7 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
 
 # ---- Networks ----
 
-
 Policy = scanrl.Categorical | scanrl.Gaussian
-
-
-def masked(logits: Array, mask: Mask) -> Array:
-    """Rule out illegal actions. A finite floor keeps 0 · log 0 from being NaN."""
-    return logits if mask is None else jnp.where(mask, logits, -1e30)
 
 
 class Trunk(nn.Module):
@@ -144,7 +138,7 @@ class ActorCritic(nn.Module):
         out = scanrl.Dense(self.env.num_actions, kernel_init=orthogonal(0.01), name="head")(actor)
         value = scanrl.Dense(1, kernel_init=orthogonal(1.0), name="critic_head")(critic)[:, 0]
         if self.env.discrete:
-            return scanrl.Categorical(masked(out, mask)), value
+            return scanrl.Categorical.masked(out, mask), value
         log_std = self.param("log_std", nn.initializers.zeros, (self.env.num_actions,))
         return scanrl.Gaussian(out, jnp.broadcast_to(log_std, out.shape)), value
 
@@ -254,19 +248,18 @@ def epsilon_at(cfg: Cfg, epochs: Array) -> Array:
 
 
 def behaviour(cfg: Cfg, policy: Policy, mask: Mask, epochs: Array) -> Policy:
-    """μ = ε · uniform over the legal actions + (1 - ε) · the greedy action, or π itself."""
+    """μ = ε · uniform over the legal actions + (1 - ε) · the greedy action, or π itself.
+
+    A sample and its GAE trace weigh min(1, π_old / μ), after Hilton et al. (arXiv:2110.00641).
+    """
     if not (explores(cfg) and isinstance(policy, scanrl.Categorical)):
         return policy
     chosen, epsilon = nn.softmax(policy.logits), epsilon_at(cfg, epochs)
     if cfg.policy.exploration_config.type == "EpsilonGreedy":
         chosen = nn.one_hot(policy.mode(), chosen.shape[-1])
-    probs = epsilon * nn.softmax(masked(jnp.zeros_like(chosen), mask)) + (1 - epsilon) * chosen
-    return scanrl.Categorical(masked(jnp.log(probs), probs > 0))
-
-
-def importance(policy: Policy, mu: Policy, action: Array) -> Array:
-    """min(1, π_old / μ) weighs a sample and its trace (Hilton et al., 2021, arXiv:2110.00641)."""
-    return jnp.exp(jnp.minimum(policy.log_prob(action) - mu.log_prob(action), 0.0))
+    uniform = nn.softmax(scanrl.Categorical.masked(jnp.zeros_like(chosen), mask).logits)
+    probs = epsilon * uniform + (1 - epsilon) * chosen
+    return scanrl.Categorical.masked(jnp.log(probs), probs > 0)
 
 
 # ---- Training ----
@@ -307,9 +300,10 @@ def collect(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[S
 
     times = index + jnp.arange(length) / length  # in epochs
     envs, (steps, policy) = scanrl.scan(step, worker.envs, (jax.random.split(key, length), times))
-    mu = behaviour(cfg, policy, steps.mask, times[:, None, None])
-    rollout = Rollout(steps, policy.log_prob(steps.action), importance(policy, mu, steps.action))
-    return State(agent, worker._replace(envs=envs)), rollout
+    log_prob = policy.log_prob(steps.action)
+    log_mu = behaviour(cfg, policy, steps.mask, times[:, None, None]).log_prob(steps.action)
+    weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
+    return State(agent, worker._replace(envs=envs)), Rollout(steps, log_prob, weight)
 
 
 def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
@@ -327,9 +321,8 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
     if cfg.policy.normalize_reward:
         steps = steps._replace(reward=steps.reward / reward_scale(agent))
     obs, next_obs = normalised(cfg, agent, steps.obs), normalised(cfg, agent, steps.next_obs)
-    value, next_value = scanrl.map_rollout(
-        lambda obs: forward(cfg, env, agent.params, obs, None)[1], obs, next_obs
-    )
+    critic = partial(forward, cfg, env, agent.params, mask=None)
+    value, next_value = scanrl.map_rollout(lambda x: critic(x)[1], obs, next_obs)
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda * weight)
     batch = Batch(obs, steps.mask, steps.action, log_prob, weight, advantage, value + advantage)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)

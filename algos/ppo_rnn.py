@@ -161,11 +161,6 @@ def one_step(obs: Obs) -> tuple[Obs, Array]:
 Policy = scanrl.Categorical | scanrl.Gaussian
 
 
-def masked(logits: Array, mask: Mask) -> Array:
-    """Rule out illegal actions. A finite floor keeps 0 · log 0 from being NaN."""
-    return logits if mask is None else jnp.where(mask, logits, -1e30)
-
-
 def actor(
     cfg: Cfg, env: Env, params: Params, memory: Array, obs: Obs, done: Array, mask: Mask
 ) -> tuple[Policy, Array]:
@@ -173,7 +168,7 @@ def actor(
     network: Any = Network(cfg.policy.model_cfg, env.num_actions, 0.01)
     out, memories = network.apply(params["actor"], memory, obs, done)
     if env.discrete:
-        return scanrl.Categorical(masked(out, mask)), memories
+        return scanrl.Categorical.masked(out, mask), memories
     return scanrl.Gaussian(out, jnp.broadcast_to(params["log_std"], out.shape)), memories
 
 

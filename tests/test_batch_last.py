@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import scanrl
+from scanrl._core import batch_last
 from scanrl._core.env import copies_of
-from scanrl._cpu import batch_last
 
 FIXED, ROWS = np.arange(12.0, dtype=np.float32).reshape(4, 3), np.array([2, 0, 2])
 # Each takes x [4, 3] and y [3]. The batch has 3 rows too, so a mixed-up axis gives no error.

@@ -86,7 +86,7 @@ def test_the_objective_is_clipped_only_where_that_is_pessimistic():
 @pytest.mark.parametrize(("mask", "expected"), [([0, 1, 1], 0.6931), ([0, 0, 0], 1.0986)])
 def test_masked_entropy_and_its_gradient_are_finite(mask, expected):
     def entropy(logits):
-        return scanrl.Categorical(ppo.masked(logits, jnp.array(mask, bool))).entropy()
+        return scanrl.Categorical.masked(logits, jnp.array(mask, bool)).entropy()
 
     value, gradient = jax.value_and_grad(entropy)(jnp.zeros(3))
     assert value == pytest.approx(expected, abs=1e-4) and np.isfinite(gradient).all()
@@ -105,7 +105,7 @@ def test_exploration_keeps_to_legal_actions(kind, expected):
     fixed = f"{{type: {kind}, initial_epsilon: 0.1, final_epsilon: 0.1}}"
     cfg, _ = scanrl.build(PPO, [f"policy.exploration_config={fixed}"])
     mask = jnp.tile(jnp.array([False, True, True]), (20_000, 1))
-    mu = ppo.behaviour(cfg, scanrl.Categorical(ppo.masked(jnp.array([2.0, 1, 0]), mask)), mask, 0)
+    mu = ppo.behaviour(cfg, scanrl.Categorical.masked(jnp.array([2.0, 1, 0]), mask), mask, 0)
     np.testing.assert_allclose(
         jnp.exp(mu.log_prob(jnp.arange(20_000) % 3))[:3], expected, atol=1e-3
     )

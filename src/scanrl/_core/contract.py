@@ -39,7 +39,7 @@ class About:
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
-    """What the optional function `needs(cfg)` says about a config, for the harness to check and plan."""
+    """What the optional function `needs(cfg)` tells the harness about a config."""
 
     width: float = math.inf  # of the widest layer; above some size, a CPU gets a thread pool
     images: str | None = None  # the key of an option that needs an image to observe

@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from scanrl._core import grids
+from scanrl._core import batch_last, grids
 from scanrl._core.door import admit, cast
 from scanrl._core.spaces import Spaces
 from scanrl._core.task import Outcome, Snapshot, Task
 from scanrl._core.trees import where
-from scanrl._cpu import batch_last, switch
+from scanrl._cpu import switch
 
 
 class Copies:
@@ -49,7 +49,7 @@ class Copies:
 
         count = len(action)
         action = self.task.spaces.scale(action)
-        vmap = batch_last.vmap if self.task.short_vectors and switch.is_on() else jax.vmap
+        vmap = batch_last.vmap if self.task.short_vectors and switch.is_allowed() else jax.vmap
         moment, reward, terminated, truncated = vmap(grids.with_selects(one))(
             now.state, action, jax.random.split(key, count)
         )

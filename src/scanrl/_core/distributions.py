@@ -6,11 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, nn
 
-from scanrl._core.contract import Key
+from scanrl._core.contract import Key, Mask
 
 
 class Categorical(NamedTuple):
     logits: Array  # [..., A]
+
+    @staticmethod
+    def masked(logits: Array, mask: Mask) -> "Categorical":
+        """Over the legal actions alone. A finite floor keeps 0 · log 0 from being NaN."""
+        return Categorical(logits if mask is None else jnp.where(mask, logits, -1e30))
 
     def mode(self) -> Array:
         return self.logits.argmax(axis=-1)
