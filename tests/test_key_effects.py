@@ -73,7 +73,7 @@ ELSEWHERE = {
     "test_a_member_split_over_two_processes_matches_one_process": "cluster.coordinator_address "
     "cluster.num_processes cluster.process_id",
     "test_a_missing_process_is_an_error_not_a_hang": "cluster.timeout_s",
-    "test_the_deterministic_switch_reaches_xla": "cluster.deterministic",
+    "test_a_gpu_gets_its_own_flag_and_no_cpu_setting": "cluster.deterministic",
     "test_nobody_is_replaced_during_warm_up": "pop_size num_iters workflow_steps_per_iter "
     "warmup_steps",
     "test_the_ratios_reach_the_selection": "bottom_ratio top_ratio",
