@@ -123,4 +123,5 @@ def test_the_estimate_for_a_buffer_of_frames_is_at_least_the_peak(tmp_path):
         assert result.returncode == 0, result.stderr
         estimate = float(re.findall(r"need about ([\d.]+) GiB", result.stderr)[-1])
         peak = int(re.search(r"VmHWM:\s+(\d+)", result.stdout)[1]) / 2**20
+        print(f"{peak=:.2f} {estimate=}")
         assert 2 < peak <= estimate < 5

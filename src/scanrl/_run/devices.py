@@ -81,7 +81,8 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
     if not switch.is_allowed():
         return Plan(flags, count)
     limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
-    width = needs_of(experiment.algorithm, sized(settings, experiment.pbt, limit)).width
+    needs = needs_of(experiment.algorithm, sized(settings, experiment.pbt, limit))
+    width = math.inf if needs.images else needs.width
     threads = pool_size(cores, busy * lanes, settings.train.batch_size * width**2)
     return Plan(flags + _cpu_flags(), count, None if os.environ.get("PJRT_NPROC") else threads)
 
@@ -155,8 +156,3 @@ def make_mesh(devices: list[Any], members: int, split: int, paired: bool) -> Mes
     if not several:  # with several processes, each must keep a place in the mesh
         rows = math.ceil(members / math.ceil(members / rows))
     return Mesh(np.array(devices[: rows * split]).reshape(rows, split), (MEMBER, DATA))
-
-
-def compiler_options(once: bool = False) -> dict[str, Any]:
-    """XLA settings for this backend. A program that runs `once` is not worth optimising."""
-    return xla.options(jax.default_backend(), once)

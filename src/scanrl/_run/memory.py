@@ -15,7 +15,7 @@ from scanrl._cpu.cores import CGROUP, control_groups
 from scanrl._run import hosts
 
 _SAVING = 2  # copies of the state that a save holds on the host: as it was, and compressed
-_WORKING = 2**28  # bytes that importing, writing and drawing add to a process
+_WORKING = 320 * 2**20  # bytes that compiling, writing and drawing go on to add to a process
 
 
 class _Use(NamedTuple):

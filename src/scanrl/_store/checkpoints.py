@@ -24,7 +24,6 @@ import jax
 
 from scanrl._core.errors import ScanrlError
 from scanrl._core.log import log
-from scanrl._store import arrays
 from scanrl._store.arrays import cause_of, is_key, name_of, reading
 from scanrl._store.arrays import read as read
 from scanrl._store.arrays import typed as typed
@@ -201,9 +200,3 @@ def remove_after(folder: Path, epoch: int) -> None:
 def _remove(checkpoint: Path) -> None:
     (checkpoint / SEAL).unlink(missing_ok=True)  # first, so that half of one never counts
     shutil.rmtree(checkpoint)
-
-
-def restore(checkpoint: Any, shapes: Any, members: int) -> Any:
-    return (
-        arrays.restore(checkpoint, shapes, members) if isinstance(checkpoint, Path) else checkpoint
-    )
