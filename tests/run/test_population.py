@@ -210,3 +210,16 @@ def test_a_spare_core_changes_nothing_but_the_speed(tmp_path, monkeypatch):
     assert [len(summary(run)["devices"]) for run in (paired, alone)] == [2, 1]
     assert summary(paired)["mesh"] == {"member": 1, "data": 1}
     assert_close(arrays(paired, "agent"), arrays(alone, "agent"))
+
+
+@pytest.mark.parametrize("task", ["gymnax/cartpole", "gymnax/pendulum"])
+def test_a_spare_core_takes_ppos_critic(task):
+    ppo, key = scanrl.load_algorithm("ppo"), jax.random.key(0)
+    cfg, env = scanrl.build(PPO, [*TINY["ppo"][1], f"env={task}"])
+
+    def epoch():
+        return ppo.epoch(cfg, env, ppo.init(cfg, env, key, key), key, 0)[0].agent.params
+
+    mesh = Mesh(np.array(jax.devices()[:2]), ("lane",))
+    paired = jax.shard_map(epoch, mesh=mesh, in_specs=(), out_specs=PartitionSpec(), check_vma=False)
+    assert str(jax.make_jaxpr(paired)()).count("psum") == 2  # after the scoring, and the updates

@@ -17,6 +17,10 @@ class Operation(NamedTuple):
     outputs: list[Value]
 
 
+def _is_call(operation: Operation) -> bool:
+    return operation.equation is not None and operation.equation.primitive.name == "jit"
+
+
 class Dataflow:
     """`function(*like)`, with its inputs and outputs flat."""
 
@@ -56,7 +60,7 @@ class Dataflow:
 
     def reads(self, call: Operation, values: set[Value]) -> bool:
         """Whether an operation is a call of a jitted function that uses any of `values`."""
-        if call.equation is None or call.equation.primitive.name != "jit":
+        if not _is_call(call):
             return False
         jaxpr = call.equation.params["jaxpr"].jaxpr
         given = {id(var) for var, x in zip(jaxpr.invars, call.inputs, strict=True) if x in values}
@@ -67,6 +71,16 @@ class Dataflow:
         operations, results = self._read(call.equation.params["jaxpr"], call.inputs)
         pairs = zip(results, call.outputs, strict=True)
         return [*operations, *(Operation(None, [inner], [outer]) for inner, outer in pairs)]
+
+    def open_calls(self, is_wanted: Callable[[Any], bool]) -> None:
+        """Replace each call of a jitted function whose equation is wanted by its operations."""
+
+        def expanded(operation: Operation) -> list[Operation]:
+            if not (_is_call(operation) and is_wanted(operation.equation)):
+                return [operation]
+            return [x for inner in self.opened(operation) for x in expanded(inner)]
+
+        self.operations = [x for operation in self.operations for x in expanded(operation)]
 
     def like(self, value: Value) -> Any:
         return self._types[value]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from scanrl._core.dataflow import Dataflow, Operation
+from scanrl._core.dataflow import Dataflow
 from scanrl._cpu import switch
 
 _SMALL = 4096  # elements
@@ -26,20 +26,12 @@ def with_selects(function: Callable[..., Any]) -> Callable[..., Any]:
         flow = Dataflow(function, *args)
         if flow.has_effects:
             return function(*args)
-        flow.operations = _opened(flow, flow.operations)
+        flow.open_calls(_has_cell_write)
         given = dict(zip(flow.inputs, jax.tree.leaves(args), strict=True))
         results = flow.run(flow.outputs, given, lambda x: _write if _is_cell_write(x) else None)
         return jax.tree.unflatten(jax.tree.structure(flow.result), results)
 
     return replaced
-
-
-def _opened(flow: Dataflow, operations: list[Operation]) -> list[Operation]:
-    found = []
-    for x in operations:
-        is_call = x.equation is not None and x.equation.primitive.name == "jit"
-        found += _opened(flow, flow.opened(x)) if is_call and _has_cell_write(x.equation) else [x]
-    return found
 
 
 def _has_cell_write(equation: Any) -> bool:

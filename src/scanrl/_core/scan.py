@@ -124,6 +124,7 @@ def _halves(flow: Dataflow, held: list[Value]) -> list[tuple[list[int], list[Val
 
     Both may hold a small part, such as an optimiser's count of steps.
     """
+    flow.open_calls(lambda call: len(call.outvars) > 2)  # such as one that maps over all weights
     sources = {name: frozenset([place]) for place, name in enumerate(held)}
     for _, inputs, outputs in flow.operations:
         found = frozenset[int]().union(*(sources.get(x, ()) for x in inputs))
