@@ -18,6 +18,7 @@ from scanrl._cpu import lanes, switch
 Carry = TypeVar("Carry")
 
 _PIECES = 4
+_CPU_ROWS = 1024  # a CPU loses time on a smaller piece
 
 
 def discounted_sums(values: Array, discounts: Array, reverse: bool = False) -> Array:
@@ -52,7 +53,8 @@ def map_rollout(function: Callable[[Any], Any], *rollouts: Any) -> tuple[Any, ..
     It is given a few steps at a time, so that its activations take little memory.
     """
     length, count = jax.tree.leaves(rollouts)[0].shape[:2]
-    pieces = max(n for n in range(1, _PIECES + 1) if length % n == 0)
+    most = min(_PIECES, length * count // _CPU_ROWS) if switch.is_on() else _PIECES
+    pieces = max((n for n in range(1, most + 1) if length % n == 0), default=1)
     function = jax.jit(function)
 
     def apply(rollout: Any) -> Any:

@@ -141,9 +141,8 @@ def _halves(flow: Dataflow, held: list[Value]) -> list[tuple[list[int], list[Val
     parts = {closure(frozenset([place])) for place in range(len(held))} | set(needs.values())
     sides = [frozenset[int](), frozenset[int]()]
     for part in sorted(parts, key=lambda part: (-size(part), sorted(part))):
-        side = min((0, 1), key=lambda i: (size(sides[i] | part), size(part - sides[i])))
-        if not any(part <= places for places in sides):
-            sides[side] |= part
+        near = [i for i in (0, 1) if 2 * size(part & sides[i]) > size(part)]
+        sides[min(near or (0, 1), key=lambda i: size(sides[i]))] |= part
     if max(map(size, sides)) > 0.8 * flow.size(held):
         return None
     mine = [y for y in needs if needs[y] <= sides[0]]
