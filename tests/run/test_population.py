@@ -221,5 +221,7 @@ def test_a_spare_core_takes_ppos_critic(task):
         return ppo.epoch(cfg, env, ppo.init(cfg, env, key, key), key, 0)[0].agent.params
 
     mesh = Mesh(np.array(jax.devices()[:2]), ("lane",))
-    paired = jax.shard_map(epoch, mesh=mesh, in_specs=(), out_specs=PartitionSpec(), check_vma=False)
+    paired = jax.shard_map(
+        epoch, mesh=mesh, in_specs=(), out_specs=PartitionSpec(), check_vma=False
+    )
     assert str(jax.make_jaxpr(paired)()).count("psum") == 2  # after the scoring, and the updates

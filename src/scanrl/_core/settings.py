@@ -82,8 +82,8 @@ class TrainConfig(BaseConfig):
     parallel: Literal["ddp"] | None = option(
         "ddp", "How a member uses several devices. null: never split one."
     )
-    eval_interval: int = option(10, "Epochs between evaluations. 0: only at the end.", ge=0)
-    save_interval: int = option(50, "Epochs between checkpoints. 0: only at the end.", ge=0)
+    eval_interval: int = option(10, "Epochs between evaluations. 0 or -1: only at the end.", ge=0)
+    save_interval: int = option(50, "Epochs between checkpoints. 0 or -1: only at the end.", ge=0)
     eval_episodes: int = option(32, "Whole episodes in each evaluation.", ge=1, le=100_000)
     save_dir: str | None = option(
         None, "Folder for checkpoints. Default: `checkpoints/` in the run."

@@ -16,8 +16,8 @@ def where(flag: jax.Array, yes: Any, no: Any) -> Any:
 
 
 def is_finite(tree: Any) -> jax.Array:
-    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
-    return jnp.array([jnp.isfinite(x).all() for x in floats], bool).all()
+    floats = [x.ravel() for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+    return jnp.isfinite(jnp.concatenate([jnp.zeros(0, jnp.float32), *floats])).all()  # one kernel
 
 
 def strong(tree: Any) -> Any:

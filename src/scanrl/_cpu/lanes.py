@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
 LANE = "lane"  # two cores that hold the same state, and part only inside `side_by_side`
 
@@ -27,13 +26,22 @@ def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[A
         return first(), second()
     one, other = jax.jit(first), jax.jit(second)
     shapes = (one.eval_shape(), other.eval_shape())
-    if any(x.dtype.itemsize != 4 for x in jax.tree.leaves(shapes)):
+    if {x.dtype.itemsize for x in jax.tree.leaves(shapes)} != {4}:
         return one(), other()
-    blank = jax.tree.map(jnp.zeros_like, shapes)
-    mine = jax.lax.cond(
-        jax.lax.axis_index(LANE) == 0, lambda: (one(), blank[1]), lambda: (blank[0], other())
-    )
     # Cores are slow to meet, so all goes in one exchange: as bits, which adding zero leaves exact.
-    bits, unravel = ravel_pytree(jax.tree.map(lambda x: x.view(jnp.uint32), mine))
-    both = unravel(jax.lax.psum(bits, LANE))
-    return jax.tree.map(lambda x, like: x.view(like.dtype), both, shapes)
+    leaves, structure = jax.tree.flatten(shapes)
+    before, after = (sum(x.size for x in jax.tree.leaves(side)) for side in shapes)
+
+    def bits(function: Callable[[], Any], edges: tuple[int, int]) -> jax.Array:
+        parts = [x.ravel().view(jnp.uint32) for x in jax.tree.leaves(function())]
+        zeros = [jnp.zeros(size, jnp.uint32) for size in edges]
+        return jnp.concatenate([zeros[0], *parts, zeros[1]])
+
+    mine = jax.lax.cond(
+        jax.lax.axis_index(LANE) == 0,
+        lambda: bits(one, (0, after)),
+        lambda: bits(other, (before, 0)),
+    )
+    parts = jax.lax.split(jax.lax.psum(mine, LANE), [x.size for x in leaves])
+    arrays = [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
+    return jax.tree.unflatten(structure, arrays)

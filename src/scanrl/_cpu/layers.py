@@ -16,6 +16,7 @@ from scanrl._cpu import switch
 _FEW_ROWS = 32
 _FEW_MULTIPLICATIONS = 2**17
 _NARROW = 16  # inputs or outputs of a layer
+_SMALL = 64  # inputs; with more, transposing them costs what it saves
 
 
 def _is_for_cpu(x: Array) -> bool:
@@ -36,7 +37,7 @@ def _product(x: Array, w: Array) -> Array:
 def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
     """The gradient xᵀg is slow unless one side is really transposed. A barrier forces that."""
     (x, w), (dx, dw) = primals, tangents
-    if w.shape[0] <= _NARROW:
+    if w.shape[0] <= (_SMALL if w.shape[1] > _NARROW else _NARROW):
         by_weights = lax.optimization_barrier(x.T).T @ dw
     elif w.shape[1] <= _NARROW:
         by_weights = lax.optimization_barrier(lax.optimization_barrier(dw.T) @ x.T).T

@@ -14,13 +14,14 @@ from scanrl._cpu import switch
 
 _PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 _OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 1,  # higher ones compile longer, and run no faster
     "xla_cpu_prefer_vector_width": 512,
     # Operations are too small to hand to other threads, so order them for the cache instead.
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     # Call the library for products only: a short sum is faster fused with its neighbours.
     "xla_cpu_experimental_ynn_fusion_type": _PRODUCTS,
 }
-_ONCE: dict[str, Any] = {"xla_backend_optimization_level": 0}
+_ONCE: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 # XLA makes one kernel of a loop whose body touches fewer bytes than this and calls no library.
 # Its own limit, 1 KiB, leaves a rollout as thousands of operations, dispatched one by one.
