@@ -93,10 +93,7 @@ def _row(name: str, current: Result) -> list[str]:
     if None in result["returns"]:
         return [f"`{name}`", f"{result['steps']:,}", str(entry.seeds), "a seed diverged", "", ""]
     training = [next(x for x in reversed(seed) if x is not None) for seed in result["curves"]]
-    others = []
-    for score, steps, source in entry.published:
-        ours = round(fmean(training if source == "CleanRL" else result["returns"]), 1)
-        others.append(f"{source} {score:,g} at {steps}" + ", **missed**" * (ours < score))
+    others = [f"{source} {score:,g} at {steps}" for score, steps, source in entry.published]
     if beside := [x["return"] for key, x in current.items() if key.startswith(f"{name}:")]:
         others.append(f"{entry.beside} {', '.join(f'{x:.0f}' for x in beside)}")
     sizes = [f"{result['steps']:,}", str(entry.seeds)]

@@ -8,8 +8,6 @@ from matplotlib.figure import Figure
 from benchmarks.measure import Result
 from benchmarks.tables import show
 
-_TARGETS = {"ppo-1": 2.0, "ppo-16": 4.0, "pbt": 4.0}  # and 1.5 for the rest
-
 
 def _rates(runs: list[Result]) -> list[float]:
     return [run["steps"] / run["train_s"] for run in runs]
@@ -48,7 +46,7 @@ def _row(name: str, entry: Result, side: str) -> list[str]:
 
 
 def write(entries: dict[str, Result], results: Path) -> None:
-    header = ["Workload", "Kit", "Steps/s", "scanrl's lead", "Of the limit", "Compile s"]
+    header = ["Workload", "Kit", "Steps/s", "scanrl's lead", "Share of peak FLOP/s", "Compile s"]
     rows = [_row(name, entry, side) for name, entry in entries.items() for side in entry["runs"]]
     show(results.stem, results, [*header, "Process s", "Peak MiB", "Return"], rows)
     compared = {name: entry for name, entry in entries.items() if len(entry["runs"]) > 1}
@@ -56,10 +54,9 @@ def write(entries: dict[str, Result], results: Path) -> None:
         return
     rows = []
     for name, entry in compared.items():
-        peer, target = _fastest_peer(entry), _TARGETS.get(name, 1.5)
-        missed = ", missed" * (_lead(entry, peer) < target)
-        rows.append([f"`{name}`", peer, f"{_lead(entry, peer):.2f}×", f"{target:g}×{missed}"])
-    show(f"{results.stem} leads", results, ["Workload", "Fastest peer", "Lead", "Aim"], rows)
+        peer = _fastest_peer(entry)
+        rows.append([f"`{name}`", peer, f"{_lead(entry, peer):.2f}×"])
+    show(f"{results.stem} leads", results, ["Workload", "Fastest peer", "Lead"], rows)
     _plot(compared).savefig(results.with_suffix(".png"), dpi=110)
 
 

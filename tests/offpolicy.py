@@ -5,10 +5,10 @@ import re
 import jax
 import jax.numpy as jnp
 
+from scanrl import Env, RunConfig
 from scanrl._core.contract import DATA
 from scanrl._core.copies import Copies
-from scanrl._core.env import Env
-from scanrl._core.settings import BufferConfig, RunConfig, SamplerConfig, TrainConfig
+from scanrl._core.settings import BufferConfig, SamplerConfig, TrainConfig
 from scanrl._core.spaces import Spaces, box_spaces, leaves_of
 from scanrl._core.task import Outcome, Snapshot, Task
 

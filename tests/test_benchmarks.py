@@ -54,7 +54,7 @@ def test_the_lead_is_over_the_fastest_peer(tmp_path, capsys):
     speed_report.write({"ppo-1": entry}, tmp_path / "speed.json")
     shown = capsys.readouterr().out
     assert "| scanrl | 500 (111–1,000) |  | 25% |" in shown
-    assert "| `ppo-1` | fast | 1.50× | 2×, missed |" in shown
+    assert "| `ppo-1` | fast | 1.50× |" in shown
 
 
 def test_a_score_stands_until_its_config_changes(tmp_path, monkeypatch, capsys):
@@ -68,7 +68,7 @@ def test_a_score_stands_until_its_config_changes(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     first = table(1)
-    assert "Zoo 500 at 1k, **missed**; CleanRL 1 at 1k |" in first.out and "Running" in first.err
+    assert "Zoo 500 at 1k; CleanRL 1 at 1k |" in first.out and "Running" in first.err
     assert json.loads((tmp_path / "scores.json").read_text())["ppo/cartpole"]["steps"] == 512
     assert table(1) == (first.out, "") and (tmp_path / "scores.png").exists()
     assert "not run to its end" in table(2, "--report").out

@@ -1,19 +1,24 @@
-"""The manual's `sh` blocks run, page by page, at small budgets. `shell` blocks are not run."""
+"""The manual's `sh` and `python` blocks run in order, page by page, at small budgets.
+
+`shell` and `py` blocks are not run.
+"""
 
 import re
 import shlex
 import shutil
+from functools import partial
 
 import pytest
-from runs import ROOT
+from runs import ROOT, scanrl_command
 
-from scanrl._cli import dispatch
+import scanrl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALL = ["train.max_epochs=2", "train.eval_episodes=2", "cluster.num_devices=2"]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+def blocks(page):
+    return re.findall(r"^```(sh|python|diff)\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
 def shrunk(words):
@@ -25,20 +30,47 @@ def shrunk(words):
         return words[1:]
     if any("pbt" in word for word in words):
         return [*words[1:], "num_iters=2", "workflow_steps_per_iter=1", "pop_size=2"]
-    return [*words[1:], "train.max_epochs=2", "train.eval_episodes=2", "cluster.num_devices=2"]
+    return [*words[1:], *SMALL]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "sh")], ids=lambda p: p.name)
-def test_the_commands_run(page, tmp_path, monkeypatch):
+def edit(diff, file):
+    """Apply a `diff` block, whose old lines must stand in the file exactly once."""
+    lines, source = diff.splitlines(keepends=True), file.read_text()
+    old, new = ("".join(x[1:] for x in lines if x[0] != other) for other in "+-")
+    assert source.count(old) == 1, old
+    file.write_text(source.replace(old, new))
+
+
+def short_train(real, config, overrides=(), **options):
+    return real(config, [*overrides, *SMALL], **options)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda p: p.name)
+def test_the_blocks_run(page, tmp_path, monkeypatch):
     for folder in ("algos", "configs", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        if words := shlex.split(line, comments=True):
-            assert dispatch(shrunk(words)) == 0, line
+    monkeypatch.setattr(scanrl, "train", partial(short_train, scanrl.train))
+    names = {"__name__": "__main__"}
+    for language, text in blocks(page):
+        if language == "python":
+            exec(compile(text, page.name, "exec"), names)
+        elif language == "diff":
+            edit(text, tmp_path / "mine.py")
+        else:
+            for line in text.replace("\\\n", " ").splitlines():
+                if words := shlex.split(line, comments=True):
+                    result = scanrl_command(*shrunk(words))
+                    assert result.returncode == 0, (line, result.stdout, result.stderr)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists() and (not anchor or anchor in anchors(target)), (file, anchor)

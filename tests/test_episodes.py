@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from offpolicy import KEY, copies, on_two_devices
 
-from scanrl import BufferState, EpisodeBuffer
-from scanrl._core.errors import InputError
+from scanrl import BufferState, EpisodeBuffer, InputError
 from scanrl._core.settings import BufferConfig, StorageConfig
 
 ENVS, LONGEST = 3, 4

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from offpolicy import KEY, copies, on_two_devices
 
-from scanrl import ReplayBuffer
-from scanrl._core.errors import InputError
+from scanrl import InputError, ReplayBuffer
 from scanrl._core.settings import BufferConfig, SamplerConfig, StorageConfig
 
 

@@ -12,7 +12,7 @@ from labs import algorithm, files_in, task, write
 from runs import RELEASED, ROOT, scanrl_command, summary
 
 import scanrl
-from scanrl._core import releases
+from scanrl._config.code import releases
 from scanrl._tools import release
 
 LONGER = "train.max_epochs=4"

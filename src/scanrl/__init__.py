@@ -2,6 +2,7 @@
 
 from scanrl._api import build, train
 from scanrl._cli import main
+from scanrl._config.code.modules import load_algorithm
 from scanrl._core.contract import (
     About,
     Key,
@@ -22,8 +23,8 @@ from scanrl._core.distributions import Categorical, Gaussian
 from scanrl._core.env import Env, EnvState, Transition
 from scanrl._core.episodes import EpisodeBuffer
 from scanrl._core.errors import InputError, ScanrlError
+from scanrl._core.layers import Conv, Dense
 from scanrl._core.loops import discounted_sums, map_ensemble, map_rollout, run_updates
-from scanrl._core.modules import load_algorithm
 from scanrl._core.moments import Moments
 from scanrl._core.options import BaseConfig, option
 from scanrl._core.replay import BufferState, ReplayBuffer
@@ -31,7 +32,6 @@ from scanrl._core.sampling import minibatches
 from scanrl._core.scan import scan
 from scanrl._core.settings import RunConfig
 from scanrl._cpu.lanes import side_by_side
-from scanrl._cpu.layers import Conv, Dense
 from scanrl._run.population import Population, Round
 from scanrl._store.policy import Policy, load_policy
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from scanrl._config.code.entries import one_run
+from scanrl._config.code.modules import algorithm_path
 from scanrl._config.experiment import Experiment
-from scanrl._core.entries import one_run
 from scanrl._core.env import Env
 from scanrl._core.errors import InputError
-from scanrl._core.modules import algorithm_path
 from scanrl._core.settings import RunConfig
 from scanrl._store.loading import load_experiment
 from scanrl._store.policy import env_of

@@ -16,9 +16,9 @@ from typing import NoReturn
 import jax
 
 from scanrl._config import hydra_flags
-from scanrl._core.entries import one_run
+from scanrl._config.code.entries import one_run
+from scanrl._config.code.modules import load_algorithm
 from scanrl._core.errors import InputError, ScanrlError, suggest
-from scanrl._core.modules import load_algorithm
 from scanrl._run.signals import Interrupted
 from scanrl._store.loading import load_experiment
 

@@ -183,3 +183,48 @@ def test_evorls_command_line_works(agent, tmp_path):
     printed = cli("train", *words.split(), cwd=tmp_path).stdout
     assert "task: walker2d" in printed and "seed: 123" in printed
     assert ("mine.py" in printed) == (agent == "my_agent")
+
+
+PATIENT = """
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+import scanrl
+
+pbt = scanrl.load_algorithm("pbt")
+first_options = pbt.first_options
+
+
+@dataclass(kw_only=True)
+class Config(pbt.Config):
+    every: int = scanrl.option(1, "Rounds between copies.", ge=1)
+
+
+def first_memory(cfg, key):
+    return {"waited": 0, "scores": jnp.zeros(cfg.pop_size)}
+
+
+def iterate(cfg, population, state, options, key, index, memory):
+    epochs, members = cfg.workflow_steps_per_iter, jnp.arange(cfg.pop_size)
+    state, metrics = population.train(state, options, index * epochs, (index + 1) * epochs)
+    scores = memory["scores"] + members
+    is_due = memory["waited"] + 1 == cfg.every
+    parent = jnp.where(is_due, members.at[0].set(1), members)
+    memory = {"waited": jnp.where(is_due, 0, memory["waited"] + 1), "scores": scores}
+    return scanrl.Round(population.copy(state, parent), options, metrics, scores, parent), memory
+"""
+
+
+def test_a_method_in_one_file_has_its_own_keys_and_keeps_its_memory_over_a_resume(tmp_path):
+    file = tmp_path / "patient.py"
+    file.write_text(PATIENT)
+    run = evolve(tmp_path / "run", "ppo", "every=3", "num_iters=2", algorithm=file)
+    evolve(run, "ppo", "every=3", "num_iters=7", algorithm=file, resume=True)
+    assert [row["iteration"] for row in rows(run, "lineage.jsonl")] == [3, 6]
+    assert [row["eval_return"] for row in rows(run)[2::4]] == [2, 4, 6, 8, 10, 12, 14]
+    assert np.isfinite(scanrl.load_policy(run).value(np.zeros(4)))
+
+    file.write_text(PATIENT.replace('"scores": scores}', '"scores": scores[:1]}'))
+    with pytest.raises(scanrl.InputError, match="first_memory"):
+        evolve(tmp_path / "other", "ppo", algorithm=file)

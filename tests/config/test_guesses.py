@@ -2,6 +2,7 @@
 
 import shutil
 
+import jax
 import pytest
 from runs import RELEASED, ROOT, printed_config
 
@@ -74,10 +75,11 @@ def test_an_image_with_its_channels_first(algorithm, ppo, write, caplog):
     def build(*shape):
         task = write(f"picture{shape[0]}.py", PICTURE.replace("SHAPE", str(shape)))
         words = [f"env.task={task}:Picture", "policy.model_cfg.encoder=cnn"]
-        scanrl.build(ppo, words, algorithm=algorithm)
+        (cfg, env), key = scanrl.build(ppo, words, algorithm=algorithm), jax.random.key(0)
+        jax.eval_shape(lambda: scanrl.load_algorithm(algorithm).init(cfg, env, key, key))
 
     with pytest.raises(
-        ValueError, match=r"\[height, width, channels\].*\[1, 6, 6\].*put them last"
+        scanrl.InputError, match=r"\[1, 6, 6\].*\[height, width, channels\].*put them last"
     ):
         build(1, 6, 6)
     build(6, 6, 3)

@@ -9,7 +9,6 @@ import steady
 from runs import rows, scanrl_command, summary
 
 from benchmarks import recording
-from scanrl import InputError
 from scanrl._run import recorder
 
 
@@ -113,10 +112,15 @@ def test_counts_from_evaluation_are_warned_of_and_carried_through_a_resume(tmp_p
 @pytest.mark.parametrize(
     "name", ["member", "epoch", "step", "time", "eval_return", "eval_return/a", "hyper/lr"]
 )
-def test_a_real_columns_name_is_reserved(name):
-    recorder.refuse_reserved(["episode_return", "steps", "hyper", f"my_{name}"], "mine.py")
-    with pytest.raises(InputError, match=f"mine.py: .* named '{name}', .* Rename it"):
-        recorder.refuse_reserved(["loss", name], "mine.py")
+def test_a_real_columns_name_is_refused_before_anything_is_written(name, tmp_path):
+    result = scanrl_command("train", *steady.words(tmp_path / "run", f"policy.metric={name}"))
+    assert result.returncode == 2 and "steady.py" in result.stderr and name in result.stderr
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["episode_return", "steps", "hyper", "my_step"])
+def test_a_name_like_it_is_not_reserved(name):
+    recorder.refuse_reserved([name], "mine.py")
 
 
 def test_a_run_whose_metric_replaced_a_column_resumes_with_both(tmp_path):

@@ -3,7 +3,7 @@ import json
 import pytest
 from written_runs import write_pbt_run, write_run
 
-from scanrl._core.errors import InputError
+from scanrl import InputError
 from scanrl._store import records
 
 

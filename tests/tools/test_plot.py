@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from PIL import Image
-from runs import finish, rows, start
+from runs import rows
 from written_runs import command, write_lines, write_pbt_run, write_run
 
 from scanrl._tools import plot
@@ -110,12 +110,3 @@ def test_a_nan_written_by_another_script_is_a_missing_value(tmp_path):
     first, *rest = rows(run)
     write_lines(run / "metrics.jsonl", [first | {"episode_return": float("nan")}, *rest])
     assert draw(run).axes[0].lines[0].get_ydata().tolist() == list(range(2, 21))
-
-
-def test_preloading_leaves_the_curves_nothing_heavy_to_import(tmp_path):
-    script = (
-        "import pathlib, sys; from scanrl._tools import plot; plot.preload()\n"
-        "before = set(sys.modules); plot.write_curves(pathlib.Path(sys.argv[1]))\n"
-        "print([m for m in set(sys.modules) - before if m.startswith(('matplotlib', 'scipy'))])"
-    )
-    assert finish(start("-c", script, write_run(tmp_path / "run", [1, 2]))).stdout == "[]\n"

@@ -13,9 +13,9 @@ from scanrl._check import answers, contract
 from scanrl._check.subject import Subject, configure
 from scanrl._check.verdicts import Verdict, judge, report
 from scanrl._config.checks import about
+from scanrl._config.code.modules import is_workflow
 from scanrl._config.files import load_module
 from scanrl._core.errors import InputError
-from scanrl._core.modules import is_workflow
 
 CHECKS: dict[str, Callable[[Subject], None]] = {
     "shapes": contract.shapes,

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
+from scanrl._config.code.modules import is_workflow, load_algorithm, shipped_algorithms
 from scanrl._config.guesses import needs_of
 from scanrl._config.images import image_problems
 from scanrl._config.own_tasks import label
@@ -12,7 +13,6 @@ from scanrl._config.problems import Problems
 from scanrl._config.schema import ClusterConfig, LogConfig, Settings
 from scanrl._config.sizes import split_problems
 from scanrl._core.contract import About
-from scanrl._core.modules import is_workflow, load_algorithm, shipped_algorithms
 from scanrl._core.options.problems import brief
 from scanrl._core.settings import RunConfig
 

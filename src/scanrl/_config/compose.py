@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from scanrl._config import spellings
+from scanrl._config.code.modules import shipped
 from scanrl._config.groups import GROUPS
 from scanrl._config.merge import merge, nested
 from scanrl._config.overrides import Override, parse, removed
@@ -17,7 +18,6 @@ from scanrl._config.read import Document, read_file, shown_path
 from scanrl._config.shorthands import home_of, without_shorthands
 from scanrl._config.stored import is_runs_config
 from scanrl._core.errors import InputError, suggest
-from scanrl._core.modules import shipped
 from scanrl._core.options.nodes import Node
 from scanrl._core.options.problems import brief
 

@@ -5,12 +5,12 @@ from types import ModuleType
 from typing import Any
 
 from scanrl._config import dump, files, spellings
+from scanrl._config.code.modules import is_workflow
 from scanrl._config.groups import MOUNT
 from scanrl._config.problems import Problems
 from scanrl._config.references import Declared, Lookup
 from scanrl._config.schema import Settings
 from scanrl._config.syntax import Key, children
-from scanrl._core.modules import is_workflow
 from scanrl._core.options import alternatives, hints, hints_of
 from scanrl._core.options.nodes import Node, from_python
 from scanrl._core.settings import EnvConfig

@@ -1,10 +1,10 @@
 """The `env` group: one entry or a list, checked without starting an environment."""
 
+from scanrl._config.code.modules import shipped
 from scanrl._config.own_tasks import located
 from scanrl._config.problems import Problems
 from scanrl._config.suites import is_suite, names, task_problem
 from scanrl._core.errors import InputError, suggest
-from scanrl._core.modules import shipped
 from scanrl._core.options.convert import BAD, build
 from scanrl._core.options.nodes import Node
 from scanrl._core.options.problems import brief

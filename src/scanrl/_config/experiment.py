@@ -16,8 +16,7 @@ from scanrl._config.problems import Problems
 from scanrl._config.schema import Settings
 from scanrl._config.sizes import check_sizes, sized
 from scanrl._core.env import Env, copies_of
-from scanrl._core.errors import InputError
-from scanrl._core.modules import describe
+from scanrl._core.errors import InputError, describe
 from scanrl._core.options import BaseConfig
 from scanrl._core.options.hints import options
 from scanrl._core.settings import RunConfig

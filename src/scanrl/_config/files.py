@@ -10,15 +10,14 @@ from pathlib import Path
 from types import MappingProxyType, ModuleType
 from typing import Any
 
-from scanrl._config.problems import Problems
-from scanrl._core.errors import InputError
-from scanrl._core.modules import (
+from scanrl._config.code.modules import (
     algorithm_path,
-    describe,
     is_workflow,
     load_algorithm,
     shipped_algorithms,
 )
+from scanrl._config.problems import Problems
+from scanrl._core.errors import InputError, describe
 from scanrl._core.options import BaseConfig
 from scanrl._core.options.hints import walk
 from scanrl._core.options.nodes import Node

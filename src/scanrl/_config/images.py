@@ -6,7 +6,6 @@ from scanrl._core.contract import Needs
 from scanrl._core.env import Env, spaces_of
 from scanrl._core.log import log
 
-_FILTER = 3  # no convolution is smaller
 _MOST_CHANNELS = 4  # that a first axis may have and still look like a stack of planes
 
 
@@ -22,9 +21,6 @@ def image_problems(needs: Needs, env: Env) -> dict[str, str]:
             needs.images: f"{wanted}, and this task's is {', '.join(map(str, shapes))}. Use mlp."
         }
     for shape in images:
-        if min(shape[:2]) < _FILTER:
-            why = f"{wanted}, at least {_FILTER}×{_FILTER}, and this task's is {shape}."
-            return {needs.images: f"{why} {move}; or use mlp."}
-        if shape[0] <= _MOST_CHANNELS < shape[1] == shape[2]:
+        if 1 < shape[0] <= _MOST_CHANNELS < shape[1] == shape[2]:
             log.warning(f"{needs.images}: {wanted}, and this task's is {shape}. {move}.")
     return {}

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from scanrl._config.code import entries, imports
+from scanrl._config.code.modules import load_file
 from scanrl._config.files import locate
 from scanrl._config.read import Node
-from scanrl._core import entries, imports
-from scanrl._core.errors import InputError, suggest
-from scanrl._core.modules import describe, load_file
+from scanrl._core.errors import InputError, describe, suggest
 from scanrl._core.settings import EnvConfig
 
 _IN_MODULE = re.compile(r"(?P<module>[^\W\d]\w*(\.\w+)*):(?P<name>[^\W\d]\w*)")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from scanrl._config.code import releases
 from scanrl._config.problems import Problems
-from scanrl._core import releases
 from scanrl._core.errors import InputError
 from scanrl._core.options.nodes import MAX_DEPTH, TOO_DEEP, Node
 from scanrl._core.options.problems import brief

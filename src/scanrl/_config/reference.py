@@ -12,11 +12,11 @@ from types import ModuleType
 from typing import NamedTuple
 
 from scanrl._config import dump, suites
+from scanrl._config.code.modules import is_workflow, shipped_algorithms
 from scanrl._config.files import load_module
 from scanrl._config.groups import MOUNT
 from scanrl._config.schema import Settings
 from scanrl._config.spellings import COUNTERPARTS, RAY_KEYS
-from scanrl._core.modules import is_workflow, shipped_algorithms
 from scanrl._core.options import hints, hints_of, is_tunable, rule_of, scalars
 from scanrl._core.options.problems import join
 from scanrl._core.settings import EnvConfig

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from scanrl._config import checks, files, guesses, references, search, spellings, stored
+from scanrl._config.code.modules import is_workflow
 from scanrl._config.compose import compose
 from scanrl._config.declared import declared
 from scanrl._config.envs import read_envs
@@ -19,7 +20,6 @@ from scanrl._config.problems import Problems
 from scanrl._config.schema import MAX_MEMBERS, Settings
 from scanrl._config.shorthands import without_shorthands
 from scanrl._config.sizes import check_sizes, sized
-from scanrl._core.modules import is_workflow
 from scanrl._core.options import BaseConfig, hints
 from scanrl._core.options.convert import BAD, build, refuse_unknown
 from scanrl._core.options.nodes import Node

@@ -13,9 +13,8 @@ from scanrl._config.own_tasks import is_own, label, own_problem, task_class, use
 from scanrl._core.adapting import Page, Scene
 from scanrl._core.copies import Copies
 from scanrl._core.env import Env
-from scanrl._core.errors import InputError, suggest
+from scanrl._core.errors import InputError, describe, suggest
 from scanrl._core.log import log
-from scanrl._core.modules import describe
 from scanrl._core.settings import EnvConfig
 from scanrl._core.spaces import Spaces
 

@@ -2,8 +2,12 @@
 
 import difflib
 import importlib
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
+
+READER = "__reader__"  # the global that holds a user's module's `Reader`
 
 
 class ScanrlError(Exception):
@@ -16,6 +20,22 @@ class InputError(ScanrlError, ValueError):
     """A config, argument or file that cannot be used. The command exits 2."""
 
     exit_status = 2
+
+
+def describe(error: BaseException, path: Path | None = None) -> str:
+    """An exception in one line, with the line of `path` that it passed through last.
+
+    If it then went into another of the user's modules, that line is given too.
+    """
+    steps = list(traceback.walk_tb(error.__traceback__))
+    file = path and str(path.resolve())
+    lines = [line for frame, line in steps if frame.f_code.co_filename == file]
+    place = f"Line {lines[-1]}: " if lines else ""
+    own = [(frame.f_code.co_filename, line) for frame, line in steps if READER in frame.f_globals]
+    if path and own and own[-1][0] != file:
+        place += f"{Path(own[-1][0]).name} line {own[-1][1]}: "
+    message = str(error).strip().split("\n")[0]
+    return f"{place}{type(error).__name__}: {message}"
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:

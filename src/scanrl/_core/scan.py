@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from scanrl._core import packing
 from scanrl._core.dataflow import Dataflow, Operation, Value
-from scanrl._core.trees import strong
+from scanrl._core.trees import form, strong
 from scanrl._cpu import lanes
 
 Carry = TypeVar("Carry")
@@ -78,9 +78,6 @@ def arranged(step: Callable[[Any, Any], Any], carry: Any, xs: Any, packed: int) 
 
 
 def _keeps_its_form(carry: Any, result: Any) -> bool:
-    def form(tree: Any) -> Any:
-        return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
-
     return isinstance(result, tuple) and len(result) == 2 and form(carry) == form(result[0])
 
 

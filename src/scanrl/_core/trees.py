@@ -15,6 +15,11 @@ def where(flag: jax.Array, yes: Any, no: Any) -> Any:
     )
 
 
+def form(tree: Any) -> Any:
+    """What a loop must keep the same: the structure, and each array's shape and dtype."""
+    return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+
 def is_finite(tree: Any) -> jax.Array:
     floats = [x.ravel() for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
     return jnp.isfinite(jnp.concatenate([jnp.zeros(0, jnp.float32), *floats])).all()  # one kernel

@@ -1,1 +1,1 @@
-"""Tuning for CPUs. None of it changes a result beyond rounding, or applies elsewhere."""
+"""Tuning for CPUs. None of it applies elsewhere."""

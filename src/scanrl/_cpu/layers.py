@@ -1,12 +1,10 @@
-"""flax's Dense and Conv, with their products arranged in the ways that XLA runs fastest on a CPU.
+"""The products of dense and convolution layers, in the forms that XLA runs fastest on a CPU.
 
-Weights and results are flax's own, up to rounding. On any other backend, so is the program.
+Results are lax's own, up to rounding. On any other backend, so is the program.
 """
 
-from functools import partial
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -46,13 +44,13 @@ def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) ->
     return x @ w, dx @ w + by_weights
 
 
-def _dot(x: Array, w: Array, axes: Any, precision: Any = None) -> Array:
+def dot(x: Array, w: Array, axes: Any, precision: Any = None) -> Array:
     if _is_for_cpu(x) and x.ndim == 2 and precision is None:
         return _product(x, w)
     return lax.dot_general(x, w, axes, precision)
 
 
-def _convolve(x: Array, w: Array, strides: Any, padding: Any, **options: Any) -> Array:
+def convolve(x: Array, w: Array, strides: Any, padding: Any, **options: Any) -> Array:
     """As one product with all the patches, whose gradient is far faster than a convolution's."""
     dilations = (*options["lhs_dilation"], *options["rhs_dilation"])
     is_plain = padding == "VALID" and {*strides, *dilations, options["feature_group_count"]} == {1}
@@ -63,7 +61,3 @@ def _convolve(x: Array, w: Array, strides: Any, padding: Any, **options: Any) ->
     patches = jnp.concatenate([x[:, i : i + rows, j : j + columns] for i, j in shifts], axis=3)
     out = _product(patches.reshape(-1, patches.shape[3]), w.reshape(-1, w.shape[3]))
     return out.reshape(*patches.shape[:3], -1)
-
-
-Dense = partial(nn.Dense, dot_general=_dot)
-Conv = partial(nn.Conv, conv_general_dilated=_convolve)

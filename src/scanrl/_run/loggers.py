@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import json
 import logging
 import os
@@ -183,12 +182,6 @@ def check_loggers(log: LogConfig) -> None:
         import_extra("swanlab", "swanlab")
         if log.mode not in SWANLAB_ONLINE:
             import_extra("swanboard", "swanlab")
-
-
-def preload(log: LogConfig) -> None:
-    """Import what the loggers need and `check_loggers` has not. Any thread may call this."""
-    if "tensorboard" in _chosen(log):
-        importlib.import_module("google_crc32c")
 
 
 class Loggers:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,10 @@ import numpy as np
 from scanrl._config.experiment import Experiment
 from scanrl._core.contract import Metrics, State
 from scanrl._core.env import copies_of
+from scanrl._core.errors import InputError
 from scanrl._core.keys import Stream, key_for
 from scanrl._core.settings import RunConfig
-from scanrl._core.trees import where
+from scanrl._core.trees import form, strong, where
 from scanrl._core.tunable import options_of
 from scanrl._cpu import xla
 from scanrl._run.executor import Executor, Options, Outcome
@@ -41,6 +43,7 @@ class Carry(NamedTuple):
     options: Options  # [members]
     best: Best
     metrics: Metrics  # since the last logged row
+    memory: Any  # a workflow's own, [1, ...]; None unless it has `first_memory`
 
 
 class Programs:
@@ -59,7 +62,7 @@ class Programs:
             for name, value in options_of(executor.cfg).items()
         }
         spread, everywhere = executor.spread, executor.everywhere
-        self._layout = Carry(spread, spread, everywhere, spread, spread)  # type: ignore[arg-type]
+        self._layout = Carry(spread, spread, everywhere, spread, spread, everywhere)  # type: ignore[arg-type]
         # Processes tune a GPU's kernels together, so they must all compile in the same order.
         self._compilers = ThreadPoolExecutor(2 if jax.process_count() == 1 else 1)
         self._compiled: dict[str, Future[Any]] = {}
@@ -151,15 +154,18 @@ class Programs:
         return self.compiled("evaluate")(self._seeds, carry, plays, *when, np.int32(until))
 
     def _init(self, executor: Executor, options: Options) -> Carry:
+        memory = None
         if self._workflow:
-            key = key_for(executor.seeds[0], Stream.FIRST_OPTIONS)
-            options = options | self._workflow.first_options(self._pbt, key)
+            key = partial(key_for, executor.seeds[0], Stream.FIRST_OPTIONS)
+            options = options | self._workflow.first_options(self._pbt, key(0))
+            if hasattr(self._workflow, "first_memory"):
+                memory = self._workflow.first_memory(self._pbt, key(1))
         agent, worker = executor.init(options)
         lowest = jnp.full(executor.size, -jnp.inf, jnp.float32)
         best = Best(
             agent, *_per_slot(executor, (options, lowest, jnp.zeros_like(lowest, jnp.int32)))
         )
-        return Carry(agent, worker, options, best, {})
+        return Carry(agent, worker, options, best, {}, _with_axis(memory))
 
     def _train(self, executor: Executor, carry: Carry, start: Any, stop: Any, ends_row: Any) -> Any:
         state = State(carry.agent, carry.worker)
@@ -172,8 +178,19 @@ class Programs:
         pbt: Any = self._pbt
         key = key_for(executor.seeds[0], Stream.ROUND, index)
         state = State(carry.agent, carry.worker)
-        result = self._workflow.iterate(pbt, Population(executor), state, carry.options, key, index)
-        carry = Carry(*result.state, result.options, carry.best, result.metrics)  # type: ignore
+        given = (pbt, Population(executor), state, carry.options, key, index)
+        if hasattr(self._workflow, "first_memory"):
+            before = jax.tree.map(lambda x: x[0], carry.memory)
+            result, memory = self._workflow.iterate(*given, before)
+            if form(memory := strong(memory)) != form(before):
+                raise InputError(
+                    f"{self._workflow.__file__}: iterate must return its memory with the "
+                    "structure, shapes and dtypes that first_memory gave it."
+                )
+        else:
+            result, memory = self._workflow.iterate(*given), None
+        agent, worker = result.state
+        carry = Carry(agent, worker, result.options, carry.best, result.metrics, _with_axis(memory))
         scores = _per_slot(executor, result.scores[result.parent])
         epoch = (index + 1) * pbt.workflow_steps_per_iter
         return _keep_best(executor, carry, scores, epoch), (result.scores, result.parent)
@@ -206,6 +223,11 @@ def _keep_best(executor: Executor, carry: Carry, scores: jax.Array, epoch: Any) 
         carry.agent, options, scores.astype(jnp.float32), jnp.full(scores.shape, epoch, jnp.int32)
     )
     return carry._replace(best=where(scores >= carry.best.score, now, carry.best))
+
+
+def _with_axis(tree: Any) -> Any:
+    """A checkpoint's arrays all have a leading axis."""
+    return jax.tree.map(lambda x: x[None], strong(tree))
 
 
 def _per_slot(executor: Executor, tree: Any) -> Any:

@@ -25,8 +25,6 @@ import jax
 from scanrl._core.errors import ScanrlError
 from scanrl._core.log import log
 from scanrl._store.arrays import cause_of, is_key, name_of, reading
-from scanrl._store.arrays import read as read
-from scanrl._store.arrays import typed as typed
 from scanrl._store.files import write_atomically
 
 KEEP = 3

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from scanrl._config.code import assets, releases
 from scanrl._config.experiment import Experiment
 from scanrl._config.files import standing_in
 from scanrl._config.resolve import load
-from scanrl._core import assets, releases
 from scanrl._core.errors import InputError
 from scanrl._store.inputs import Inputs, copy_names
 from scanrl._store.stored_project import StoredProject

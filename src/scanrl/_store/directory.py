@@ -11,9 +11,9 @@ from typing import Any
 
 import filelock
 
+from scanrl._config.code.entries import MANIFEST
 from scanrl._config.experiment import Experiment
 from scanrl._config.own_tasks import label
-from scanrl._core.entries import MANIFEST
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
 from scanrl._store import provenance, records

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from scanrl._config import dump
+from scanrl._config.code import assets, imports, releases
+from scanrl._config.code.assets import Asset, Reader
+from scanrl._config.code.entries import Entry, entry_of, stay_in
+from scanrl._config.code.projects import Contents
 from scanrl._config.experiment import Experiment
 from scanrl._config.own_tasks import is_own, user_task
-from scanrl._core import assets, imports, releases
-from scanrl._core.assets import Asset, Reader
-from scanrl._core.entries import Entry, entry_of, stay_in
 from scanrl._core.errors import InputError
-from scanrl._core.projects import Contents
 
 
 class Need(NamedTuple):

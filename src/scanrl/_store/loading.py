@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from scanrl._config import dump
+from scanrl._config.code import releases
+from scanrl._config.code.releases import Release
 from scanrl._config.compose import find_config
 from scanrl._config.experiment import Experiment
 from scanrl._config.files import standing_in
 from scanrl._config.resolve import load
-from scanrl._core import releases
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
 from scanrl._core.options.hints import default_of, walk
-from scanrl._core.releases import Release
 from scanrl._store import provenance, records
 from scanrl._store.differences import flat, key_differences, stored_experiment
 from scanrl._store.directory import named_run

@@ -12,21 +12,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanrl._config.code.entries import entry_of
 from scanrl._config.experiment import Experiment
 from scanrl._config.own_tasks import label, user_task
 from scanrl._config.suites import make_env
 from scanrl._core.copies import Copies
-from scanrl._core.entries import entry_of
 from scanrl._core.env import Env, copies_of
-from scanrl._core.errors import InputError
+from scanrl._core.errors import InputError, describe
 from scanrl._core.evaluation import first_memory
-from scanrl._core.modules import describe
 from scanrl._core.settings import RunConfig
 from scanrl._core.spaces import Spaces, plain
 from scanrl._core.task import Blank
 from scanrl._core.trees import is_finite
 from scanrl._core.tunable import options_of, with_options
-from scanrl._store import checkpoints, records
+from scanrl._store import arrays, checkpoints, records
 from scanrl._store.directory import checkpoint_folder
 from scanrl._store.loading import load_experiment
 from scanrl._store.stored_project import StoredProject
@@ -87,11 +86,9 @@ class SavedRun:
         options = dict.fromkeys(options_of(self._cfg), np.float32(0))
         like = {"agent": self._like, "options": options}
         if checkpoint == "last":
-            self._stored = checkpoints.read(newest, like)
+            self._stored = arrays.read(newest, like)
         else:
-            self._stored = checkpoints.read(newest, {"best": like | {"score": np.float32(0)}})[
-                "best"
-            ]
+            self._stored = arrays.read(newest, {"best": like | {"score": np.float32(0)}})["best"]
 
     def explained(self, failure: str) -> InputError:
         """A failure of the run's own code, with what the run lacks."""
@@ -131,7 +128,7 @@ class SavedRun:
             )
         options = {name: float(x[index].flat[0]) for name, x in self._stored["options"].items()}
         agent = jax.tree.map(
-            lambda x, like: checkpoints.typed(jnp.asarray(x[index, 0]), like),
+            lambda x, like: arrays.typed(jnp.asarray(x[index, 0]), like),
             self._stored["agent"],
             self._like,
         )
@@ -196,16 +193,16 @@ class Policy:
         shapes = jax.tree.map(lambda leaf: list(leaf.shape), self._spaces.observation)
         try:
             given = structure.flatten_up_to(plain(obs))
-            arrays = [jnp.asarray(x, leaf.dtype) for x, leaf in zip(given, leaves, strict=True)]
+            parts = [jnp.asarray(x, leaf.dtype) for x, leaf in zip(given, leaves, strict=True)]
         except (ValueError, TypeError):
             raise InputError(
                 f"obs is not of this task's form. Give arrays of shape {shapes}."
             ) from None
-        lead = arrays[0].shape[:1] if arrays[0].ndim > len(leaves[0].shape) else ()
-        for array, leaf in zip(arrays, leaves, strict=True):
+        lead = parts[0].shape[:1] if parts[0].ndim > len(leaves[0].shape) else ()
+        for array, leaf in zip(parts, leaves, strict=True):
             if array.shape != lead + leaf.shape:
                 raise InputError(f"obs has shape {array.shape}. Give {shapes}, or a batch of that.")
-        return structure.unflatten(arrays), lead
+        return structure.unflatten(parts), lead
 
     def _checked_mask(self, mask: Any, lead: tuple[int, ...]) -> jax.Array | None:
         shape = (*lead, self._spaces.num_actions)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from scanrl._core import releases
+from scanrl._config.code import releases
 
 
 def of_run(folders: Iterable[Path], earlier: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from scanrl._config.code import assets
+from scanrl._config.code.entries import FOLDER, MANIFEST, read_manifest
 from scanrl._config.experiment import Experiment, with_texts
 from scanrl._config.read import shown_path
-from scanrl._core import assets
-from scanrl._core.entries import FOLDER, MANIFEST, read_manifest
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
 from scanrl._store.files import write_atomically, writing

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from scanrl._config import suites
+from scanrl._config.code.modules import shipped_algorithms
 from scanrl._core.errors import InputError, suggest
-from scanrl._core.modules import shipped_algorithms
 from scanrl._store.files import writing
 
 _IMPORTED = {"scanrl", "jax", "flax", "optax", "numpy", "yaml", "rich"}

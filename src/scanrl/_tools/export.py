@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from scanrl._core.errors import ScanrlError
+from scanrl._core.errors import ScanrlError, describe
 from scanrl._core.evaluation import first_memory
-from scanrl._core.modules import describe
 from scanrl._store.policy import SavedRun
 from scanrl._tools.formats import emit, printable, write_file
 from scanrl._tools.saved import add_policy_arguments, open_run, sound_member

@@ -4,10 +4,10 @@ import argparse
 import importlib.util
 import textwrap
 
+from scanrl._config.code.modules import shipped_algorithms
 from scanrl._config.compose import shipped_configs
 from scanrl._config.suites import adapter, names, packages
 from scanrl._core.errors import InputError
-from scanrl._core.modules import shipped_algorithms
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

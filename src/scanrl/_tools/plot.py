@@ -1,7 +1,6 @@
 """`scanrl plot`, and the curves that every run ends with."""
 
 import argparse
-import importlib
 import io
 import math
 import warnings
@@ -78,13 +77,6 @@ def run(args: argparse.Namespace) -> int:
     _save(entries, args.metric or [], args.x, out, dpi=300)
     emit(printable(str(out)))
     return 0
-
-
-def preload(bands: bool = True) -> None:
-    """Import what `write_curves` needs. Any thread may call this. One seed has no `bands`."""
-    modules = ["matplotlib.figure", "matplotlib.backends.backend_agg", "PIL.PngImagePlugin"]
-    for module in [*modules, *["scipy.special"] * bands]:
-        importlib.import_module(module)
 
 
 def write_curves(run: Path) -> None:

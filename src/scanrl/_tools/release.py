@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from scanrl._core.releases import RECORD, digest
+from scanrl._config.code.releases import RECORD, digest
 
 _SHIPPED = ("algos/[!_]*.py", "configs/**/*.yaml", "examples/*.py", "examples/*.yaml")
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from scanrl._core.entries import one_run
+from scanrl._config.code.entries import one_run
 from scanrl._core.env import Env, spaces_of
 from scanrl._core.errors import InputError
 from scanrl._core.settings import RunConfig

@@ -13,8 +13,7 @@ from typing import Any, get_args, get_origin
 
 from yaml.representer import SafeRepresenter
 
-from scanrl._core.errors import nearest, suggest
-from scanrl._core.modules import describe
+from scanrl._core.errors import describe, nearest, suggest
 from scanrl._core.options import hints, scalars
 from scanrl._core.options.nodes import Node, from_python
 from scanrl._core.options.problems import Problems, brief, join

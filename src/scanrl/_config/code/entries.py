@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scanrl._core import assets, imports, releases
-from scanrl._core.imports import Found
-from scanrl._core.projects import Contents, Project
+from scanrl._config.code import assets, imports, releases
+from scanrl._config.code.imports import Found
+from scanrl._config.code.projects import Contents, Project
 
 FOLDER, MANIFEST = "project", "project.json"  # in a run directory
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from scanrl._core.imports import in_installation
+from scanrl._config.code.imports import in_installation
+from scanrl._core.errors import READER
 
 MOST_BYTES = 64 * 2**20  # that a run stores
 TOO_LARGE = f"over the limit of {MOST_BYTES // 2**20} MiB in all"
 PRIVATE = "hidden, or named like a secret"
-READER = "__reader__"  # the global that holds a user's module's `Reader`
 
 _MOST_HASHED = 2**30
 _SECRET = re.compile(

@@ -1,14 +1,12 @@
 """Loading Python files that the user names: algorithms, workflows and environments."""
 
 import importlib.resources
-import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from scanrl._core.assets import READER
-from scanrl._core.entries import entry_of
-from scanrl._core.errors import InputError, suggest
+from scanrl._config.code.entries import entry_of
+from scanrl._core.errors import InputError, describe, suggest
 
 CONTRACT = ("Config", "init", "train", "act", "value")
 
@@ -33,22 +31,6 @@ def load_file(path: Path) -> ModuleType:
         return entry.project.load(entry.path, entry.package, entry.name)
     except Exception as error:
         raise InputError(f"{path}: cannot be loaded. {describe(error, entry.path)}") from error
-
-
-def describe(error: BaseException, path: Path | None = None) -> str:
-    """An exception in one line, with the line of `path` that it passed through last.
-
-    If it then went into another of the user's modules, that line is given too.
-    """
-    steps = list(traceback.walk_tb(error.__traceback__))
-    file = path and str(path.resolve())
-    lines = [line for frame, line in steps if frame.f_code.co_filename == file]
-    place = f"Line {lines[-1]}: " if lines else ""
-    own = [(frame.f_code.co_filename, line) for frame, line in steps if READER in frame.f_globals]
-    if path and own and own[-1][0] != file:
-        place += f"{Path(own[-1][0]).name} line {own[-1][1]}: "
-    message = str(error).strip().split("\n")[0]
-    return f"{place}{type(error).__name__}: {message}"
 
 
 def algorithm_path(name: str | Path) -> Path:

@@ -20,9 +20,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from scanrl._core import assets, imports
-from scanrl._core.assets import READER, Asset, Reader
-from scanrl._core.imports import Found
+from scanrl._config.code import assets, imports
+from scanrl._config.code.assets import Asset, Reader
+from scanrl._config.code.imports import Found
+from scanrl._core.errors import READER
 
 _OWNER = "__project__"  # the global that marks a module which a project has run
 _entered: list["Project"] = []
