@@ -5,7 +5,7 @@ BIN := .venv/bin
 # What JAX is installed for. The choice is remembered, so it need be given only once.
 DEVICES := cpu cuda12 cuda13 tpu
 INSTALLED := $(or $(patsubst .venv/device-%,%,$(firstword $(wildcard .venv/device-*))),cpu)
-DEVICE ?= $(INSTALLED)
+DEVICE := $(INSTALLED)
 ifneq ($(words $(DEVICE)) $(words $(filter $(DEVICES),$(DEVICE))),1 1)
 $(error DEVICE is '$(DEVICE)'. Choose one of: $(DEVICES))
 endif

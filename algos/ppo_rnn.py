@@ -79,7 +79,7 @@ Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 def needs(cfg: Cfg) -> scanrl.Needs:
     model = cfg.policy.model_cfg
     images = "policy.model_cfg.encoder" if model.encoder == "cnn" else None
-    width = max(model.hidden_sizes, default=1)
+    width = max(*model.hidden_sizes, model.memory_size, 1)
     return scanrl.Needs(width=width, images=images, sequence=cfg.train.max_rollout_steps)
 
 

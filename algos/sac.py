@@ -121,7 +121,7 @@ class Network(nn.Module):
 
 
 def actor(cfg: Cfg, env: Env, params: Params, obs: Obs) -> tuple[Array, Array]:
-    """The mean and log deviation of the scanrl.Gaussian before the tanh, each [B, A]."""
+    """The mean and log deviation of the Gaussian before the tanh, each [B, A]."""
     out: Any = Network(cfg.policy.model_cfg, 2 * env.num_actions).apply(params, obs)
     mean, log_std = jnp.split(out, 2, axis=1)
     return mean, log_std.clip(-20.0, 2.0)

@@ -308,15 +308,17 @@ def _inherits_limit(params: Any) -> bool:
 
 
 def _has_reached(state: Any, limit: Any) -> jax.Array:
-    """Whether the state's count of steps is at the limit. True if it keeps none."""
+    """Whether the state's count of steps is at the limit, or one short. True if it keeps none."""
     state = jax.tree.map(jnp.asarray, state)
-    time: Any = getattr(state, "time", None)
-    if getattr(time, "size", 0) == 1 and jnp.issubdtype(time.dtype, jnp.integer):
-        return time >= limit
     numbers = [x for x in jax.tree.leaves(state) if x.size == 1]
     numbers = [x.reshape(()) for x in numbers if jnp.issubdtype(x.dtype, jnp.number)]
     is_uncounted = not any(jnp.issubdtype(x.dtype, jnp.integer) for x in numbers)
-    return jnp.array([is_uncounted, *(x == limit for x in numbers)]).any()
+    near = [(x == limit) | (x == limit - 1) for x in numbers]
+    by_any = jnp.array([is_uncounted, *near]).any()
+    time: Any = getattr(state, "time", None)
+    if getattr(time, "size", 0) == 1 and jnp.issubdtype(time.dtype, jnp.integer):
+        return jnp.where(time > 0, time >= limit - 1, by_any)  # gymnax's field may be left unused
+    return by_any
 
 
 def _is(space: Any, kind: str) -> bool:

@@ -9,11 +9,11 @@ import jax
 import pytest
 from hypothesis import settings
 
-from scanrl._run import devices
+from scanrl._run import cache
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()  # now, so that no test's config chooses another number
-devices.use_compilation_cache()
+cache.use_compilation_cache()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from runs import PPO, RELEASED, TINY, arrays, assert_close, own, rows, same, timeless, train
+from runs import PPO, RELEASED, TINY, arrays, assert_close, edited, own, rows, same, timeless, train
 
 import scanrl
 from benchmarks.accelerator.__main__ import workloads
 from benchmarks.accelerator.hlo import Cost, Program
+from scanrl._core import grids
 
 KEY = jax.random.key(0)
 WRITTEN = """
@@ -124,6 +125,24 @@ def test_a_grid_world_steps_as_it_does_on_a_cpu(task, monkeypatch):
     ended = np.asarray(ours.terminated | ours.truncated)
     first = np.cumsum(ended, axis=0) - ended == 0  # later episodes draw their starts differently
     assert first.sum() > 20 and same(*jax.tree.map(lambda x: x[first], (ours, theirs)))
+
+
+@pytest.mark.parametrize("cell", [(0, 1), (-1, 0), (5, 0)])
+def test_each_kind_of_write_to_a_cell_gives_what_jax_gives(cell):
+    def writes(grid, row, column):
+        at = grid.at[row, column]
+        whole = grid.at[row].set(7.0), grid.at[:, column].set(jnp.arange(2.0))
+        return at.set(9.0), at.set(9.0, mode="clip"), at.apply(jnp.negative), at.add(1.0), whole
+
+    given = jnp.arange(1.0, 7.0).reshape(2, 3), *map(jnp.int32, cell)
+    assert same(grids.with_selects(writes)(*given), writes(*given))
+
+
+def test_a_state_that_changes_its_form_is_refused(tmp_path):
+    line = "    return state, metrics | stats |"
+    more = "    state = state._replace(agent=state.agent._replace(since_sync=jnp.float32(0.5)))\n"
+    with pytest.raises(scanrl.InputError, match=r"agent.since_sync is int32\[\] .* but float32"):
+        train(tmp_path / "run", "dqn", file=edited(tmp_path, "dqn", (line, more + line)))
 
 
 def test_every_episode_has_a_start_of_its_own():

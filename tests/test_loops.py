@@ -17,6 +17,13 @@ few = settings(max_examples=12, suppress_health_check=[HealthCheck.function_scop
 pytestmark = pytest.mark.usefixtures("either_path")
 
 
+def on_two_cores(function):
+    mesh = Mesh(np.array(jax.devices()[:2]), ("lane",))
+    return jax.shard_map(
+        function, mesh=mesh, in_specs=(), out_specs=PartitionSpec(), check_vma=False
+    )
+
+
 def loops_of(function, *args):
     """The text of the body of each scan in a function."""
     equations = jax.make_jaxpr(function)(*args).eqns
@@ -105,12 +112,32 @@ def test_two_cores_share_only_a_loop_whose_halves_never_meet(joined):
     def run(scan):
         return scan(step, (1.0, jnp.ones(20), jnp.ones(20)), jnp.arange(3.0))
 
-    mesh, whole = Mesh(np.array(jax.devices()[:2]), ("lane",)), PartitionSpec()
-    on_two = jax.shard_map(
-        lambda: run(scanrl.scan), mesh=mesh, in_specs=(), out_specs=whole, check_vma=False
-    )
+    on_two = on_two_cores(lambda: run(scanrl.scan))
     assert ("psum" in str(jax.make_jaxpr(on_two)())) == (joined == "not at all")
     assert_close(jax.jit(on_two)(), run(jax.lax.scan))
+
+
+def test_gradients_pass_through_work_on_two_cores_and_it_can_be_nested():
+    def total(weight):
+        def step(carry, x):
+            return (jnp.sin(weight * carry[0] + x), jnp.cos(weight * carry[1])), None
+
+        def looped():
+            return sum(scanrl.scan(step, (jnp.ones(9), jnp.ones(9)), jnp.arange(3.0))[0]).sum()
+
+        rollout = jnp.ones((2, 3))
+        mapped = scanrl.map_rollout(lambda x: weight * x, rollout, 2 * rollout)
+        return looped() + sum(mapped).sum() + sum(scanrl.side_by_side(looped, lambda: weight**2))
+
+    alone = jax.value_and_grad(total)(0.5)
+    assert_close(
+        jax.jit(on_two_cores(lambda: jax.value_and_grad(total)(jnp.float32(0.5))))(), alone
+    )
+    assert_close(jax.jit(on_two_cores(lambda: total(0.5)))(), alone[0])
+
+
+def test_scan_promotes_a_python_number_as_jax_does():
+    assert scanrl.scan(lambda total, x: (total + x, None), 0, jnp.full(3, 0.5))[0] == 1.5
 
 
 @few
@@ -137,19 +164,26 @@ def test_map_ensemble_is_vmap():
     assert scanrl.map_ensemble(lambda x: x["w"].sum() * x["b"], stacked).tolist() == [3, -12]
 
 
+@pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("sampler", ["prioritized", "all"])
-def test_updates_that_wait_change_nothing_and_log_nothing(sampler):
+def test_updates_that_wait_change_nothing_and_log_nothing(sampler, adds):
     replay = scanrl.ReplayBuffer(8, sampler=sampler)
     first = (0.0, replay.add(replay.init(0.0), jnp.arange(1.0, 7.0)[:, None]))
 
     def update(state, key):
         buffer, batch = replay.sample(state[1], key, 4)
         buffer = replay.update_priorities(buffer, batch.index, 10 * batch.items)
-        return (state[0] + batch.items.sum(), buffer), {"inverse": 1 / batch.weight.max()}
+        buffer = replay.add(buffer, jnp.ones((1, 1))) if adds else buffer
+        stats = {
+            "inverse": 1 / batch.weight.max(),
+            "own": scanrl.Mean(6.0, 2),
+            "n": scanrl.Total(1),
+        }
+        return (state[0] + batch.items.sum(), buffer), stats
 
     run = jax.jit(lambda when: scanrl.run_updates(update, first, KEYS, when))
     state, metrics = run(False)
-    assert same(state, first) and metrics["inverse"] == (0, 0)
+    assert same(state, first) and metrics == {"inverse": (0, 0), "own": (0, 0), "n": (0,)}
     state, metrics = run(True)
     assert_close(state, jax.lax.scan(update, first, KEYS)[0])
-    assert metrics["inverse"] == (5, 5)
+    assert metrics == {"inverse": (5, 5), "own": (30, 10), "n": (5,)}

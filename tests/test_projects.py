@@ -209,6 +209,25 @@ def test_a_script_with_siblings_records_its_command_and_commit(tmp_path):
     assert scanrl.load_policy("runs/run").value([0.0]) == 22
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "wandb_token.txt",
+        "github_token",
+        "wandb_key.txt",
+        "secret_key.txt",
+        "client_secret_1.json",
+        "credentials.prod.json",
+        "service_account.json",
+        "kaggle.json",
+    ],
+)
+def test_a_name_like_a_secrets_is_private(name, tmp_path):
+    assert assets.is_private(tmp_path / name, tmp_path / "job.py")
+    for plain in ("tokens.txt", "tokenizer.json", "door_key.txt", "secretary.py"):
+        assert not assets.is_private(tmp_path / plain, tmp_path / "job.py")
+
+
 def test_secrets_outputs_and_files_over_the_limit_are_named_and_not_stored(
     tmp_path, monkeypatch, capsys
 ):

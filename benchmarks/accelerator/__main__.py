@@ -111,12 +111,11 @@ def report(entries: dict[str, Result], results: Path) -> None:
             pair(entry, "waits", ",.0f"),
             pair(entry, "scratch_mib", ",.1f"),
             pair(entry, "compile_s", ".0f"),
-            f"{entry['scanrl']['ready_s']:.0f}",
         ]
         for name, entry in entries.items()
     ]
-    header = ["Workload", "Launches", "Ratio", "Waits", "Scratch MiB", "Compile s"]
-    show("accelerator", results, [*header, "Until training starts, s"], rows)
+    header = ["Workload", "Launches", "Ratio", "Waits", "Scratch MiB", "Compile CPU-s"]
+    show("accelerator", results, header, rows)
     rows = [
         [f"`{name}`", f"{spread['launches']:,}", spread["collectives"], spread["buffer_copies"]]
         for name, entry in entries.items()

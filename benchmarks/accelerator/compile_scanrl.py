@@ -29,7 +29,6 @@ def measure(config: dict[str, Any], devices: list[Any]) -> tuple[dict[str, Any],
     began = time.process_time()
     programs = Programs(experiment, executor)
     programs.compile()
-    ready = time.process_time()
     compiled = {name: programs.compiled(name) for name in programs.names}
     seconds = time.process_time() - began
 
@@ -40,7 +39,6 @@ def measure(config: dict[str, Any], devices: list[Any]) -> tuple[dict[str, Any],
         **program.trip(program.loop(None))._asdict(),
         "scratch_mib": scratch / 2**20,
         "compile_s": seconds,
-        "ready_s": ready - began,
         "steps_per_epoch": executor.cfg.steps_per_epoch,
         "collectives": len(program.collectives()),
         "buffer_copies": len(program.copies(_buffer_shapes(programs.shapes.worker))),

@@ -120,6 +120,14 @@ variant("Unlimited", default_params=Forgetful(), done=at_time(lambda limit: 4))
 variant("Bandit", default_params=Forgetful(), done=gives(True))
 variant("Halfway", done=at_time(lambda limit: limit // 2))
 variant("Early", done=at_time(lambda limit: limit - 2))
+variant("OneShort", done=at_time(lambda limit: limit - 1))
+variant(
+    "Unticked",
+    start=gives(State(0, 0)),
+    move=lambda self, state: State(0, state.held + 1),
+    see=lambda self, state: jnp.full(2, state.held / 4),
+    done=lambda self, state, params: state.held >= params.max_steps_in_episode,
+)
 variant("Doubled", done=at_time(lambda limit: limit * 2))
 variant("OwnCut", is_truncated=at_time(lambda limit: limit // 2))
 Folding = variant("Folding", done=at_time(lambda limit: limit))

@@ -71,6 +71,8 @@ def test_dtypes_are_promoted_to_hold_every_value(name, first, third, warned):
         ("Halfway", ["env.init_params.max_steps_in_episode=7"], 3, "terminated"),
         ("Early", [], 4, "terminated"),
         ("TimelessEarly", [], 4, "terminated"),
+        ("OneShort", [], 5, "truncated"),
+        ("Unticked", [], 6, "truncated"),
         ("Doubled", [], 6, "truncated"),
         ("OwnCut", [], 3, "truncated"),
         ("Timeless", [], 6, "truncated"),

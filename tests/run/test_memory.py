@@ -38,7 +38,7 @@ def test_a_slurm_jobs_limits_are_found(membership, files, tmp_path, monkeypatch)
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(cores, "MEMBERSHIP", tmp_path / "own")
-    assert memory.host_bytes(tmp_path) == 900 and cores.usable_cores(tmp_path) == 1
+    assert min(memory._host_limits(tmp_path).values()) == 900 and cores.usable_cores(tmp_path) == 1
 
 
 @pytest.mark.parametrize(

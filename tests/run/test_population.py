@@ -178,7 +178,10 @@ def test_container_limits_are_respected(tmp_path):
     unlimited = devices.usable_cores(tmp_path)
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     (tmp_path / "memory.max").write_text("1000\n")
-    assert devices.usable_cores(tmp_path) == 1 <= unlimited and memory.host_bytes(tmp_path) == 1000
+    assert (
+        devices.usable_cores(tmp_path) == 1 <= unlimited
+        and min(memory._host_limits(tmp_path).values()) == 1000
+    )
 
 
 @pytest.mark.parametrize(

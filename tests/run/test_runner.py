@@ -5,7 +5,19 @@ import logging
 import jax
 import numpy as np
 import pytest
-from runs import PPO, QUIET, arrays, edited, own, rows, same, summary, timeless, train
+from runs import (
+    PPO,
+    QUIET,
+    arrays,
+    edited,
+    own,
+    rows,
+    same,
+    scanrl_command,
+    summary,
+    timeless,
+    train,
+)
 
 import scanrl
 from scanrl._run import runner
@@ -112,6 +124,7 @@ def test_nan_episodes_are_counted_and_never_reach_the_learner(tmp_path):
     run = train(tmp_path / "run", "dqn", *own("Exploding"))
     assert sum(row["nan_episodes"] for row in rows(run)) == 384 // 3
     assert (summary(run)["nan_episodes"], summary(run)["eval_nan_episodes"]) == (384 // 3, 3 * 4)
+    assert "(nan_episodes): 7 in evaluation" in scanrl_command("eval", run, "--episodes", 7).stderr
     assert summary(run)["status"] == "finished"
     assert all(np.isfinite(x).all() for x in arrays(run, "agent").values())
 

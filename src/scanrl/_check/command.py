@@ -9,7 +9,7 @@ from jax._src import xla_bridge
 
 from scanrl._check import algorithm, environment
 from scanrl._core.errors import InputError, suggest
-from scanrl._run.devices import use_compilation_cache
+from scanrl._run.cache import use_compilation_cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

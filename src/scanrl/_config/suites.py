@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from scanrl._config.code.imports import LIBRARIES
 from scanrl._config.own_tasks import is_own, label, own_problem, task_class, user_task
 from scanrl._core.adapting import Page, Scene
 from scanrl._core.copies import Copies
@@ -44,9 +45,11 @@ def adapter(suite: str) -> Any:
     if suite not in _files():
         raise InputError(f"there is no suite '{suite}'. {suggest(suite, names())}")
     try:
-        return importlib.import_module(f"scanrl.envs.{suite}")
+        module = importlib.import_module(f"scanrl.envs.{suite}")
     except Exception as error:
         raise InputError(f"envs/{suite}.py cannot be loaded. {describe(error)}") from error
+    LIBRARIES.update(getattr(module, "PACKAGES", ()))
+    return module
 
 
 def packages(suite: str) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ def _has_cell_write(equation: Any) -> bool:
 
 def _is_cell_write(equation: Any) -> bool:
     """Whether it sets one index along some axes, and everything along the rest."""
-    if equation.primitive.name != "scatter":
+    if equation.primitive.name != "scatter" or equation.params["update_jaxpr"] is not None:
         return False
     (grid, index, new), axes = (
         (x.aval for x in equation.invars),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from scanrl._core import packing
-from scanrl._core.contract import Mean, Metrics, Scalar
+from scanrl._core.contract import Mean, Metrics, Scalar, Total
 from scanrl._core.replay import BufferState, with_sum_tree_of
 from scanrl._core.scan import arranged
 from scanrl._core.trees import strong
@@ -80,7 +80,7 @@ def map_ensemble(function: Callable[[Any], Any], stacked: Any) -> Any:
 
 
 def run_updates(
-    update: Callable[[Carry, Any], tuple[Carry, dict[str, Array]]],
+    update: Callable[[Carry, Any], tuple[Carry, Metrics]],
     state: Carry,
     xs: Any,
     when: Scalar | bool = True,
@@ -111,7 +111,10 @@ def run_updates(
         state, totals = lax.fori_loop(0, done, lambda i, carry: step(carry, at(i))[0], first)
     else:
         (state, totals), _ = arranged(step, first, xs, packing.COUNTERS)
-    return state, {name: Mean(jnp.where(when, x, 0.0), done) for name, x in totals.items()}
+    totals = jax.tree.map(lambda x: jnp.where(when, x, 0.0), totals)
+    return state, {
+        k: x if isinstance(x, Mean | Total) else Mean(x, done) for k, x in totals.items()
+    }
 
 
 def _only_when(when: Any, update: Callable[..., Any], state: Any, x: Any) -> tuple[Any, Any]:
@@ -123,8 +126,9 @@ def _only_when(when: Any, update: Callable[..., Any], state: Any, x: Any) -> tup
         return node._replace(size=jnp.where(when, node.size, 0)) if is_buffer(node) else node
 
     def choose(new: Any, old: Any) -> Any:
-        if is_buffer(old):
-            return jax.tree.map(choose, new, with_sum_tree_of(new, old))
+        if is_buffer(old):  # one that was added to has new priorities, and is put back whole
+            kept = with_sum_tree_of(new, old) if new.head is old.head else old
+            return jax.tree.map(choose, new, kept)
         return old if new is old else jnp.where(when, new, old)
 
     after, stats = update(jax.tree.map(hidden, state, is_leaf=is_buffer), x)

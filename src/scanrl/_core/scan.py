@@ -34,20 +34,20 @@ def scan(
 
 def arranged(step: Callable[[Any, Any], Any], carry: Any, xs: Any, packed: int) -> Any:
     """`scan`. An accelerator holds the carry's arrays of up to `packed` elements as one."""
-    if jax.config.values["jax_disable_jit"]:
+    if jax.config.values["jax_disable_jit"] or not jax.tree.leaves(xs):
         return lax.scan(step, carry, xs)
-    carry, xs = strong(carry), jax.tree.map(jnp.asarray, xs)
+    given, carry, xs = carry, strong(carry), jax.tree.map(jnp.asarray, xs)
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), xs)
     flow = Dataflow(step, carry, one)
     if flow.has_effects or not _keeps_its_form(carry, flow.result):
-        return lax.scan(step, carry, xs)  # which prints in order, or says what is wrong
+        return lax.scan(step, given, xs)  # which prints in order, promotes, or says what is wrong
 
     first, length = jax.tree.leaves(carry), len(jax.tree.leaves(xs)[0])
     count = len(first)
     held, ys = flow.inputs[:count], flow.outputs[count:]
     sliced = dict(zip(flow.inputs[count:], jax.tree.leaves(xs), strict=True))
     if ahead := _drawn_ahead(flow, held, list(sliced), max(flow.size(ys), _SMALL)):
-        sliced |= zip(ahead, jax.vmap(lambda given: flow.run(ahead, given))(sliced), strict=True)
+        sliced |= zip(ahead, jax.vmap(lambda x: flow.run(ahead, x))(sliced), strict=True)
 
     def loop(places: Sequence[int], wanted: Sequence[Value]) -> dict[Value, Array]:
         """The last values of some of the carry's arrays, and some of the outputs."""
@@ -59,8 +59,8 @@ def arranged(step: Callable[[Any, Any], Any], carry: Any, xs: Any, packed: int) 
         pack, unpack = packing.trees([flow.like(y) for y in wanted], _PACKED)
 
         def body(now: Any, x: dict[Value, Array]) -> tuple[Any, Any]:
-            given = x | still | dict(zip(before, unpack_carry(now), strict=True))
-            results = flow.run([*after, *wanted], given)
+            known = x | still | dict(zip(before, unpack_carry(now), strict=True))
+            results = flow.run([*after, *wanted], known)
             return pack_carry(results[: len(after)]), pack(results[len(after) :])
 
         last, rows = lax.scan(body, pack_carry(start), sliced, length)

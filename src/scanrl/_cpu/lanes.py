@@ -1,12 +1,16 @@
 """Giving one member two cores."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 LANE = "lane"  # two cores that hold the same state, and part only inside `side_by_side`
+_parted = jax.make_user_context(
+    False
+)  # while one lane's work is traced, which cannot meet the other
 
 
 def axis_size(name: str) -> int:
@@ -17,31 +21,39 @@ def axis_size(name: str) -> int:
 
 
 def has_spare() -> bool:
-    return axis_size(LANE) > 1
+    return axis_size(LANE) > 1 and not _parted.value
 
 
 def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
     """`first(), second()`, computed on two cores at once if the member has a spare one."""
     if not has_spare():
         return first(), second()
-    one, other = jax.jit(first), jax.jit(second)
-    shapes = (one.eval_shape(), other.eval_shape())
-    if {x.dtype.itemsize for x in jax.tree.leaves(shapes)} != {4}:
-        return one(), other()
+    with _parted(True):
+        (one, shape), (other, other_shape) = (
+            jax.make_jaxpr(jax.jit(function), return_shape=True)() for function in (first, second)
+        )
+    leaves, structure = jax.tree.flatten((shape, other_shape))
+    sizes = [sum(x.size for x in side.out_avals) for side in (one, other)]
+
+    def run(lane: int, inputs: Any) -> list[jax.Array]:
+        return jax.core.eval_jaxpr((one, other)[lane].jaxpr, inputs[lane])
+
+    def in_turn(inputs: Any) -> list[jax.Array]:
+        return [*run(0, inputs), *run(1, inputs)]
+
+    def bits(lane: int, inputs: Any) -> jax.Array:
+        parts = [jnp.ravel(x).view(jnp.uint32) for x in run(lane, inputs)]
+        blank = [jnp.zeros(sizes[1 - lane], jnp.uint32)]
+        return jnp.concatenate(blank + parts if lane else parts + blank)
+
     # Cores are slow to meet, so all goes in one exchange: as bits, which adding zero leaves exact.
-    leaves, structure = jax.tree.flatten(shapes)
-    before, after = (sum(x.size for x in jax.tree.leaves(side)) for side in shapes)
+    @jax.custom_jvp
+    def at_once(inputs: Any) -> list[jax.Array]:
+        is_first = jax.lax.axis_index(LANE) == 0
+        mine = jax.lax.cond(is_first, partial(bits, 0), partial(bits, 1), inputs)
+        parts = jax.lax.split(jax.lax.psum(mine, LANE), [x.size for x in leaves])
+        return [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
 
-    def bits(function: Callable[[], Any], edges: tuple[int, int]) -> jax.Array:
-        parts = [x.ravel().view(jnp.uint32) for x in jax.tree.leaves(function())]
-        zeros = [jnp.zeros(size, jnp.uint32) for size in edges]
-        return jnp.concatenate([zeros[0], *parts, zeros[1]])
-
-    mine = jax.lax.cond(
-        jax.lax.axis_index(LANE) == 0,
-        lambda: bits(one, (0, after)),
-        lambda: bits(other, (before, 0)),
-    )
-    parts = jax.lax.split(jax.lax.psum(mine, LANE), [x.size for x in leaves])
-    arrays = [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
-    return jax.tree.unflatten(structure, arrays)
+    at_once.defjvp(partial(jax.jvp, in_turn))  # bits have no gradient
+    both = at_once if {x.dtype.itemsize for x in leaves} == {4} else in_turn
+    return jax.tree.unflatten(structure, both([list(one.consts), list(other.consts)]))

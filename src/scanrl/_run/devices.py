@@ -22,7 +22,6 @@ from scanrl._cpu.cores import pool_size, usable_cores
 from scanrl._cpu.lanes import LANE
 from scanrl._run import backend, cache, hosts, restart
 from scanrl._run.backend import Plan
-from scanrl._run.cache import use_compilation_cache
 
 _DETERMINISTIC = "xla_gpu_deterministic_ops"
 _START_LATER = (
@@ -40,7 +39,7 @@ def start(experiment: Experiment, own_process: bool) -> None:
     else:
         _take_over(experiment, own_process)
     backend.warn_of_idle_gpu()
-    use_compilation_cache()
+    cache.use_compilation_cache()
     cache.drop_unless_shared()
 
 

@@ -26,6 +26,7 @@ from scanrl._core.contract import (
     train_one_epoch,
 )
 from scanrl._core.env import Env
+from scanrl._core.errors import InputError
 from scanrl._core.evaluation import Play
 from scanrl._core.keys import Stream, key_for
 from scanrl._core.settings import RunConfig
@@ -156,8 +157,8 @@ class Executor:
             pack, unpack = packing.trees((state, metrics), _PACKED)
 
             def body(epoch: jax.Array, packed: Any) -> Any:
-                state, metrics = unpack(packed)
-                state, new = self.one_epoch(cfg, state, key, jnp.asarray(epoch, jnp.int32))
+                before, metrics = unpack(packed)
+                state, new = self.one_epoch(cfg, before, key, jnp.asarray(epoch, jnp.int32))
                 return pack((State(*state), accumulate(metrics, new)))
 
             return unpack(jax.lax.fori_loop(start, stop, body, pack((state, metrics))))
@@ -174,6 +175,13 @@ class Executor:
 
     def _no_metrics(self, cfg: RunConfig, seed: jax.Array, state: State) -> Metrics:
         shapes = self.one_epoch.eval_shape(cfg, state, key_for(seed, Stream.TRAIN), jnp.int32(0))
+        before, after = (_described(State(*x)) for x in (state, shapes[0]))
+        for name in before | after:
+            if before.get(name) != after.get(name):
+                raise InputError(
+                    f"{self.algorithm.__file__}: state{name} is {before.get(name, 'missing')} from "
+                    f"init, but {after.get(name, 'missing')} after an epoch. Make the two the same."
+                )
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[1])
 
     def begin(self, cfg: RunConfig, key: jax.Array) -> list[Play]:
@@ -192,6 +200,11 @@ class Executor:
             is_finite(agent), jnp.stack([episodes.nan.sum(), episodes.strays.sum()]), 0
         )
         return plays, Outcome(returns, episodes.playing.any(), *faults)
+
+
+def _described(tree: Any) -> dict[str, str]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path): f"{x.dtype}{list(x.shape)}" for path, x in leaves}
 
 
 def _first(tree: Any) -> Any:

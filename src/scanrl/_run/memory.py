@@ -39,11 +39,6 @@ def _host_limits(cgroup: Path = CGROUP) -> dict[str, int]:
     return limits
 
 
-def host_bytes(cgroup: Path = CGROUP) -> int:
-    """The memory that the machine, and a container or Slurm job if there is one, can give."""
-    return min(_host_limits(cgroup).values())
-
-
 def _uses(shapes: Any, mesh: Any, scratch: int) -> list[_Use]:
     leaves, devices = jax.tree.leaves(shapes), mesh.local_devices
     each = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

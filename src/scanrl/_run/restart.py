@@ -18,7 +18,7 @@ import jax
 from scanrl._config.schema import ClusterConfig
 from scanrl._core.errors import ScanrlError
 from scanrl._core.log import set_level
-from scanrl._run import backend, hosts
+from scanrl._run import FIRST_FOLDER, backend, hosts
 
 _ENTRY = (
     "import json, sys; told = json.loads(sys.argv[1]); sys.path[:] = told.pop('path');"
@@ -71,6 +71,7 @@ def restart(plan: backend.Plan, cluster: ClusterConfig) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     options = _split(sys.orig_argv)[0]
+    os.chdir(FIRST_FOLDER)
     os.execv(sys.executable, [sys.executable, *options, "-P", "-c", _ENTRY, json.dumps(told)])
 
 

@@ -24,7 +24,7 @@ from scanrl._run.programs import LONG_EPISODE, Carry, Programs
 from scanrl._run.recorder import Recorder
 from scanrl._run.signals import Request
 from scanrl._store import checkpoints, records
-from scanrl._store.files import number, writing
+from scanrl._store.files import number
 
 CHUNK_S = 1.0  # the aim for a chunk, and so for the wait after a signal
 _ROWS = 50  # logging points in a short run; a longer one has one every _ROW_STEPS
@@ -230,7 +230,7 @@ class Runner:
                 )
             if is_again:
                 self._writer.wait()
-                hosts.together(self._remove_last)
+                hosts.together(lambda: checkpoints.set_aside(self._folder, self._epoch))
             self._recorder.reached(self._epoch)
             notes, carry = hosts.together(self._recorder.notes), self._carry
             if unlogged:
@@ -239,11 +239,6 @@ class Runner:
             self._writer.save(self._epoch, carry, notes)
             self._saved, self._is_provisional = self._epoch, bool(unlogged)
             log.debug(f"saving epoch {self._epoch}")
-
-    def _remove_last(self) -> None:
-        if hosts.is_leader():
-            with writing(self._folder):
-                checkpoints.remove_after(self._folder, self._epoch - 1)
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:

@@ -25,7 +25,7 @@ import jax
 from scanrl._core.errors import ScanrlError
 from scanrl._core.log import log
 from scanrl._store.arrays import cause_of, is_key, name_of, reading
-from scanrl._store.files import write_atomically
+from scanrl._store.files import write_atomically, writing
 
 KEEP = 3
 SEAL = "seal.json"
@@ -185,6 +185,20 @@ def whole_ones(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 def any_sealed(folder: Path) -> bool:
     return bool(_sealed(folder))
+
+
+def set_aside(folder: Path, epoch: int) -> None:
+    """Free an epoch's name for another checkpoint, and never leave the folder without a whole one.
+
+    Names only give the order: a checkpoint's own epoch is in its seal.
+    """
+    if jax.process_index() == 0:
+        path, before = folder / str(epoch), folder / str(epoch - 1)
+        with writing(folder):
+            if before.exists():
+                _remove(path)
+            else:
+                path.rename(before)
 
 
 def remove_after(folder: Path, epoch: int) -> None:

@@ -16,6 +16,7 @@ from scanrl._config.compose import find_config
 from scanrl._config.experiment import Experiment
 from scanrl._config.files import standing_in
 from scanrl._config.resolve import load
+from scanrl._config.stored import is_run
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
 from scanrl._core.options.hints import default_of, walk
@@ -56,7 +57,7 @@ def load_experiment(
 def _read(
     path: Path | None, overrides: Sequence[str], file: Path | None, **how: bool
 ) -> Experiment:
-    is_stored = path and path.name == "config.yaml" and _is_run(path.parent)
+    is_stored = path and path.name == "config.yaml" and is_run(path.parent)
     project = StoredProject(path.resolve().parent) if path and is_stored else None
     try:
         experiment = load(path, overrides, file, **how)
@@ -66,20 +67,16 @@ def _read(
         raise
     experiment = project.redirected(experiment) if project else experiment
     algorithm = Path(experiment.algorithm.__file__)
-    if algorithm.name == "algorithm.py" and _is_run(algorithm.parent):
+    if algorithm.name == "algorithm.py" and is_run(algorithm.parent):
         with contextlib.suppress(InputError):
             name = records.read_summary(algorithm.parent)["algorithm"]
             return dataclasses.replace(experiment, algorithm_name=name)
     return experiment
 
 
-def _is_run(folder: Path) -> bool:
-    return all(os.path.isfile(folder / name) for name in ("config.yaml", "summary.json"))
-
-
 def _begun(experiment: Experiment) -> Path | None:
     run = named_run(experiment)
-    return run if run and _is_run(run) else None
+    return run if run and is_run(run) else None
 
 
 def _across_upgrade(given: Experiment, read: Read, is_today: bool) -> Experiment | None:

@@ -12,8 +12,8 @@ import numpy as np
 
 from scanrl._core.env import Env, copies_of
 from scanrl._core.errors import InputError, ScanrlError
-from scanrl._core.evaluation import evaluate
-from scanrl._store import records
+from scanrl._core.evaluation import Episodes, evaluate
+from scanrl._store import counts, records
 from scanrl._store.policy import SavedRun
 from scanrl._tools.formats import Cell, Table, as_text, emit
 from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
@@ -69,14 +69,18 @@ def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[...
     count = math.ceil(args.episodes / rounds)
 
     @jax.jit
-    def one_round(cfg: Any, agent: Any, seed: Any, number: Any) -> jax.Array:
+    def one_round(cfg: Any, agent: Any, seed: Any, number: Any) -> Episodes:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _STREAM), number)
-        return evaluate(saved.algorithm, cfg, env, agent, key, count, not args.sample).returns
+        return evaluate(saved.algorithm, cfg, env, agent, key, count, not args.sample)
 
     def play(cfg: Any, agent: Any) -> np.ndarray:
         seed = np.uint32(args.seed)
-        parts = [np.asarray(one_round(cfg, agent, seed, n), float) for n in range(rounds)]
-        returns = np.concatenate(parts, axis=1)[:, : args.episodes]
+        parts = [jax.device_get(one_round(cfg, agent, seed, n)) for n in range(rounds)]
+        played = jax.tree.map(lambda *xs: np.concatenate(xs, axis=1)[:, : args.episodes], *parts)
+        faults = {"eval_nan_episodes": played.nan, "eval_stray_indices": played.strays}
+        for line in counts.describe({name: int(x.sum()) for name, x in faults.items()}):
+            print(f"warning: {line}", file=sys.stderr)
+        returns = played.returns.astype(float)
         if not np.isfinite(returns).all():
             raise ScanrlError("an episode's return overflows float32. Scale the rewards down.")
         return returns

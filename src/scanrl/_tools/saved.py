@@ -8,7 +8,7 @@ from scanrl._config.code.entries import one_run
 from scanrl._core.env import Env, spaces_of
 from scanrl._core.errors import InputError
 from scanrl._core.settings import RunConfig
-from scanrl._run import devices
+from scanrl._run import cache
 from scanrl._store.policy import SavedRun, env_of
 
 
@@ -28,7 +28,7 @@ def add_policy_arguments(parser: argparse.ArgumentParser, allow_all: bool = Fals
 
 
 def open_run(args: argparse.Namespace) -> SavedRun:
-    devices.use_compilation_cache()
+    cache.use_compilation_cache()
     return SavedRun(args.run, args.checkpoint)
 
 

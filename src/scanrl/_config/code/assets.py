@@ -22,11 +22,11 @@ PRIVATE = "hidden, or named like a secret"
 _MOST_HASHED = 2**30
 _SECRET = re.compile(
     r"\..*|id_(rsa|ecdsa|ed25519).*|.*\.(pem|key|p12|pfx|env)|"
-    r"(.*[_.-])?(secrets?|credentials?|passwords?|(api|private)[_-]?keys?)(\.\w+)?|"
-    r"(.*(access|api|auth|hf)[_.-])?token(\.\w+)?",
+    r"kaggle\.json|(.*[_.-])?(secrets?|credentials?|creds|passwords?|service[_-]?account)([_.-].*)?|"
+    r"(.*[_.-])?(token|(api|private|access|wandb|ssh|aws)[_-]?keys?)(\.\w+)?",
     re.IGNORECASE,
 )
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/share/", "/usr/lib/")
+_SYSTEM = re.compile(r"/(proc|sys|dev(?!/shm/)|etc|run(?!/media/)|usr/share|usr/lib)/")
 # What these read is for their own sake, even when the user's code has called them.
 _NOT_FOR_THE_USER = re.compile(r"scanrl\..*|linecache|jax\._src\.(compiler|xla_bridge)")
 _MODELS = (".xml", ".mjcf", ".urdf")
@@ -112,7 +112,7 @@ def capture(path: Path, user: Path, room: int = MOST_BYTES) -> Asset | None:
 
 
 def _may_be_asset(path: Path) -> bool:
-    return os.path.isfile(path) and not (str(path).startswith(_SYSTEM) or in_installation(path))
+    return os.path.isfile(path) and not (_SYSTEM.match(str(path)) or in_installation(path))
 
 
 def _parts_of_model(model: Path) -> list[Path]:

@@ -50,6 +50,8 @@ def one_run() -> Iterator[None]:
     """Within this, each file stays as it was first read, however it is edited."""
     for key in [key for key, project in _projects.items() if project.varies()]:
         del _projects[key]
+    if not _sessions:  # what an earlier run wrote is an input to this one
+        assets.written.clear()
     with _Session() as session:
         _sessions.append(session)
         session.callback(_sessions.remove, session)

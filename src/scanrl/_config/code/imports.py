@@ -15,7 +15,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 # Never the user's own, even as editable clones: a process cannot hold two copies of them.
-_LIBRARIES = {"scanrl", "jax", "jaxlib", "flax", "optax", "numpy", "__main__"}
+# Each suite adds its own.
+LIBRARIES = {"scanrl", "jax", "jaxlib", "flax", "optax", "numpy", "__main__"}
 _SUFFIXES = (*importlib.machinery.EXTENSION_SUFFIXES, ".py")
 _NEVER_RUN = ("__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING")
 
@@ -70,7 +71,7 @@ def is_standard(name: str) -> bool:
 
 
 def is_library(name: str) -> bool:
-    return is_standard(name) or name in _LIBRARIES
+    return is_standard(name) or name in LIBRARIES
 
 
 def is_installed(name: str, found: Found) -> bool:
