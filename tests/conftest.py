@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no test process is left working alone at the end."""
-    longest = "check resume population docs key_effects runner learning pbt hosts suites"
+    longest = "check resume hosts docs population suites accelerator runner key_effects pbt start"
     places = {f"test_{name}": place for place, name in enumerate(longest.split())}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 

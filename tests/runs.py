@@ -13,6 +13,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 import yaml
 
 import scanrl
@@ -37,6 +38,11 @@ _REPLAY = ["policy.learning_starts=64", "policy.updates_per_epoch=2", "buffer.ca
 # The tests' own configs, so that tuning a shipped one changes no test.
 PPO, DQN, SAC = (str(ROOT / "tests" / "configs" / f"{name}.yaml") for name in ("ppo", "dqn", "sac"))
 TINY = {"ppo": (PPO, _SMALL), "dqn": (DQN, _SMALL + _REPLAY), "sac": (SAC, _SMALL + _REPLAY)}
+
+
+def slow(*cases):
+    """Cases of a parametrised test that only `-m slow` runs."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def train(folder, algorithm, *overrides, file=None, resume=False, curves=False):

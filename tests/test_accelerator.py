@@ -4,7 +4,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from runs import PPO, RELEASED, TINY, arrays, assert_close, edited, own, rows, same, timeless, train
+from runs import (
+    PPO,
+    RELEASED,
+    TINY,
+    arrays,
+    assert_close,
+    edited,
+    own,
+    rows,
+    same,
+    slow,
+    timeless,
+    train,
+)
 
 import scanrl
 from benchmarks.accelerator.__main__ import workloads
@@ -109,7 +122,7 @@ def test_every_write_to_a_buffer_is_to_distinct_places():
     assert float(tree[1]) == pytest.approx(3**0.6 + 8 + 1e-6**0.6, abs=1e-4)
 
 
-@pytest.mark.parametrize("task", ["gymnax/breakout", "gymnax/space_invaders", "pgx/2048"])
+@pytest.mark.parametrize("task", ["gymnax/breakout", *slow("gymnax/space_invaders", "pgx/2048")])
 def test_a_grid_world_steps_as_it_does_on_a_cpu(task, monkeypatch):
     def play():
         _, env = scanrl.build(PPO, [f"env={task}", "env.num_envs=4"])
@@ -155,7 +168,7 @@ def test_every_episode_has_a_start_of_its_own():
     assert steps.terminated.all() and len(np.unique(steps.obs[..., 1])) == 40
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
+@pytest.mark.parametrize("algorithm", ["ppo", *slow("dqn", "sac")])
 def test_a_run_is_the_one_that_a_cpu_makes(algorithm, tmp_path, monkeypatch):
     """No episode ends in training, so both draw the same numbers. Evaluation's do end."""
     task = [*own("Lopsided" if algorithm == "sac" else "Masked"), "env.max_episode_steps=110"]
@@ -168,6 +181,7 @@ def test_a_run_is_the_one_that_a_cpu_makes(algorithm, tmp_path, monkeypatch):
         assert_close(*({k: x and x / 100 for k, x in row.items()} for row in (a, b)))
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_a_cpu_and_an_accelerator(tmp_path, monkeypatch):
     words = [*own("Clock"), "policy.optim_cfg.anneal_lr=false"]
     for tuning, epochs in (("1", 4), ("0", 8), ("1", 12)):
@@ -177,6 +191,7 @@ def test_a_run_moves_between_a_cpu_and_an_accelerator(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("algorithm", TINY)
+@pytest.mark.slow
 def test_a_released_file_trains_there_too(algorithm, tmp_path):
     run = train(tmp_path / "run", algorithm, file=RELEASED / f"{algorithm}.py")
     assert np.isfinite(rows(run)[-1]["eval_return"])

@@ -9,11 +9,13 @@ import shutil
 from functools import partial
 
 import pytest
-from runs import ROOT, scanrl_command
+from runs import ROOT, scanrl_command, slow
 
 import scanrl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+OTHERS = [page for page in PAGES if page != TUTORIAL]
 SMALL = ["train.max_epochs=2", "train.eval_episodes=2", "cluster.num_devices=2"]
 
 
@@ -45,7 +47,7 @@ def short_train(real, config, overrides=(), **options):
     return real(config, [*overrides, *SMALL], **options)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [TUTORIAL, *slow(*filter(blocks, OTHERS))], ids=lambda p: p.name)
 def test_the_blocks_run(page, tmp_path, monkeypatch):
     for folder in ("algos", "configs", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

@@ -118,6 +118,7 @@ def test_every_key_of_the_harness_is_accounted_for():
     assert {path.stem for path in (ROOT / "algos").glob("[!_]*.py")} == {*BASES, "pbt"}
 
 
+@pytest.mark.slow
 def test_each_size_changes_the_program():
     base = program("dqn")
     assert program("dqn") == base
@@ -125,6 +126,7 @@ def test_each_size_changes_the_program():
 
 
 @pytest.mark.parametrize("name", BASES)
+@pytest.mark.slow
 def test_each_tunable_option_changes_what_is_learned(name):
     cfg, env = build(name, "policy.optim_cfg.max_grad_norm=0.5", "train.lr=3e-2")
     learn = jax.jit(partial(trained, scanrl.load_algorithm(name), env))
@@ -135,6 +137,7 @@ def test_each_tunable_option_changes_what_is_learned(name):
 
 
 @pytest.mark.parametrize("name", BASES)
+@pytest.mark.slow
 def test_each_static_option_changes_the_program(name):
     policy, base, idle = build(name)[0].policy, program(name), []
     for key in keys_of(type(policy)):

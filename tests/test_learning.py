@@ -1,7 +1,7 @@
 """Shipped configs learn. Scores over many seeds are in benchmarks/."""
 
 import pytest
-from runs import QUIET, rows, summary
+from runs import QUIET, own, rows, summary
 
 import scanrl
 
@@ -14,8 +14,13 @@ SPLIT = "cluster.train_worker_num=2"
     [
         ("ppo/cartpole", [SPLIT], 400),
         pytest.param("ppo/pendulum", [], -300, marks=pytest.mark.slow),
-        ("dqn/cartpole", [SPLIT], 300),
-        ("sac/pendulum", [SPLIT, "env.num_envs=2", "train.total_timesteps=16_000"], -300),
+        pytest.param("dqn/cartpole", [SPLIT], 300, marks=pytest.mark.slow),
+        pytest.param(
+            "sac/pendulum",
+            [SPLIT, "env.num_envs=2", "train.total_timesteps=16_000"],
+            -300,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_it_learns(config, overrides, goal, tmp_path):
@@ -26,12 +31,12 @@ def test_it_learns(config, overrides, goal, tmp_path):
 
 
 def test_pbt_turns_mostly_useless_learning_rates_into_useful_ones(tmp_path):
+    """An untrained policy scores -5 on this task. On CartPole, one can score 500 by luck."""
     search = "search_space.lr={low: 1e-14, high: 1e-2, log: true}"
-    rounds = ["pop_size=8", "num_iters=12", "workflow_steps_per_iter=5", "warmup_steps=0"]
+    rounds = ["pop_size=8", "num_iters=12", "workflow_steps_per_iter=1", "warmup_steps=0"]
     small = ["target_workflow.policy.model_cfg.hidden_sizes=[32]", "cluster.num_devices=2"]
-    run = scanrl.train(
-        "pbt/ppo_cartpole", [search, *rounds, *small, *QUIET, f"log.log_dir={tmp_path}"]
-    )
+    words = [search, *rounds, *small, *own("Lopsided"), *QUIET, f"log.log_dir={tmp_path}"]
+    run = scanrl.train("pbt/ppo_cartpole", words)
     assert sum(row["hyper/lr"] > 1e-4 for row in rows(run)[:8]) < 4
     assert sum(member["hyper"]["lr"] > 1e-4 for member in summary(run)["members"]) >= 7
-    assert summary(run)["best_eval_return"] > 100
+    assert summary(run)["best_eval_return"] > -0.5

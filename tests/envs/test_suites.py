@@ -106,6 +106,7 @@ def test_cartpole_follows_gymnax_itself():
     np.testing.assert_allclose(steps.next_obs[0, 0], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_brax_gravity_can_be_changed():
     def fall(*overrides):
         env = build("brax", "inverted_pendulum", "env.env_kwargs.backend=spring", *overrides)

@@ -37,12 +37,9 @@ def task(tmp_path):
 
 @pytest.mark.parametrize(
     "algorithm",
-    [
-        "ppo",
-        pytest.param("dqn", marks=pytest.mark.slow),
-        pytest.param("sac", marks=pytest.mark.slow),
-    ],
+    ["ppo", "dqn", "sac"],
 )
+@pytest.mark.slow
 def test_without_jit_it_trains_the_same_and_a_debugger_sees_numbers(algorithm, tmp_path):
     line = "    envs, metrics = env.episode_metrics("
     swaps = [("ABOUT =", "SEEN = []\nABOUT ="), (line, f"    SEEN.append(index)\n{line}")]
@@ -95,6 +92,7 @@ def test_an_endless_evaluation_answers_a_signal_and_the_weights_are_saved(task, 
 
 
 @pytest.mark.parametrize("epochs", [4, 8])
+@pytest.mark.slow
 def test_a_run_stopped_in_a_long_evaluation_resumes_exactly(epochs, task, tmp_path, monkeypatch):
     words = [f"{task}Long", "env.max_episode_steps=12000", f"train.max_epochs={epochs}"]
     unbroken = train(tmp_path / "unbroken", "ppo", *words)

@@ -48,6 +48,7 @@ def test_a_member_split_over_two_processes_matches_one_process(tmp_path):
     assert [result.returncode for result in refused] == [2, 2]
 
 
+@pytest.mark.slow
 def test_an_interrupt_on_one_process_stops_both_and_the_run_resumes(tmp_path):
     run, words = tmp_path / "run", ["num_seeds=2", "train.eval_interval=300"]
     processes = both(run, *words, "train.max_epochs=3000")

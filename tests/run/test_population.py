@@ -30,7 +30,12 @@ def programs_of(algorithm, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("members", "count"), [pytest.param(3, 1, marks=pytest.mark.slow), (3, 2), (5, 4), (19, 2)]
+    ("members", "count"),
+    [
+        pytest.param(3, 1, marks=pytest.mark.slow),
+        (3, 2),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in ((5, 4), (19, 2))),
+    ],
 )
 def test_a_member_follows_the_single_run_of_its_seed(members, count, tmp_path):
     many = train(tmp_path / "many", "ppo", f"num_seeds={members}", f"cluster.num_devices={count}")
@@ -83,6 +88,7 @@ def test_a_split_batch_gives_the_one_device_update(count):
 @pytest.mark.parametrize(
     ("algorithm", "members", "split"), [("ppo", 1, 8), ("dqn", 3, 2), ("sac", 2, 4)]
 )
+@pytest.mark.slow
 def test_replicas_stay_identical_while_their_experience_differs(
     algorithm, members, split, tmp_path
 ):
@@ -97,6 +103,7 @@ def test_replicas_stay_identical_while_their_experience_differs(
     assert len(np.unique(obs[..., -1])) == members * 8
 
 
+@pytest.mark.slow
 def test_unified_storage_gives_each_device_all_the_experience(tmp_path):
     def rewards(kind):
         split = ["cluster.train_worker_num=2", f"buffer.storage.type={kind}"]
@@ -125,6 +132,7 @@ def test_members_never_talk_while_training():
     assert set(groups) == {"{{0,1},{2,3},{4,5},{6,7}}"}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_number_of_devices(tmp_path):
     common = ["num_seeds=3", FLAT]
     unbroken = train(tmp_path / "unbroken", "ppo", *common, "cluster.num_devices=1")

@@ -86,6 +86,7 @@ def test_a_killed_run_ends_bit_for_bit_as_the_unbroken_one(algorithm, extra, tmp
     assert len(list((run / "checkpoints").iterdir())) == 3
 
 
+@pytest.mark.slow
 def test_each_signal_saves_and_prints_the_command_that_resumes(tmp_path):
     words = ["-m", "scanrl", *command(tmp_path / "x", "ppo", *ENDLESS, "log.name=null")]
     steps = 0
@@ -104,6 +105,7 @@ def test_each_signal_saves_and_prints_the_command_that_resumes(tmp_path):
     assert [row["epoch"] for row in rows(run)] == [2048 * (i + 1) for i in range(logged(run))]
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_and_a_second_ctrl_c_exits_at_once(tmp_path):
     run, slow = tmp_path / "run", ["policy.update_epochs=2000", "train.max_rollout_steps=8192"]
     process = start("-m", "scanrl", *command(run, "ppo", *slow))
@@ -273,6 +275,7 @@ def test_an_edited_algorithm_is_refused_with_the_difference(run, tmp_path):
         train(run, "dqn", *FLAT, file=file, resume=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_a_clear_error_and_leaves_checkpoints_whole(tmp_path):
     run, wide = tmp_path / "run", [*FLAT, "policy.model_cfg.hidden_sizes=[256, 256]"]
     train(run, "ppo", *wide)
@@ -297,6 +300,7 @@ def test_a_read_only_folder_gives_a_clear_error(tmp_path):
         train(folder / "run", "ppo")
 
 
+@pytest.mark.slow
 def test_a_users_task_with_keys_in_its_state_resumes(tmp_path):
     keyed = [*own("Keyed"), *FLAT, f"train.save_dir={tmp_path / 'elsewhere'}"]
     run = train(tmp_path / "run", "ppo", *keyed)
