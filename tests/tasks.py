@@ -66,6 +66,13 @@ class ShortOrLong(Clock):
         return state.time >= jnp.where(state.start < 0.5, 1, 100)
 
 
+class Thirds(Clock):
+    """Pays for naming the third of [0, 1) that the number lies in."""
+
+    def reward(self, state, action, params):
+        return 1.0 * (action == jnp.int32(3 * state.start))
+
+
 class Lopsided(Clock):
     """Shows the action that it was given."""
 

@@ -31,12 +31,12 @@ def test_it_learns(config, overrides, goal, tmp_path):
 
 
 def test_pbt_turns_mostly_useless_learning_rates_into_useful_ones(tmp_path):
-    """An untrained policy scores -5 on this task. On CartPole, one can score 500 by luck."""
+    """Guessing scores 1.7 of 5 here. On CartPole, an untrained policy can be perfect by luck."""
     search = "search_space.lr={low: 1e-14, high: 1e-2, log: true}"
-    rounds = ["pop_size=8", "num_iters=12", "workflow_steps_per_iter=1", "warmup_steps=0"]
+    rounds = ["pop_size=8", "num_iters=12", "workflow_steps_per_iter=5", "warmup_steps=0"]
     small = ["target_workflow.policy.model_cfg.hidden_sizes=[32]", "cluster.num_devices=2"]
-    words = [search, *rounds, *small, *own("Lopsided"), *QUIET, f"log.log_dir={tmp_path}"]
+    words = [search, *rounds, *small, *own("Thirds"), *QUIET, f"log.log_dir={tmp_path}"]
     run = scanrl.train("pbt/ppo_cartpole", words)
     assert sum(row["hyper/lr"] > 1e-4 for row in rows(run)[:8]) < 4
     assert sum(member["hyper"]["lr"] > 1e-4 for member in summary(run)["members"]) >= 7
-    assert summary(run)["best_eval_return"] > -0.5
+    assert summary(run)["best_eval_return"] > 4
