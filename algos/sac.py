@@ -286,7 +286,7 @@ def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[Stat
     agent = agent._replace(actor=descend(cfg, agent.actor, grads, lr))
     if options.learn_temperature:  # equation 18: α falls while there is entropy to spare
         goal = -env.num_actions if options.target_entropy is None else options.target_entropy
-        log_temperature = descend(cfg, agent.log_temperature, entropy - goal, lr)
+        log_temperature = descend(cfg, agent.log_temperature, jnp.float32(entropy - goal), lr)
         agent = agent._replace(log_temperature=log_temperature)
     return State(agent, worker._replace(buffer=buffer)), {
         "critic_loss": q_loss,
