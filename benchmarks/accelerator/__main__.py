@@ -21,6 +21,7 @@ from benchmarks.tables import show
 
 _JAX = "jax[cuda13]==0.11.2"
 _MANY = 2048
+_MOST_ITEMS = _MANY * 100_000  # in all replay buffers, so that they fit on the card
 _CARDS = 8
 _ONE_AND_MANY = ("ppo-1", "ppo-minatar", "ppo-brax", "dqn", "sac", "pbt")
 _SPREAD = ("ppo-2048", "dqn-2048", "sac-2048")  # also compiled for several cards
@@ -39,6 +40,9 @@ def workloads() -> dict[str, Result]:
         for label, count in sizes.items():
             rejax = {"algorithm": theirs["algorithm"], "config": theirs["config"], "seeds": count}
             found[label] = {"scanrl": ours | {key: count}, "rejax": rejax}
+            if count * theirs["config"].get("buffer_size", 0) > _MOST_ITEMS:
+                found[label]["scanrl"]["buffer"] = {"capacity": _MOST_ITEMS // count}
+                rejax["config"] = rejax["config"] | {"buffer_size": _MOST_ITEMS // count}
     return found
 
 

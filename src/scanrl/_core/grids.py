@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from scanrl._core.dataflow import Dataflow
@@ -55,10 +56,14 @@ def _is_cell_write(equation: Any) -> bool:
 
 
 def _write(grid: Array, index: Array, new: Array, **options: Any) -> Array:
-    axes, is_cell = options["dimension_numbers"], jnp.ones(grid.shape, bool)
-    for place, axis in enumerate(axes.scatter_dims_to_operand_dims):
-        at = index[place].astype(jnp.int32)
+    """Cells are numbered, so that finding one takes a single comparison with a constant."""
+    axes = options["dimension_numbers"].scatter_dims_to_operand_dims
+    numbers, wanted, is_inside = np.zeros((1,) * grid.ndim, np.int32), jnp.int32(0), jnp.bool(True)
+    for place, axis in enumerate(axes):
+        at, size = index[place].astype(jnp.int32), grid.shape[axis]
         if options["mode"] == lax.GatherScatterMode.CLIP:
-            at = at.clip(0, grid.shape[axis] - 1)
-        is_cell &= lax.broadcasted_iota(jnp.int32, grid.shape, axis) == at
-    return jnp.where(is_cell, jnp.expand_dims(new, axes.inserted_window_dims), grid)
+            at = at.clip(0, size - 1)
+        numbers = numbers * size + np.indices(grid.shape, np.int32, sparse=True)[axis]
+        wanted, is_inside = wanted * size + at, is_inside & (at >= 0) & (at < size)
+    is_cell = numbers == jnp.where(is_inside, wanted, -1)
+    return jnp.where(is_cell, jnp.expand_dims(new, sorted(axes)), grid)
