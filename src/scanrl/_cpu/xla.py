@@ -14,7 +14,6 @@ from scanrl._cpu import switch
 
 _PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 _OPTIONS: dict[str, Any] = {
-    "xla_backend_optimization_level": 1,  # higher ones compile longer, and run no faster
     "xla_cpu_prefer_vector_width": 512,
     # Operations are too small to hand to other threads, so order them for the cache instead.
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
