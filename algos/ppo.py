@@ -225,7 +225,7 @@ def loss(params: Params, cfg: Cfg, env: Env, batch: Batch) -> tuple[Array, Metri
 
 def clip_apart(grads: Params, limit: Scalar) -> Params:
     """Limit the norm of the critic's gradient, which has the rewards' scale, and of the rest."""
-    clipped = {}
+    clipped: Params = {}
     for is_critic in (True, False):
         part = {name: x for name, x in grads.items() if ("critic" in name) == is_critic}
         flat, unravel = ravel_pytree(part)

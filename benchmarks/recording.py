@@ -70,7 +70,6 @@ def measure(members: int, points: int, sweep: bool, folder: Path) -> dict[str, d
         recorder.close()
         recorder.write_summary()
         recorder.conclude("finished")
-    plot.preload()  # a run does this while it trains
     with timed("curves.png"):
         plot.write_curves(directory.path)
     with timed("results"), contextlib.redirect_stdout(io.StringIO()):

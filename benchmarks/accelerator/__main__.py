@@ -52,7 +52,7 @@ def install(folder: Path) -> None:
         return
     print(f"Installing {_JAX} (5 GB) in {folder}", file=sys.stderr)
     subprocess.run([_new_python(), "-m", "venv", folder], check=True)
-    pip = [folder / "bin" / "python", "-m", "pip", "install", "-q"]
+    pip: list[Any] = [folder / "bin" / "python", "-m", "pip", "install", "-q"]
     apart: list[Any] = [
         "--no-deps",
         "--target",

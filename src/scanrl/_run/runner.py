@@ -185,8 +185,8 @@ class Runner:
             if not outcome.playing.any():
                 break
             now = time.perf_counter()
-            is_slow = now - began > _PATIENCE_S and until > LONG_EPISODE
-            votes = hosts.gather(self._stop.number, is_slow, 2 * (now - started) < CHUNK_S)
+            has_lasted = now - began > _PATIENCE_S and until > LONG_EPISODE
+            votes = hosts.gather(self._stop.number, has_lasted, 2 * (now - started) < CHUNK_S)
             signal, is_slow, is_quick = votes[:, 0].max(), votes[:, 1].any(), votes[:, 2].all()
             if (signal or is_slow) and not is_saved:
                 is_saved = True
