@@ -18,7 +18,7 @@ import numpy as np
 
 from scanrl import Mean, Total
 from scanrl._config.resolve import load
-from scanrl._run.launch import build_executor
+from scanrl._run.layout import build_executor
 from scanrl._run.recorder import Recorder, new_summary
 from scanrl._store.directory import RunDirectory
 from scanrl._tools import plot

@@ -14,7 +14,7 @@ from benchmarks.accelerator import card
 from benchmarks.accelerator.hlo import Program
 from scanrl import BufferState
 from scanrl._config.resolve import load
-from scanrl._run.launch import build_executor
+from scanrl._run.layout import build_executor
 from scanrl._run.programs import Programs
 
 _TYPES = {"float32": "f32", "int32": "s32", "uint8": "u8", "bool": "pred"}

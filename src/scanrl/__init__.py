@@ -19,6 +19,7 @@ from scanrl._core.contract import (
     device_mean,
     run_epochs,
 )
+from scanrl._core.custom import Task
 from scanrl._core.distributions import Categorical, Gaussian
 from scanrl._core.env import Env, EnvState, Transition
 from scanrl._core.episodes import EpisodeBuffer
@@ -34,6 +35,7 @@ from scanrl._core.settings import RunConfig
 from scanrl._cpu.lanes import side_by_side
 from scanrl._run.population import Population, Round
 from scanrl._store.policy import Policy, load_policy
+from scanrl._tools.metrics import load_metrics
 
 __all__ = [
     "About",
@@ -63,6 +65,7 @@ __all__ = [
     "Scalar",
     "ScanrlError",
     "State",
+    "Task",
     "Total",
     "Transition",
     "build",
@@ -70,6 +73,7 @@ __all__ = [
     "device_mean",
     "discounted_sums",
     "load_algorithm",
+    "load_metrics",
     "load_policy",
     "main",
     "map_ensemble",

@@ -12,7 +12,7 @@ from runs import PPO, TINY, arrays, assert_close, edited, rows, summary, train
 import scanrl
 from scanrl._config.resolve import load
 from scanrl._run import devices, memory
-from scanrl._run.launch import build_executor
+from scanrl._run.layout import build_executor
 from scanrl._run.programs import Programs
 
 COLLECTIVE = r"all[-_]reduce|all[-_]gather|all[-_]to[-_]all|collective[-_]permute"

@@ -67,7 +67,9 @@ class Player:
 
         def step(state: Any, action: jax.Array, key: jax.Array, count: jax.Array) -> Any:
             action = copies.task.spaces.scale(action)
-            (state, obs, mask), *rest = jax.vmap(copies.step_one)(state, action, keys(key, count))
+            (state, obs, mask), *rest, _ = jax.vmap(copies.step_one)(
+                state, action, keys(key, count)
+            )
             return strong(state), (action, shaped(obs), mask, *(x.reshape(EPISODES) for x in rest))
 
         self._reset, self._step = jax.jit(reset), jax.jit(step)

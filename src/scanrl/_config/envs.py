@@ -11,6 +11,15 @@ from scanrl._core.options.problems import brief
 from scanrl._core.settings import EnvConfig
 
 
+def read_held_out(
+    node: Node, env: Node, problems: Problems, check_tasks: bool
+) -> tuple[EnvConfig, ...]:
+    """The `eval_env` group. Its entries take from `env` what they leave out."""
+    if node.value and not node.is_null:
+        problems.refuse("eval_env", "is not available yet.", node.origin)
+    return ()
+
+
 def read_envs(node: Node, problems: Problems, check_tasks: bool) -> tuple[EnvConfig, ...]:
     if node.is_text or not node.value:
         file = min(shipped("configs").glob("env/*/cartpole.yaml"))

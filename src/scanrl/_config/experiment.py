@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from scanrl._config import dump
+from scanrl._config.acting import ActingConfig
 from scanrl._config.checks import space_problems
 from scanrl._config.files import written_name
 from scanrl._config.groups import AGENT_GROUPS, MOUNT
@@ -33,6 +34,7 @@ class Experiment:
     pbt: Any  # the workflow's Config, or None
     algorithm_name: str
     origins: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    acting: ActingConfig = field(default_factory=ActingConfig)
     stored_as: Mapping[str, str] = field(default_factory=dict)  # a path in the config → its copy
     upgrade: str = ""  # what a resume takes from the run's own time, in words
 
@@ -41,6 +43,7 @@ class Experiment:
         problems = Problems(mounted=self.pbt is not None, origins=dict(self.origins))
         time_limit = max(batch.task.max_episode_steps for batch in copies_of(env))
         cfg = sized(self.settings, self.pbt, time_limit)
+        cfg = cfg.replace(is_async=self.acting.rollout_mode == "async")
         problems.add_all(space_problems(cfg, env, self.algorithm, self.algorithm_name))
         check_sizes(self.settings, self.pbt, cfg, problems)
         problems.add_all(self.algorithm_problems(cfg, env))
@@ -70,12 +73,13 @@ class Experiment:
         """The config as a user writes it. `paths` gives other text for absolute .py paths."""
         written = {copy: text for text, copy in self.stored_as.items()}
         data = dump.plain(with_texts(self.settings, written) if written else self.settings)
-        for env in data["env"]:
+        for env in (*data["env"], *data["eval_env"]):
             if own := user_task(env["task"]):
                 env["task"] = f"{paths.get(str(own[0]), own[0])}:{own[1]}"
         if len(data["env"]) == 1:
             data["env"] = data["env"][0]
-        data["policy"] = {"type": written_name(self.algorithm, paths), **data["policy"]}
+        name = written_name(self.algorithm, paths)
+        data["policy"] = {"type": name, **dump.plain(self.acting), **data["policy"]}
         if self.pbt is None:
             return data
         del data["num_seeds"], data["sweep"], data["train"]["eval_interval"]

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from scanrl._config import dump, suites
+from scanrl._config.acting import ActingConfig
 from scanrl._config.code.modules import is_workflow, shipped_algorithms
 from scanrl._config.files import load_module
 from scanrl._config.groups import MOUNT
@@ -82,7 +83,8 @@ def markdown() -> str:
 def _harness() -> dict[str, list[Row]]:
     found = " | ".join(suites.names())
     env = [x._replace(type=found) if x.key == "env.backend" else x for x in _rows(EnvConfig, "env")]
-    sections = {"Top level": [], "env": env, "policy": [_POLICY_TYPE]}
+    policy = [_POLICY_TYPE, *_rows(ActingConfig, "policy")]
+    sections = {"Top level": [], "env": env, "policy": policy}
     for row in _rows(Settings, ""):
         group, dot, _ = row.key.partition(".")
         if group != "env":

@@ -10,10 +10,12 @@ from types import ModuleType
 from typing import Any
 
 from scanrl._config import checks, files, guesses, references, search, spellings, stored
+from scanrl._config.acting import ActingConfig
+from scanrl._config.asynchrony import acting_problems
 from scanrl._config.code.modules import is_workflow
 from scanrl._config.compose import compose
 from scanrl._config.declared import declared
-from scanrl._config.envs import read_envs
+from scanrl._config.envs import read_envs, read_held_out
 from scanrl._config.experiment import Experiment, ask
 from scanrl._config.groups import AGENT_GROUPS, MOUNT
 from scanrl._config.problems import Problems
@@ -73,6 +75,7 @@ def load(
         ours = [*hints.options(Settings), *_PBT_SIGNS]
         tree = references.without_variables(tree, layers, ours, problems)
 
+    tree, acting = _lift_acting(tree, algorithm, problems)
     settings = _settings(tree, algorithm, workflow, problems, check_tasks)
     checks.check_settings(settings, problems)
     if algorithm is None or "policy" in problems.unusable:
@@ -88,7 +91,7 @@ def load(
     if is_new and check_tasks and problems.sound("policy", "train.batch_size"):
         problems.add_all(guesses.advantage_problems(algorithm, cfg))
     experiment = Experiment(
-        settings.replace(sweep=sweep), algorithm, workflow, pbt, name, problems.origins
+        settings.replace(sweep=sweep), algorithm, workflow, pbt, name, problems.origins, acting
     )
     _check(experiment, problems, resume and not is_new)
     _name_other_algorithm(tree, stated, experiment, problems)
@@ -133,8 +136,26 @@ def _unmount(tree: Node, workflow: ModuleType, problems: Problems) -> tuple[Node
     return tree.holding(ours | agent), tree.holding(rest).without(*ours)
 
 
+def _lift_acting(
+    tree: Node, algorithm: ModuleType | None, problems: Problems
+) -> tuple[Node, ActingConfig]:
+    """Take the harness's own keys out of `policy`."""
+    policy = tree.entries.get("policy", _EMPTY)
+    theirs = hints.options(algorithm.Config) if algorithm else {}
+    ours = {
+        name: node
+        for name, node in policy.entries.items()
+        if name in hints.options(ActingConfig) and name not in theirs
+    }
+    if not ours:
+        return tree, ActingConfig()
+    acting = build(ActingConfig, policy.holding(ours), "policy", problems)
+    rest = tree.with_node(("policy",), policy.without(*ours))
+    return rest, ActingConfig() if acting is BAD else acting
+
+
 def _known_keys(algorithm: ModuleType | None, workflow: ModuleType | None) -> list[str]:
-    owners = [(Settings, ""), (EnvConfig, "env")]
+    owners = [(Settings, ""), (EnvConfig, "env"), (ActingConfig, "policy")]
     owners += [(algorithm.Config, "policy")] if algorithm else []
     owners += [(workflow.Config, "")] if workflow else []
     return [key for cls, prefix in owners for key, _, _ in hints.walk(cls, prefix)]
@@ -148,13 +169,15 @@ def _settings(
     check_tasks: bool,
 ) -> Settings:
     """The settings, with stand-ins for whatever was refused."""
-    env = read_envs(tree.entries.get("env", _EMPTY), problems, check_tasks)
+    stated, held_out = (tree.entries.get(name, _EMPTY) for name in ("env", "eval_env"))
+    env = read_envs(stated, problems, check_tasks)
     node = tree.entries.get("policy", _EMPTY).without("type")
     policy = build(algorithm.Config, node, "policy", problems) if algorithm else BAD
     if policy is BAD:
         problems.unusable.add("policy")
     given: dict[str, Any] = {
         "env": env,
+        "eval_env": read_held_out(held_out, stated, problems, check_tasks),
         "policy": BaseConfig() if policy is BAD else policy,
         "sweep": {},
     }
@@ -208,6 +231,7 @@ def _check(experiment: Experiment, problems: Problems, is_resumed: bool) -> None
     limits = [env.max_episode_steps or 0 for env in settings.env]
     cfg = sized(settings, pbt, max(limits) if limits and all(limits) else None)
     check_sizes(settings, pbt, cfg, problems)
+    problems.add_all(acting_problems(experiment))
     if problems.sound("env", *AGENT_GROUPS):
         problems.add_all(guesses.warmup_problems(algorithm, cfg))
         # A resume may go on with the run's stored file, which is asked when the task is built.

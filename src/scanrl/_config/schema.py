@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from scanrl._config.acting import PlacementConfig
 from scanrl._core.options import BaseConfig, option
 from scanrl._core.settings import BufferConfig, EnvConfig, TrainConfig
 
@@ -33,6 +34,11 @@ class ClusterConfig(BaseConfig):
     train_worker_num: int | Literal["auto"] = option(
         1, "Devices that share one member. `auto`: all that the members leave free.", ge=1
     )
+    eval_worker_num: int | None = option(
+        None, "With async rollouts: devices that act for a member.", ge=1, le=256
+    )
+    is_colocated: bool | None = option(None, "Whether acting shares the learner's devices.")
+    placement: PlacementConfig = option(PlacementConfig)
     num_devices: int | Literal["auto"] = option(
         "auto", "Devices to use in each process. On a CPU it creates that many.", ge=1, le=256
     )
@@ -59,6 +65,9 @@ class Settings(BaseConfig):
     debug: bool = option(False, "Stop at the first NaN and name where it arose; show tracebacks.")
     verbose: bool = option(True, "Show progress.")
     env: tuple[EnvConfig, ...] = option()
+    eval_env: tuple[EnvConfig, ...] = option(
+        (), "Held-out tasks to evaluate on. Each takes from `env` what it leaves out."
+    )
     policy: BaseConfig = option()
     train: TrainConfig = option(TrainConfig)
     buffer: BufferConfig = option(BufferConfig)

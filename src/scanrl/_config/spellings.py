@@ -16,7 +16,6 @@ _SPLIT = "use cluster.train_worker_num to split a member over devices"
 _DEVICES = "use cluster.num_devices to choose how many devices to use"
 _EVAL = "evaluation runs on the training devices; see train.eval_episodes"
 RAY_KEYS = {
-    "env.num_workers": "use env.num_envs for parallel environments",
     "env.num_cpus": _DEVICES,
     "env.num_gpus": _DEVICES,
     "env.policy_setup": _ONE_PROGRAM,
@@ -25,11 +24,8 @@ RAY_KEYS = {
     "policy.backend": "the backend is always JAX",
     "policy.train_num_gpus": _SPLIT,
     "policy.eval_num_gpus": _EVAL,
-    "policy.rollout_mode": "rollouts are always synchronous; see train.max_rollout_steps",
     "policy.router_type": _ONE_PROGRAM,
-    "policy.weight_buffer": "rollouts always use the learner's current weights",
     "cluster.ray_address": "use cluster.coordinator_address",
-    "cluster.eval_worker_num": _EVAL,
     "cluster.train_each_gpu_num": _SPLIT,
     "cluster.eval_each_gpu_num": _EVAL,
     "cluster.buffer_worker_num": "the buffer is split with its member, by cluster.train_worker_num",
@@ -37,9 +33,7 @@ RAY_KEYS = {
     "cluster.remote_eval": _ONE_PROGRAM,
     "cluster.remote_storage": _ONE_PROGRAM,
     "cluster.remote_env": _ONE_PROGRAM,
-    "cluster.is_colocated": _ONE_PROGRAM,
     "cluster.enable_offload": "all state stays on the device; lower buffer.capacity to save memory",
-    "cluster.placement": _SPLIT,
 }
 COUNTERPARTS = {
     "hydra": "use log.log_dir and log.name to place a run",

@@ -84,7 +84,11 @@ def task_problem(config: EnvConfig) -> str | None:
     return f"{message} {suggest(task, suite.tasks())}"
 
 
-def make_env(configs: Sequence[EnvConfig], stored: Mapping[str, Any] | None = None) -> Env:
+def make_env(
+    configs: Sequence[EnvConfig],
+    stored: Mapping[str, Any] | None = None,
+    held_out: Sequence[EnvConfig] = (),
+) -> Env:
     """`stored` is the summary of a run that has already trained on these tasks."""
     spaces = Spaces.from_json(stored["spaces"]) if stored else None
     first, *others = batches = [_make_copies(config, spaces) for config in configs]

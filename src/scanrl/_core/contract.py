@@ -28,10 +28,14 @@ _Worker = TypeVar("_Worker")
 class About:
     """What an algorithm can handle, so that anything else is refused before training."""
 
-    actions: tuple[Literal["discrete", "continuous"], ...] = ("discrete", "continuous")
+    actions: tuple[Literal["discrete", "continuous", "multi_discrete"], ...] = (
+        "discrete",
+        "continuous",
+    )
     buffer: Literal["RolloutBuffer", "ReplayBuffer"] = "RolloutBuffer"
     units: tuple[Literal["transition", "episode"], ...] = ("transition",)  # of buffer.storage
     side_by_side: bool = False  # whether it calls `side_by_side`, and so can use a spare core
+    halves: bool = False  # whether an epoch is `collect` and then `learn`, which can run at once
     default_config: str | None = None  # run when there is no --config
     # `key=value`s that suit the probes of `scanrl check`, or a function from `cfg.policy` to them
     check_overrides: tuple[str, ...] | Callable[[Any], tuple[str, ...]] | None = None
@@ -44,6 +48,7 @@ class Needs:
     width: float = math.inf  # of the widest layer; above some size, a CPU gets a thread pool
     images: str | None = None  # the key of an option that needs an image to observe
     sequence: int = 1  # consecutive steps that a minibatch keeps together
+    actor_obs: tuple[str, ...] | None = None  # the keys of a dict observation that `act` reads
 
 
 class State(NamedTuple, Generic[_Agent, _Worker]):

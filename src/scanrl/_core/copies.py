@@ -1,6 +1,7 @@
 """Many copies of one task, stepped together."""
 
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,18 @@ from scanrl._core.spaces import Spaces
 from scanrl._core.task import Outcome, Snapshot, Task
 from scanrl._core.trees import where
 from scanrl._cpu import switch
+
+
+class Stepped(NamedTuple):
+    """One action's outcome in each of N environments, with no restart."""
+
+    moment: Snapshot
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    broken: jax.Array  # it was not finite, so it is cut out
+    info: dict[str, jax.Array]  # [N] for each key of `env.info`
+    lost: jax.Array | None = None  # cut out as a resume could not rebuild it: its episode is void
 
 
 class Copies:
@@ -33,13 +46,9 @@ class Copies:
         one = grids.with_selects(lambda key: self._steady(self.reset_one(key)))
         return jax.vmap(one)(jax.random.split(key, count))
 
-    def step(
-        self, now: Snapshot, action: jax.Array, key: jax.Array
-    ) -> tuple[Snapshot, jax.Array, jax.Array, jax.Array, jax.Array]:
-        """Returns the next moment, reward, terminated, truncated, and whether it went NaN."""
-
+    def step(self, now: Snapshot, action: jax.Array, key: jax.Array) -> Stepped:
         def one(state: Any, action: jax.Array, key: jax.Array) -> Outcome:
-            moment, reward, terminated, truncated = self.step_one(state, action, key)
+            moment, reward, terminated, truncated, _ = self.step_one(state, action, key)
             return Outcome(
                 self._steady(moment),
                 jnp.asarray(reward, jnp.float32).reshape(()),
@@ -50,7 +59,7 @@ class Copies:
         count = len(action)
         action = self.task.spaces.scale(action)
         vmap = batch_last.vmap if self.task.short_vectors and switch.is_allowed() else jax.vmap
-        moment, reward, terminated, truncated = vmap(grids.with_selects(one))(
+        moment, reward, terminated, truncated, _ = vmap(grids.with_selects(one))(
             now.state, action, jax.random.split(key, count)
         )
         # A step that is not finite is cut out: the episode is truncated where it stood.
@@ -61,4 +70,21 @@ class Copies:
         obs, mask = where(broken, (now.obs, now.mask), (moment.obs, moment.mask))
         reward = jnp.where(broken, 0.0, reward)
         moment = Snapshot(moment.state, obs, mask)
-        return moment, reward, terminated & ~broken, truncated | broken, broken
+        return Stepped(moment, reward, terminated & ~broken, truncated | broken, broken, {})
+
+
+class Hosted(Copies, ABC):
+    """Copies that Python steps, outside the compiled program.
+
+    They keep their own time limit, action repeat and drawn parameters. Their state is a handle on
+    the whole batch, and has no row for each environment. After `reset`, one whose episode has
+    ended stands still.
+    """
+
+    @abstractmethod
+    def open(self, key: jax.Array, count: int) -> Snapshot:
+        """Like `reset`, for environments that will `advance`."""
+
+    @abstractmethod
+    def advance(self, now: Snapshot, action: jax.Array, key: jax.Array) -> tuple[Stepped, Snapshot]:
+        """A step, and where each stands after it: at a new start, if its episode ended."""

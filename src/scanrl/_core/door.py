@@ -61,7 +61,7 @@ class _Door:
 
         def step(state: Any, action: jax.Array, key: jax.Array) -> Outcome:
             outcome = task.step(state, action, keyed(key))
-            return outcome._replace(moment=_plain(outcome.moment))
+            return outcome._replace(moment=_plain(outcome.moment), info=None)
 
         self.step = Once(step)
 

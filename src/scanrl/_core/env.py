@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from scanrl._core.contract import Mean, Metrics, Total, device_count
-from scanrl._core.copies import Copies
+from scanrl._core.copies import Copies, Hosted
 from scanrl._core.spaces import Spaces
 from scanrl._core.task import Snapshot
 from scanrl._core.trees import where
@@ -36,7 +36,7 @@ class _Running(NamedTuple):
     """The environments of one task. Checkpoints store these fields by name."""
 
     state: Any
-    spare: Snapshot  # a start drawn in advance, which only a CPU uses
+    spare: Snapshot | None  # a start drawn in advance, which only a CPU uses
     spare_used: jax.Array  # [N]
     length: jax.Array  # [N], of the episode in progress
     episode_return: jax.Array  # [N]
@@ -69,8 +69,11 @@ class Env:
         parts = []
         for index, copies in enumerate(self._tasks):
             count = copies.num_envs // device_count()
-            both = copies.reset(jax.random.fold_in(key, index), 2 * count)
-            first, spare = _rows(both, 0, count), _rows(both, count, 2 * count)
+            if isinstance(copies, Hosted):
+                first, spare = copies.open(jax.random.fold_in(key, index), count), None
+            else:
+                both = copies.reset(jax.random.fold_in(key, index), 2 * count)
+                first, spare = _rows(both, 0, count), _rows(both, count, 2 * count)
             stray = has_stray_index(copies, first.obs)
             running = _Running(
                 state=first.state,
@@ -126,6 +129,11 @@ def copies_of(env: Env) -> tuple[Copies, ...]:
     return env._tasks
 
 
+def is_hosted(env: Env) -> bool:
+    """Whether Python steps any of them, which must then be asked for no step that is not used."""
+    return any(isinstance(copies, Hosted) for copies in env._tasks)
+
+
 def spaces_of(env: Env) -> Spaces:
     return env._tasks[0].task.spaces
 
@@ -149,27 +157,33 @@ def _advance(
     index: int,
 ) -> tuple[Any, _Running, Transition]:
     """One step of one task's environments: the time limit, the books and the restarts."""
-    moment, reward, terminated, truncated, broken = copies.step(
-        Snapshot(running.state, obs, mask), action, jax.random.fold_in(key, 2 * index)
-    )
+    now, step_key = Snapshot(running.state, obs, mask), jax.random.fold_in(key, 2 * index)
+    if isinstance(copies, Hosted):
+        stepped, following = copies.advance(now, action, step_key)
+    else:
+        stepped = copies.step(now, action, step_key)
+    moment, reward, terminated, truncated, broken, _, lost = stepped
     length, episode_return = running.length + 1, running.episode_return + reward
     truncated = (truncated | (length >= copies.task.max_episode_steps)) & ~terminated
     done = terminated | truncated
 
     reset_key = jax.random.fold_in(key, 2 * index + 1)
-    if switch.is_on():
+    if isinstance(copies, Hosted):
+        pass  # they have restarted themselves
+    elif switch.is_on():
         spare, used = _unused_spares(copies, running, done, reset_key)
-        start, running = spare, running._replace(spare=spare, spare_used=used | done)
+        following = where(done, spare, moment)
+        running = running._replace(spare=spare, spare_used=used | done)
     else:  # a branch would make an accelerator wait for the host at every step
-        start = copies.reset(reset_key, len(done))
+        following = where(done, copies.reset(reset_key, len(done)), moment)
 
     ended = jnp.stack([jnp.ones_like(reward), episode_return, length, broken], axis=1)
-    following = where(done, start, moment)
+    counts = done if lost is None else done & ~lost
     running = running._replace(
         state=following.state,
         length=jnp.where(done, 0, length),
         episode_return=jnp.where(done, 0.0, episode_return),
-        tally=running.tally + jnp.where(done[:, None], ended, 0.0),
+        tally=running.tally + jnp.where(counts[:, None], ended, 0.0),
         strays=jax.tree.map(jnp.add, running.strays, has_stray_index(copies, obs)),
     )
     transition = Transition(
@@ -191,7 +205,7 @@ def _unused_spares(
         fresh = copies.reset(jax.random.fold_in(key, held[1].sum()), len(done))
         return fresh, jnp.zeros_like(held[1])
 
-    held = (running.spare, running.spare_used)  # unlike a cond, a while stays a branch under vmap
+    held: Any = running.spare, running.spare_used  # unlike a cond, a while stays one under vmap
     return jax.lax.while_loop(lambda held: (done & held[1]).any(), redraw, held)
 
 

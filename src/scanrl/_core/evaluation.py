@@ -58,6 +58,11 @@ def episodes_of(plays: list[Play]) -> Episodes:
     return jax.tree.map(lambda *xs: jnp.stack(xs), *(play.episodes for play in plays))
 
 
+def extras(env: Env, plays: list[Play]) -> dict[str, jax.Array]:
+    """An evaluation's further columns, by name: `eval_info/...`, and held-out tasks' returns."""
+    return {}
+
+
 def begin(algorithm: Any, cfg: Any, env: Env, key: jax.Array, count: int) -> list[Play]:
     zeros, no = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
     return [
@@ -93,7 +98,7 @@ def proceed(
             action, memory = algorithm.act(
                 cfg, env, agent, obs, mask, now.memory, None if greedy else act_key
             )
-            snapshot, reward, terminated, truncated, broken = copies.step(
+            snapshot, reward, terminated, truncated, broken, *_ = copies.step(
                 now.snapshot, action, step_key
             )
             is_stray = has_stray_index(copies, obs)

@@ -12,6 +12,12 @@ _Policy = TypeVar("_Policy")
 
 
 @dataclass(kw_only=True)
+class Range(BaseConfig):
+    low: float = option(help="The least value that is drawn.")
+    high: float = option(help="The greatest.")
+
+
+@dataclass(kw_only=True)
 class EnvConfig(BaseConfig):
     name: str | None = option(None, "Label in logs. Default: the task.")
     backend: str = option(help="The suite: a file's name in envs/.")
@@ -22,6 +28,17 @@ class EnvConfig(BaseConfig):
     )
     env_kwargs: dict[str, Any] = option(dict, "Arguments of the task's constructor.")
     init_params: dict[str, Any] = option(dict, "The task's parameters, such as `gravity`.")
+    randomize: dict[str, Range] = option(dict, "Parameters to draw uniformly for each episode.")
+    action_repeat: int = option(1, "Steps that each action lasts; rewards add.", ge=1, le=1000)
+    info: dict[str, Literal["last", "sum", "mean", "max"]] = option(
+        dict, "Numbers from the task's `info` to log, and how an episode's are reduced to one."
+    )
+    wrappers: tuple[Any, ...] = option(
+        (), "Gymnasium's, innermost first: `module:Class`, or `{type: module:Class, ...arguments}`."
+    )
+    num_workers: int = option(
+        0, "Processes that step a member's Gymnasium environments. 0: the run's own.", ge=0, le=256
+    )
 
 
 @dataclass
@@ -66,6 +83,13 @@ class BufferConfig(BaseConfig):
     sampler: SamplerConfig = option(SamplerConfig)
 
 
+@dataclass(kw_only=True)
+class InitFrom(BaseConfig):
+    run: str = option(help="A run directory, whose weights and normalisers this run starts from.")
+    member: int | None = option(None, "Which of its members. Default: the best.", ge=0)
+    checkpoint: Literal["last", "best"] = option("last", "Which of that member's agents.")
+
+
 @dataclass
 class TrainConfig(BaseConfig):
     total_timesteps: int | None = option(
@@ -88,6 +112,7 @@ class TrainConfig(BaseConfig):
     save_dir: str | None = option(
         None, "Folder for checkpoints. Default: `checkpoints/` in the run."
     )
+    init_from: str | InitFrom | None = option(None, "A run to start from: its path, or a mapping.")
 
 
 @dataclass
@@ -102,6 +127,7 @@ class RunConfig(BaseConfig, Generic[_Policy]):
     train: TrainConfig
     buffer: BufferConfig
     steps_per_epoch: int  # environment steps of one member, over all its devices
+    is_async: bool = False  # whether `learn` gets rollouts from weights that are one epoch old
 
     @property
     def epochs(self) -> int:

@@ -50,6 +50,8 @@ class Spaces:
     high: tuple[float, ...] | None = None
     action_dtype: str = "float32"  # continuous only; for any other, actions are rounded
     action_start: int = 0  # discrete only: the task's number for the first choice
+    choices: tuple[int, ...] = ()  # of each of several discrete actions; `num_actions` is their sum
+    action_form: Any = None  # how the task nests the parts of an action, if it does
     checked: bool = field(default=False, compare=False)  # false in runs older than `door.admit`
 
     @property

@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
     reward: Any
     terminated: Any
     truncated: Any = False  # by the task's own rule; `Env` adds the time limit
+    info: Any = None  # the step's numbers by name, of which `env.info` picks some
 
 
 class Task(ABC):
@@ -51,6 +52,14 @@ class Task(ABC):
     def find_spaces(self, first: Snapshot) -> Spaces:
         """Its spaces, given the shapes that `reset` returns."""
         return self.spaces
+
+    def parameters(self) -> Mapping[str, Any]:
+        """What `env.randomize` may draw, by name, each with its present value."""
+        return {}
+
+    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> "Task":
+        """This task with other values, which are traced, for some of its `parameters`."""
+        raise NotImplementedError
 
     def declared_bounds(self) -> Any:
         """None, or a tree like `spaces.observation` in which each leaf is `Bounds` or None."""

@@ -47,6 +47,7 @@ class Outcome(NamedTuple):
     playing: jax.Array
     nan_episodes: jax.Array
     stray_indices: jax.Array
+    extras: dict[str, jax.Array]  # further columns to log
 
 
 class Executor:
@@ -199,7 +200,8 @@ class Executor:
         faults = jnp.where(
             is_finite(agent), jnp.stack([episodes.nan.sum(), episodes.strays.sum()]), 0
         )
-        return plays, Outcome(returns, episodes.playing.any(), *faults)
+        extras = evaluation.extras(self.env, plays)
+        return plays, Outcome(returns, episodes.playing.any(), *faults, extras)
 
 
 def _described(tree: Any) -> dict[str, str]:

@@ -10,20 +10,13 @@ from typing import Any
 
 import jax
 
-from scanrl._config.checks import about
 from scanrl._config.experiment import Experiment
-from scanrl._config.guesses import needs_of
-from scanrl._config.sizes import split_problems
-from scanrl._config.suites import make_env
-from scanrl._core.contract import DATA
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.log import log, set_level
-from scanrl._core.settings import RunConfig
-from scanrl._cpu.cores import PAIR_WORTHY
 from scanrl._run import devices, hosts, memory, signals
 from scanrl._run.executor import Executor
+from scanrl._run.layout import build_executor, build_programs
 from scanrl._run.loggers import check_loggers
-from scanrl._run.programs import Programs
 from scanrl._run.recorder import Recorder, new_summary, refuse_reserved
 from scanrl._run.runner import Diverged, Runner
 from scanrl._store import arrays, checkpoints
@@ -50,7 +43,7 @@ def launch(
         return directory.path
 
     began = time.perf_counter()
-    programs = Programs(experiment, executor)
+    programs = build_programs(experiment, executor)
     if earlier is None:
         refuse_reserved(programs.shapes.metrics, experiment.algorithm.__file__)
     has_saved = bool(earlier and earlier["steps"])
@@ -88,41 +81,6 @@ def launch(
     if signal:
         raise signals.Interrupted(signal, directory.name)
     return directory.path
-
-
-def build_executor(
-    experiment: Experiment, earlier: dict[str, Any] | None = None, usable: list[Any] | None = None
-) -> Executor:
-    """Lay the members out on the `usable` devices, which are by default this run's own.
-
-    `earlier` is the summary of the run that is being resumed.
-    """
-    earlier_split = earlier["mesh"][DATA] if earlier else None
-    settings, seeds = experiment.settings, [seed for seed, _ in experiment.members()]
-    usable, env = list(usable or devices.available(settings)), make_env(settings.env, earlier)
-    cfg, split = experiment.run_config(env), settings.cluster.train_worker_num
-    if split == "auto":
-        split = earlier_split or _widest_split(experiment, cfg, len(usable))
-    if earlier_split and (split != earlier_split or split > len(usable)):
-        raise InputError(
-            f"cluster.train_worker_num: this run split each member's environments and buffer over "
-            f"{earlier_split} device(s), and they cannot be dealt again. Resume with "
-            f"cluster.train_worker_num={earlier_split}, on at least that many devices."
-        )
-    paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= PAIR_WORTHY
-    mesh = devices.make_mesh(usable, len(seeds), split, paired)
-    return Executor(experiment.algorithm, cfg, env, mesh, seeds)
-
-
-def _widest_split(experiment: Experiment, cfg: RunConfig, count: int) -> int:
-    """The most of `count` devices that each member can have."""
-    settings = experiment.settings
-    free = max(1, count // len(experiment.members())) if settings.train.parallel else 1
-    sizes = [count] if jax.process_count() > 1 else []  # every process must have a place
-    if (sequence := needs_of(experiment.algorithm, cfg).sequence) > 1:
-        sizes.append(cfg.train.batch_size // sequence)  # each device takes whole sequences
-    fitting = (n for n in range(free, 0, -1) if all(size % n == 0 for size in sizes))
-    return next(n for n in fitting if not split_problems(settings, n))
 
 
 def _nothing_left(earlier: dict[str, Any], executor: Executor, run: Path) -> bool:

@@ -88,7 +88,7 @@ def episode(batch: Copies, act: Callable[..., Any], agent: Any, memory: Any) -> 
     def advance(agent: Any, moment: Snapshot, memory: Any, step: Any) -> Any:
         action, memory = act(agent, moment, memory)
         key = jax.random.fold_in(jax.random.key(1), step)
-        moment, reward, terminated, truncated, broken = batch.step(moment, action, key)
+        moment, reward, terminated, truncated, broken, *_ = batch.step(moment, action, key)
         seen = (moment, reward, terminated | truncated, broken)
         return moment, memory, jax.tree.map(lambda x: x[0], seen)
 
