@@ -10,6 +10,10 @@ import numpy as np
 
 from scanrl._core.errors import InputError
 
+# How a task nests an action, in the task's own order, which a dict in a pytree would lose:
+# ("array", (shape, lowest values)), ("tuple", (form, ...)) or ("dict", ((name, form), ...)).
+Form = tuple[str, Any]
+
 
 @dataclass(frozen=True)
 class Leaf:
@@ -51,7 +55,7 @@ class Spaces:
     action_dtype: str = "float32"  # continuous only; for any other, actions are rounded
     action_start: int = 0  # discrete only: the task's number for the first choice
     choices: tuple[int, ...] = ()  # of each of several discrete actions; `num_actions` is their sum
-    action_form: Any = None  # how the task nests the parts of an action, if it does
+    action_form: Form | None = None  # how the task nests the parts of an action, if it does
     checked: bool = field(default=False, compare=False)  # false in runs older than `door.admit`
 
     @property
@@ -62,8 +66,15 @@ class Spaces:
         """From the task's observations to the algorithm's."""
         return jax.tree.map(Leaf.encode, self.observation, obs)
 
-    def scale(self, action: jax.Array) -> jax.Array:
-        """From the algorithm's actions [..., num_actions], in [-1, 1], to the task's."""
+    def scale(self, action: jax.Array) -> Any:
+        """From the algorithm's actions, such as [..., num_actions] in [-1, 1], to the task's."""
+        return self.nested(self.scale_flat(action))
+
+    def nested(self, action: Any) -> Any:
+        """Scaled actions [..., parts] in the task's own form."""
+        return action if self.action_form is None else _nest(self.action_form, action, 0)[0]
+
+    def scale_flat(self, action: jax.Array) -> jax.Array:
         if self.discrete:
             return action + self.action_start if self.action_start else action
         low, high = self.action_bounds()
@@ -73,6 +84,24 @@ class Spaces:
             steps = jnp.floor((action + 1) * ((high - low + 1) / 2))
             scaled = jnp.clip(low + steps, low, high).astype(self.action_dtype)
         return scaled.reshape(*action.shape[:-1], *self.action_shape)
+
+    def flat_mask(self, mask: Any) -> Any:
+        """One environment's mask for several choices as [num_actions].
+
+        The task may give it so, or as one array for each choice, nested like its action.
+        """
+        if mask is None or not self.choices:
+            return mask
+        parts = _mask_parts(self.action_form, mask)
+        sizes = [n for x in parts for n in [x.shape[-1]] * math.prod(x.shape[:-1])]
+        ends, allowed = np.cumsum(sizes).tolist(), np.cumsum(self.choices).tolist()
+        if ends[-1:] != allowed[-1:] or not set(ends) <= set(allowed):
+            raise InputError(
+                f"its action mask has parts of sizes {sizes}, and its choices have "
+                f"{list(self.choices)}. Give one boolean for each option of each choice."
+            )
+        join = jnp if any(isinstance(x, jax.Array) for x in parts) else np
+        return join.concatenate([x.ravel() for x in parts])
 
     def action_bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest continuous action, flat."""
@@ -131,8 +160,38 @@ def leaves_of(obs: Any) -> Any:
     return jax.tree.map(lambda x: Leaf(tuple(x.shape), x.dtype.name), plain(obs))
 
 
-def _tuples(data: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in data.items()}
+def _nest(form: Form, flat: Any, first: int) -> tuple[Any, int]:
+    """The part that begins at column `first`, and the column after it."""
+    kind, inside = form
+    if kind == "array":
+        shape, lowest = inside
+        part = flat[..., first : first + math.prod(shape)]
+        part = part + np.array(lowest, np.int32) if any(lowest) else part
+        return part.reshape((*flat.shape[:-1], *shape)), first + math.prod(shape)
+    parts = {}
+    for name, child in inside if kind == "dict" else enumerate(inside):
+        parts[name], first = _nest(child, flat, first)
+    return parts if kind == "dict" else tuple(parts.values()), first
+
+
+def _mask_parts(form: Form | None, mask: Any) -> list[Any]:
+    kind, inside = form or ("array", ())
+    if hasattr(mask, "items"):
+        names = [name for name, _ in inside] if kind == "dict" else []
+        if sorted(names) != sorted(mask):
+            raise InputError(f"its action mask has the keys {list(mask)}. Give {names or 'none'}.")
+        return [x for name, child in inside for x in _mask_parts(child, mask[name])]
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        is_alike = kind == "tuple" and len(inside) == len(mask)
+        forms = inside if is_alike else [None] * len(mask)
+        return [x for pair in zip(forms, mask, strict=True) for x in _mask_parts(*pair)]
+    return [mask if isinstance(mask, jax.Array) and mask.ndim else np.atleast_1d(mask)]
+
+
+def _tuples(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {name: _tuples(x) for name, x in data.items()}
+    return tuple(map(_tuples, data)) if isinstance(data, list) else data
 
 
 def _observation_to_json(node: Any) -> dict[str, Any]:
