@@ -14,6 +14,7 @@ from scanrl._config.experiment import Experiment
 from scanrl._config.guesses import needs_of
 from scanrl._config.schema import Settings
 from scanrl._config.sizes import sized
+from scanrl._config.suites import adapter
 from scanrl._core.contract import DATA, MEMBER
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
@@ -68,6 +69,7 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
         return Plan(flags)
     cores, split, members = usable_cores(), cluster.train_worker_num, len(experiment.members())
     is_paired = own_process and switch.is_allowed() and about(experiment.algorithm).side_by_side
+    is_paired &= not any(getattr(adapter(env.backend), "HOSTED", False) for env in settings.env)
     lanes, busy = 2 if is_paired else 1, cores if split == "auto" else members * split
     count: int | None = None
     if cluster.num_devices != "auto":
@@ -136,10 +138,13 @@ def available(settings: Settings) -> list[Any]:
     return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:count]]
 
 
-def make_mesh(devices: list[Any], members: int, split: int, paired: bool) -> Mesh:
+def make_mesh(
+    devices: list[Any], members: int, split: int, paired: bool, hosted: bool = False
+) -> Mesh:
     """A (member, data) mesh in which `split` devices share each member.
 
     With `paired`, each member gets two lanes if there are cores to spare.
+    `hosted` environments must take no step twice, so they get no lanes and no spare slots.
     """
     several = len({device.process_index for device in devices}) > 1
     if split > len(devices) or (several and len(devices) % split):
@@ -149,9 +154,17 @@ def make_mesh(devices: list[Any], members: int, split: int, paired: bool) -> Mes
             f"{len(devices)}. Use {' or '.join(map(str, fits[-2:]))}, or raise cluster.num_devices."
         )
     spare = 2 * members <= min(len(devices), usable_cores()) and switch.is_on(devices[0].platform)
-    if paired and spare and split == 1 and not several:
+    if paired and spare and split == 1 and not several and not hosted:
         return Mesh(np.array(devices[: 2 * members]).reshape(members, 1, 2), (MEMBER, DATA, LANE))
     rows = len(devices) // split
-    if not several:  # with several processes, each must keep a place in the mesh
+    if hosted and several and members % rows:
+        raise InputError(
+            f"num_seeds: {members} member(s) cannot be dealt evenly to {rows} sets of devices, as "
+            f"environments that Python steps must be. Use a multiple of {rows} members, or change "
+            "cluster.num_devices or cluster.train_worker_num."
+        )
+    if hosted:
+        rows = max(n for n in range(1, rows + 1) if members % n == 0)
+    elif not several:  # with several processes, each must keep a place in the mesh
         rows = math.ceil(members / math.ceil(members / rows))
     return Mesh(np.array(devices[: rows * split]).reshape(rows, split), (MEMBER, DATA))

@@ -2,6 +2,7 @@
 
 Every array of a population's state has the leading axes [slots, data]. There is a slot for each
 member, and a few spare ones, which repeat the last member, where members do not fill the mesh.
+A run whose environments Python steps has no spare ones.
 Options and seeds are small, so every device holds all of them: [members].
 """
 
@@ -25,7 +26,7 @@ from scanrl._core.contract import (
     device_index,
     train_one_epoch,
 )
-from scanrl._core.env import Env
+from scanrl._core.env import Env, is_hosted
 from scanrl._core.errors import InputError
 from scanrl._core.evaluation import Play
 from scanrl._core.keys import Stream, key_for
@@ -61,7 +62,7 @@ class Executor:
         self.seeds: Any = np.array(seeds, np.uint32)
         self._per_device = math.ceil(self.size / mesh.shape[MEMBER])
         self._group = self._per_device
-        if switch.is_on(mesh.devices.flat[0].platform):
+        if switch.is_on(mesh.devices.flat[0].platform) and not is_hosted(env):
             groups = math.ceil(self._per_device / _CPU_GROUP)
             self._group = math.ceil(self._per_device / groups)
             self._per_device = groups * self._group

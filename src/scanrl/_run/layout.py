@@ -44,7 +44,7 @@ def build_executor(
             f"cluster.train_worker_num={earlier_split}, on at least that many devices."
         )
     paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= PAIR_WORTHY
-    mesh = devices.make_mesh(usable, len(seeds), split, paired and not is_hosted(env))
+    mesh = devices.make_mesh(usable, len(seeds), split, paired, is_hosted(env))
     return Executor(experiment.algorithm, cfg, env, mesh, seeds)
 
 
