@@ -16,7 +16,7 @@ from scanrl._config.code.entries import entry_of
 from scanrl._config.experiment import Experiment
 from scanrl._config.own_tasks import label, user_task
 from scanrl._config.suites import make_env
-from scanrl._core.copies import Copies
+from scanrl._core.copies import Copies, Hosted
 from scanrl._core.env import Env, copies_of
 from scanrl._core.errors import InputError, describe
 from scanrl._core.evaluation import first_memory
@@ -42,7 +42,7 @@ def env_of(experiment: Experiment, summary: Mapping[str, Any] | None = None) -> 
             inside.enter_context(each.entered())
         env = make_env(experiment.settings.env, summary)
     for project, copies in zip(projects, copies_of(env), strict=True):
-        if project and (project.cwd or project.tops):
+        if project and (project.cwd or project.tops) and not isinstance(copies, Hosted):
             copies.reset_one = project.entered()(copies.reset_one)
             copies.step_one = project.entered()(copies.step_one)
     return env

@@ -1,0 +1,222 @@
+"""Stepping some live environments in turn, in this process."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+from zlib import crc32
+
+import jax
+import numpy as np
+
+from scanrl._core.errors import ScanrlError
+from scanrl._core.hosting import rows
+from scanrl._core.hosting.rows import AT_LIMIT, BROKEN, DONE, LOST, TERMINATED, TRUNCATED, Rows
+from scanrl._core.hosting.task import HostTask
+
+_REDUCE: dict[str, Callable[[list[float]], float]] = {
+    "last": lambda values: values[-1],
+    "sum": sum,
+    "mean": lambda values: sum(values) / len(values),
+    "max": lambda values: float(np.max(values)),  # Python's would hide a NaN
+}
+
+
+class Misbehaved(ScanrlError):
+    """An environment returned what cannot be read as its spaces say."""
+
+
+class Group:
+    """Each method takes a request [N, words], and returns a reply that the next call overwrites.
+
+    An environment's digest is a checksum of its episode so far: the seed, and every action,
+    reward and observation.
+    """
+
+    def __init__(self, task: HostTask, layout: Rows, count: int) -> None:
+        self._task, self._layout = task, layout
+        self._reply = np.zeros((count, layout.width), np.uint32)
+        self._slots: list[_Slot] = []
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            for row in self._reply:
+                self._slots.append(_Slot(task, layout, row))
+            undo.pop_all()
+
+    def reset(self, request: np.ndarray) -> np.ndarray:
+        for slot, seed in zip(self._slots, request[:, rows.SEED].tolist(), strict=True):
+            slot.begin(seed)
+        return self._replied([0] * len(request))
+
+    def step(self, request: np.ndarray) -> np.ndarray:
+        """One whose request says to skip is left as it is."""
+        return self._replied(self._play(request, request[:, rows.SKIP].tolist()))
+
+    def advance(self, request: np.ndarray, skips: list[int] | None = None) -> np.ndarray:
+        """A step, after which those that are done, or were skipped, start again."""
+        flags = self._play(request, skips or request[:, rows.SKIP].tolist())
+        for index, flag in enumerate(flags):
+            if flag & DONE:
+                self._slots[index].begin(int(request[index, rows.SEED]))
+        return self._replied(flags)
+
+    def rebuild(self, request: np.ndarray, past: np.ndarray) -> np.ndarray:
+        """`advance`, after each has played its episode so far again.
+
+        A row of `past` is the episode's seed, its length, and its actions.
+        """
+        skips, width = request[:, rows.SKIP].tolist(), request.shape[1] - rows.ACTION
+        for index, (slot, row) in enumerate(zip(self._slots, past, strict=True)):
+            (seed, length), words = row[:2].tolist(), row[2:].reshape(-1, width)
+            slot.begin(seed)
+            words = words[: length if length <= len(words) else 0]
+            for action, sent in zip(self._actions(words), words, strict=True):
+                if slot.play(action, sent) & DONE:
+                    break
+            if slot.digest != request[index, rows.DIGEST]:
+                skips[index] = LOST | TRUNCATED
+        return self.advance(request, skips)
+
+    def close(self) -> None:
+        for slot in self._slots:
+            with contextlib.suppress(Exception):  # it may be the one that failed
+                slot.instance.close()
+        self._slots = []
+
+    def _actions(self, words: np.ndarray) -> Any:
+        flat = words.view(np.float32 if self._layout.action_dtype.kind == "f" else np.int32)
+        return self._task.actions(flat.reshape(len(words), *self._layout.action_shape))
+
+    def _play(self, request: np.ndarray, skips: list[int]) -> list[int]:
+        words = request[:, rows.ACTION :].copy()
+        work = zip(self._slots, skips, self._actions(words), words, strict=True)
+        return [skip or slot.play(action, sent) for slot, skip, action, sent in work]
+
+    def _replied(self, flags: list[int]) -> np.ndarray:
+        self._reply[:, rows.DIGEST] = [slot.digest for slot in self._slots]
+        self._reply[:, rows.FLAGS] = flags
+        return self._reply
+
+
+class _Slot:
+    """One environment, with its row of the reply."""
+
+    def __init__(self, task: HostTask, layout: Rows, row: np.ndarray) -> None:
+        self.instance, self.digest, self._elapsed = task.create(), 0, 0
+        self._task, self._limit, self._repeat = task, task.own_limit, task.config.action_repeat
+        self._seen, self._start = (_Writer(task, layout, row, x) for x in (rows.SEEN, layout.start))
+        self._floats = row.view(np.float32)
+        self._outcome = row[rows.REWARD : layout.start].data
+        self._first = row[layout.start : layout.first_info].data
+        self._info = list(enumerate(layout.info, layout.first_info))
+
+    def begin(self, seed: int) -> None:
+        if not self._start.write(*self.instance.reset(seed, self._task.drawn(seed)), "reset"):
+            origin = self._task.origin("reset")
+            raise Misbehaved(f"{origin} gave an observation that is not finite, with seed {seed}.")
+        self.digest, self._elapsed = crc32(self._first, seed), 0
+
+    def play(self, action: Any, sent: np.ndarray) -> int:
+        """Take one action, and return its flags."""
+        total, infos = 0.0, []
+        for _ in range(self._repeat):
+            given = action if self._repeat == 1 else jax.tree.map(_own_copy, action)
+            obs, mask, reward, terminated, truncated, info = self.instance.step(given)
+            total += reward if isinstance(reward, float) else self._number(reward, "reward")
+            self._elapsed += 1
+            if self._info:  # now, as the same dict may be filled again
+                infos.append(self._picked(info))
+            flags = TERMINATED if terminated else TRUNCATED if truncated else 0
+            if flags or self._elapsed >= self._limit:
+                flags = flags or TRUNCATED | AT_LIMIT
+                break
+        if not (self._seen.write(obs, mask, "step") and abs(total) < 3e38):
+            return BROKEN | TRUNCATED
+        self._floats[rows.REWARD] = total
+        for place, name in self._info:
+            self._floats[place] = _REDUCE[self._task.config.info[name]]([x[name] for x in infos])
+        self.digest = crc32(self._outcome, crc32(sent, self.digest))
+        return flags
+
+    def _picked(self, info: Mapping[str, Any]) -> dict[str, float]:
+        return {name: self._number(info.get(name, 0), f"info['{name}']") for _, name in self._info}
+
+    def _number(self, value: Any, name: str) -> float:
+        array = np.asarray(value)
+        if array.size != 1 or array.dtype.kind not in "biuf":
+            step = self._task.origin("step")
+            raise Misbehaved(f"{step} gave {value!r:.80} as its {name}. Give one number.")
+        return float(array.item())
+
+
+def _own_copy(x: Any) -> Any:
+    return x.copy() if isinstance(x, np.ndarray) else x  # a step may scale its action in place
+
+
+class _Writer:
+    """Copies an observation and a mask into a row. NumPy alone would broadcast and round them."""
+
+    def __init__(self, task: HostTask, layout: Rows, row: np.ndarray, first: int) -> None:
+        self._task, views = task, layout.views(row, first)
+        self._mask = views.pop() if task.spaces.masked else None
+        paths = [path for path, _ in jax.tree.leaves_with_path(task.spaces.observation)]
+        self._parts = [
+            (tuple(map(_index, path)), view, view.dtype.kind == "f", jax.tree_util.keystr(path))
+            for path, view in zip(paths, views, strict=True)
+        ]
+
+    def write(self, obs: Any, mask: Any, role: str) -> bool:
+        """Returns whether all is finite."""
+        is_finite = True
+        for steps, view, is_float, name in self._parts:
+            x = self._part(obs, steps, name, role) if steps else obs
+            is_plain = type(x) is np.ndarray and x.shape == view.shape
+            if not (is_plain and (x.dtype.kind == "f" if is_float else x.dtype == view.dtype)):
+                x = self._checked(x, view, f"observation{name}", role)
+            view[...] = x
+            if is_float and np.count_nonzero(np.isfinite(view)) < view.size:
+                is_finite = False
+        if self._mask is not None or mask is not None:
+            self._write_mask(mask, role)
+        return is_finite
+
+    def _part(self, obs: Any, steps: tuple[Any, ...], name: str, role: str) -> Any:
+        try:
+            for step in steps:
+                obs = obs[step]
+        except (LookupError, TypeError):
+            origin = self._task.origin(role)
+            raise Misbehaved(f"{origin} gave no observation{name}. Give it every time.") from None
+        return obs
+
+    def _write_mask(self, mask: Any, role: str) -> None:
+        if mask is None or self._mask is None:
+            raise Misbehaved(
+                f"{self._task.origin(role)} gave {'no' if mask is None else 'an'} action mask, "
+                "unlike at the start of the run. Give one from reset and from every step."
+            )
+        flat = np.asarray(self._task.spaces.flat_mask(mask)) != 0
+        self._mask[...] = self._checked(flat, self._mask, "action mask", role)
+
+    def _checked(self, value: Any, view: np.ndarray, name: str, role: str) -> np.ndarray:
+        x = np.asarray(value)
+        if x.dtype.kind not in "biuf":
+            why = f"a {type(value).__name__} as its {name}. Give real numbers"
+        elif x.squeeze().shape != view.squeeze().shape:
+            why = f"an {name} of shape {x.shape}, after one of {view.shape}. Give it one shape"
+        elif view.dtype.kind != "f" and not _fits(x, view.dtype):
+            why = (
+                f"an {name} of {x.dtype}, which {view.dtype} cannot hold. "
+                "Declare its real dtype in the observation space"
+            )
+        else:
+            return x.reshape(view.shape)
+        raise Misbehaved(f"{self._task.origin(role)} gave {why}.")
+
+
+def _index(step: Any) -> Any:
+    return step.key if hasattr(step, "key") else step.idx
+
+
+def _fits(x: np.ndarray, dtype: np.dtype) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool((x.astype(dtype) == x).all())
