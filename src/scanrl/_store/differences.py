@@ -19,7 +19,8 @@ from scanrl._store.stored_project import StoredProject
 _FREE = re.compile(
     r"debug|verbose|num_iters|log\..*|cluster\..*|"
     r"(target_workflow\.)?train\.(total_timesteps|max_epochs|(eval|save)_interval|parallel)|"
-    r"(target_workflow\.)?buffer\.storage\.device|train\.eval_episodes"
+    r"(target_workflow\.)?buffer\.storage\.device|train\.eval_episodes|"
+    r"(eval_)?env\.(\d+\.)?num_workers|(target_workflow\.)?policy\.weight_buffer\..*"
 )
 _MOST_LINES = 40  # of one file's difference
 _MOST_COMPARED = 200_000  # bytes of text; difflib's time grows as their square

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +13,11 @@ from scanrl._config.code.assets import Asset, Reader
 from scanrl._config.code.entries import Entry, entry_of, stay_in
 from scanrl._config.code.projects import Contents
 from scanrl._config.experiment import Experiment
-from scanrl._config.own_tasks import is_own, user_task
+from scanrl._config.own_tasks import user_task
 from scanrl._core.errors import InputError
+from scanrl._core.settings import EnvConfig
+
+_IN_MODULE = re.compile(r"(\w+)[\w.]*:.+")
 
 
 class Need(NamedTuple):
@@ -30,12 +34,29 @@ def copy_names(experiment: Experiment) -> dict[str, str]:
     names = {str(experiment.algorithm.__file__): "algorithm.py"}
     if experiment.workflow:
         names[str(experiment.workflow.__file__)] = "workflow.py"
-    for own in filter(None, (user_task(env.task) for env in experiment.settings.env)):
+    for own in filter(None, map(user_task, _code_named(experiment))):
         name = own[0].name
         while str(own[0]) not in names and name in (*names.values(), "workflow.py", "__init__.py"):
             name = f"env_{name}"
         names.setdefault(str(own[0]), name)
     return names
+
+
+def _envs(experiment: Experiment) -> tuple[EnvConfig, ...]:
+    return (*experiment.settings.env, *experiment.settings.eval_env)
+
+
+def _code_named(experiment: Experiment) -> Iterator[str]:
+    """Each task and wrapper, as the config names it."""
+    for env in _envs(experiment):
+        yield env.task
+        yield from (str(x.get("type") if isinstance(x, Mapping) else x) for x in env.wrappers)
+
+
+def _arguments(env: EnvConfig) -> list[Any]:
+    """Of a task and its wrappers."""
+    wrappers = (each for each in env.wrappers if isinstance(each, Mapping))
+    return [env.env_kwargs, *(x for each in wrappers for k, x in each.items() if k != "type")]
 
 
 class Inputs:
@@ -94,8 +115,8 @@ class Inputs:
         return Path(os.path.abspath(os.path.expanduser(self.experiment.stored_as.get(text, text))))
 
     def absolute_paths(self) -> dict[str, Path]:
-        settings = self.experiment.settings
-        given = [settings.policy, *((env.env_kwargs, env.init_params) for env in settings.env)]
+        given: list[Any] = [self.experiment.settings.policy]
+        given += [(_arguments(env), env.init_params) for env in _envs(self.experiment)]
         texts = map(self._as_written, _texts(dump.plain(given)))
         return {text: self.place_of(text) for text in texts if text.startswith(("/", "~/"))}
 
@@ -109,10 +130,8 @@ class Inputs:
 
     def versions(self) -> dict[str, str]:
         """Of the installed packages that the user's code imports, or that a task lies in."""
-        tasks = (env.task for env in self.experiment.settings.env)
-        tops = {
-            x.partition(":")[0].partition(".")[0] for x in tasks if is_own(x) and not user_task(x)
-        }
+        named = (_IN_MODULE.fullmatch(x) for x in _code_named(self.experiment) if not user_task(x))
+        tops = {match[1] for match in named if match}
         tops = tops.union(*(contents.installed for contents in self.contents().values()))
         return {name: x for top in sorted(tops) for name, x in imports.versions(top).items()}
 
@@ -122,10 +141,10 @@ class Inputs:
     def _named_files(self) -> Iterator[Need]:
         """The files in the tasks' arguments, which a C library may open unseen."""
         names = copy_names(self.experiment)
-        for env in self.experiment.settings.env:
+        for env in _envs(self.experiment):
             own = user_task(env.task)
             entry = self.entries[names[str(own[0])]] if own else None
-            for text in map(self._as_written, _texts(dump.plain(env.env_kwargs))):
+            for text in map(self._as_written, _texts(dump.plain(_arguments(env)))):
                 if entry and own and not text.startswith(("/", "~/")):
                     reader = Reader(entry.path, [])
                     reader.note(text if os.path.isfile(text) else entry.path.parent / text)

@@ -49,7 +49,8 @@ class StoredProject:
             if text not in lacking
         }
         settings = experiment.settings
-        changed = {group: with_texts(settings[group], swaps) for group in ("env", "policy")}
+        groups = ("env", "eval_env", "policy")
+        changed = {group: with_texts(settings[group], swaps) for group in groups}
         save_dir, records = settings.train.save_dir, self.manifest["entries"].values()
         if save_dir and any(record["cwd"] for record in records):  # it will work in the copy
             swaps[save_dir] = os.path.abspath(save_dir)
