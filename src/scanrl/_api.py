@@ -9,6 +9,7 @@ from scanrl._config.experiment import Experiment
 from scanrl._core.env import Env
 from scanrl._core.errors import InputError
 from scanrl._core.settings import RunConfig
+from scanrl._run.callbacks import Callback
 from scanrl._store.loading import load_experiment
 from scanrl._store.policy import env_of
 
@@ -28,6 +29,7 @@ def train(
     *,
     algorithm: str | Path | None = None,
     resume: bool = False,
+    callback: Callback | None = None,
 ) -> Path:
     """Run a config, as `scanrl train` does, and return the run directory.
 
@@ -44,7 +46,7 @@ def train(
     with one_run():
         with devices.ready_for_any_run():
             experiment = _load(config, overrides, algorithm, resume)
-        return launch(experiment, resume, own_process=False, finish=write_curves)
+        return launch(experiment, resume, own_process=False, finish=write_curves, callback=callback)
 
 
 def build(

@@ -11,21 +11,32 @@ from typing import Any
 import jax
 
 from scanrl._config.experiment import Experiment
+from scanrl._core.env import spaces_of
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.log import log, set_level
+from scanrl._core.settings import InitFrom
 from scanrl._run import devices, hosts, memory, signals
+from scanrl._run.callbacks import FAILED, STOP, Callback, Watcher
 from scanrl._run.executor import Executor
 from scanrl._run.layout import build_executor, build_programs
 from scanrl._run.loggers import check_loggers
+from scanrl._run.programs import Carry, Programs
 from scanrl._run.recorder import Recorder, new_summary, refuse_reserved
 from scanrl._run.runner import Diverged, Runner
-from scanrl._store import arrays, checkpoints
+from scanrl._store import arrays, checkpoints, warm_start
 from scanrl._store.directory import RunDirectory, checkpoint_folder
 from scanrl._store.files import writing
+from scanrl._store.warm_start import Source
+
+_STATUS = {STOP: "stopped", FAILED: "interrupted"}
 
 
 def launch(
-    experiment: Experiment, resume: bool, own_process: bool, finish: Callable[[Path], None]
+    experiment: Experiment,
+    resume: bool,
+    own_process: bool,
+    finish: Callable[[Path], None],
+    callback: Callback | None = None,
 ) -> Path:
     """Train, or go on training. Nothing is written until the run is known to be possible.
 
@@ -35,6 +46,9 @@ def launch(
     set_level(settings.log.level)
     check_loggers(settings.log)
     directory = RunDirectory(experiment, resume)
+    origin = warm_start.wanted(experiment)  # before a stored project changes the working directory
+    if not resume:
+        warm_start.check_source(experiment)
     devices.start(experiment, own_process)
     earlier = hosts.from_leader(hosts.together(directory.earlier))
     executor = hosts.together(lambda: build_executor(experiment, earlier))
@@ -44,8 +58,10 @@ def launch(
 
     began = time.perf_counter()
     programs = build_programs(experiment, executor)
+    load_source, source = partial(_source, origin, experiment, executor, programs), None
     if earlier is None:
         refuse_reserved(programs.shapes.metrics, experiment.algorithm.__file__)
+        source = load_source()
     has_saved = bool(earlier and earlier["steps"])
     memory.check_fits(programs.shapes, executor.size, executor.mesh, 0, has_saved)
     with contextlib.ExitStack() as undo:
@@ -61,26 +77,53 @@ def launch(
         carry = None
         if checkpoint:  # before anything is rewritten, as it may be refused
             restoring = partial(arrays.restore, folder / checkpoint, programs.shapes, executor.size)
-            carry = hosts.together(restoring)
+            carry, source = hosts.together(restoring), None
+        elif source := source or load_source():
+            summary["init_from"] = source.record
         summary["timing"]["compile_s"] += compile_s
         hosts.by_leader(lambda: _rewind(directory, summary, sizes))
         log.info(_announcement(summary, directory.path))
         recorder = Recorder(experiment, executor, directory, summary, earlier is not None)
-        runner = Runner(experiment, executor, programs, recorder, folder)
+        watcher, signal = Watcher(callback), 0
         try:
             with contextlib.closing(recorder):
-                signal = runner.run(carry, stop)
+                runner = Runner(experiment, executor, programs, recorder, folder, watcher)
+                signal = runner.run(carry or _first(programs, source), stop, bool(source))
         except Diverged:
             _conclude(recorder, directory.path, "diverged", finish)
-            raise
+            if watcher.error is None:
+                raise
         except BaseException:
             with contextlib.suppress(ScanrlError):  # the disk may be the trouble
                 recorder.conclude("interrupted")
             raise
-        _conclude(recorder, directory.path, "interrupted" if signal else "finished", finish)
+        else:
+            status = "interrupted" if signal else _STATUS.get(watcher.verdict, "finished")
+            _conclude(recorder, directory.path, status, finish)
+    if watcher.error is not None:
+        raise watcher.error
+    if watcher.verdict == FAILED:
+        raise ScanrlError("another process's callback failed; its output says why.")
     if signal:
         raise signals.Interrupted(signal, directory.name)
     return directory.path
+
+
+def _source(
+    origin: InitFrom | None, experiment: Experiment, executor: Executor, programs: Programs
+) -> Source | None:
+    if origin is None:
+        return None
+    given = (executor.cfg, spaces_of(executor.env), programs.shapes.agent)
+    return hosts.together(lambda: warm_start.load_source(origin, experiment, *given))
+
+
+def _first(programs: Programs, source: Source | None) -> Carry:
+    carry = programs.init()
+    if source is None:
+        return carry
+    best = carry.best._replace(agent=source.put_in(carry.best.agent))
+    return carry._replace(agent=source.put_in(carry.agent), best=best)
 
 
 def _nothing_left(earlier: dict[str, Any], executor: Executor, run: Path) -> bool:
@@ -147,6 +190,8 @@ def _rewind(directory: RunDirectory, summary: dict[str, Any], sizes: dict[str, i
 
 def _announcement(summary: dict[str, Any], run: Path) -> str:
     resumed = f", from step {summary['steps']:,}" if summary["steps"] else ""
+    if (source := summary.get("init_from")) and not resumed:
+        resumed = f", from member {source['member']} of {source['run']}"
     return (
         f"{summary['algorithm']} on {summary['task']}: {len(summary['members'])} member(s) on "
         f"{len(summary['devices'])} {jax.default_backend()} device(s){resumed}, in {run}"

@@ -5,7 +5,7 @@ import importlib.metadata
 import platform
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ _SUMMARY_SHARE = 0.01  # of the time, at most: a summary of many members is slow
 _OUR_COLUMNS = ("member", "epoch", "step", "time", "eval_return")
 _OUR_PREFIXES = ("eval_return/", "hyper/")
 _NAMED_MEMBERS = 5  # when more diverge at once, they share a warning
+
+Columns = dict[str, np.ndarray]  # by name, each [members]
 
 
 def is_reserved(name: object) -> bool:
@@ -164,15 +166,21 @@ class Recorder:
         self._progress.show(self.summary["steps"], self._seconds())
 
     def log(
-        self, epoch: int, metrics: Metrics, finite: np.ndarray, returns: np.ndarray | None
-    ) -> None:
+        self,
+        epoch: int,
+        metrics: Metrics,
+        finite: np.ndarray,
+        returns: np.ndarray | None = None,
+        extras: Columns | None = None,
+    ) -> Columns:
         """`finite` is [members], and `returns` [members, tasks] if they were evaluated."""
         columns = self._take_metrics(metrics)
         if returns is not None:
             columns["eval_return"] = returns.mean(axis=1)
             if len(self._tasks) > 1:
                 columns |= {f"eval_return/{n}": returns[:, i] for i, n in enumerate(self._tasks)}
-        self._write_rows(epoch, columns, finite)
+            columns |= self.take_extras(extras or {}, finite)
+        return self._write_rows(epoch, columns, finite)
 
     def log_round(
         self,
@@ -182,22 +190,33 @@ class Recorder:
         parent: np.ndarray,
         used: dict[str, np.ndarray],
         options: dict[str, np.ndarray],
-    ) -> None:
+        extras: Columns,
+    ) -> Columns:
         """One round of a workflow, which trained with the options `used` and left `options`."""
         columns = self._take_metrics(metrics)
         columns |= {f"hyper/{name}": used[name] for name in self.summary["varied"]}
-        self._write_rows(epoch, columns | {"eval_return": scores}, ~np.isnan(scores))
+        columns |= {"eval_return": scores} | self.take_extras(extras, ~np.isnan(scores))
+        written = self._write_rows(epoch, columns, ~np.isnan(scores))
         iteration, copies = epoch // self.summary["pbt"]["epochs_per_round"], []
         values = {name: numbers(options[name]) for name in self._members[0]["hyper"]}
         for index, member in enumerate(self._members):
             member["hyper"] = {name: each[index] for name, each in values.items()}
             if parent[index] != index:
                 member.pop("diverged_at", None)
-                member.update(status="running", eval_return=None)
+                member.update(_unscored(member), status="running")
                 copy = {"iteration": iteration, "member": index, "parent": int(parent[index])}
                 copies.append(copy | {"hyper": member["hyper"]})
         if self._leader:
             append_rows(self._directory.path / "lineage.jsonl", copies)
+        return written
+
+    def take_extras(self, extras: Columns, finite: np.ndarray) -> Columns:
+        """An evaluation's further columns, noted in the summary. A diverged member has none."""
+        columns = {name: np.where(finite, x, np.float32("nan")) for name, x in extras.items()}
+        for name, values in columns.items():
+            for member, value in zip(self._members, numbers(values), strict=True):
+                member[name] = value
+        return columns
 
     def _take_metrics(self, metrics: Metrics) -> dict[str, np.ndarray]:
         """The algorithm's metrics as columns, with the faults among them counted."""
@@ -224,7 +243,7 @@ class Recorder:
             log.warning(f"the algorithm's metric '{name}' is now logged as 'algorithm/{name}'.")
         return f"algorithm/{name}"
 
-    def _write_rows(self, epoch: int, columns: dict[str, np.ndarray], finite: np.ndarray) -> None:
+    def _write_rows(self, epoch: int, columns: Columns, finite: np.ndarray) -> Columns:
         step, size = epoch * self._steps_per_epoch, len(self._members)
         seconds = round(self._seconds(), 3)
         columns = {name: values[:size] for name, values in columns.items()}
@@ -232,19 +251,21 @@ class Recorder:
             for member, score in zip(self._members, numbers(columns["eval_return"]), strict=True):
                 member["eval_return"] = score
         self._mark_diverged(np.flatnonzero(~finite[:size]).tolist(), step)
+        when = {"epoch": epoch, "step": step, "time": seconds}
+        place = {"member": np.arange(size)} | {k: np.full(size, x) for k, x in when.items()}
         if self._loggers:
-            when = {"epoch": epoch, "step": step, "time": seconds}
-            place = {"member": np.arange(size)} | {k: np.full(size, x) for k, x in when.items()}
             append_columns(self._directory.path / "metrics.jsonl", place | columns)
             self._loggers.write(step, {"epoch": epoch, "time": seconds}, columns)
             self._progress.note(columns)
             if time.monotonic() > self._summary_due:
                 self.write_summary()
+        return place | columns
 
     def _mark_diverged(self, indices: list[int], step: int) -> None:
         new = [index for index in indices if self._members[index]["status"] != "diverged"]
         for index in new:
-            self._members[index].update(status="diverged", diverged_at=step, eval_return=None)
+            member = self._members[index]
+            member.update(_unscored(member), status="diverged", diverged_at=step)
         for index in new[:_NAMED_MEMBERS]:
             log.warning(f"member {index} has diverged by step {step:,}.")
         if more := len(new[_NAMED_MEMBERS:]):
@@ -255,8 +276,8 @@ class Recorder:
         if not self._loggers:
             return {}
         self._loggers.flush()
-        keys = ("epoch", "steps", "members", "timing", *counts.NAMES)
-        kept = {key: self.summary[key] for key in keys}
+        keys = ("epoch", "steps", "members", "timing", "init_from", *counts.NAMES)
+        kept = {key: self.summary[key] for key in keys if key in self.summary}
         return {"summary": kept, "journals": self._directory.journal_sizes()}
 
     def write_summary(self) -> None:
@@ -279,6 +300,10 @@ class Recorder:
             for line in counts.describe(self.summary):
                 log.warning(f"in all, {line}")
         self.write_summary()
+
+
+def _unscored(member: Mapping[str, Any]) -> dict[str, None]:
+    return {name: None for name in member if name.startswith("eval_")}
 
 
 def _over_devices(metric: Any) -> np.ndarray:

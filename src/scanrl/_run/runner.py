@@ -18,10 +18,11 @@ from scanrl._core.keys import Stream
 from scanrl._core.log import log
 from scanrl._core.settings import MAX_INT32
 from scanrl._run import debug, hosts
+from scanrl._run.callbacks import GO_ON, STOP, Watcher
 from scanrl._run.executor import Executor
 from scanrl._run.population import LONGEST_SCORED
 from scanrl._run.programs import LONG_EPISODE, Carry, Programs
-from scanrl._run.recorder import Recorder
+from scanrl._run.recorder import Columns, Recorder
 from scanrl._run.signals import Request
 from scanrl._store import checkpoints, records
 from scanrl._store.files import number
@@ -43,6 +44,7 @@ class Runner:
         programs: Programs,
         recorder: Recorder,
         folder: Path,
+        watcher: Watcher,
     ) -> None:
         self._experiment, self._executor, self._programs = experiment, executor, programs
         self._recorder, self._summary = recorder, recorder.summary
@@ -58,26 +60,38 @@ class Runner:
         self._carry: Carry
         self._stop: Request
         self._folder, self._is_provisional = folder, self._summary.get(_UNEVALUATED, False)
-        self._unwritten: Callable[[], None] | None = None
+        self._unwritten: Callable[[], Columns] | None = None
+        self._watcher = watcher
+        self._is_watched = bool(hosts.gather(watcher.is_watching).any())
 
-    def run(self, carry: Carry | None, stop: Request) -> int:
-        """Train to the end of the budget. Returns the signal that cut it short, or 0."""
-        self._carry, self._stop = carry or jax.block_until_ready(self._programs.init()), stop
+    def run(self, carry: Carry, stop: Request, save_first: bool) -> int:
+        """Train to the end of the budget, or until the watcher has a verdict.
+
+        Returns the signal that cut it short, or 0. `save_first` is for a start that `init` alone
+        would not give again.
+        """
+        self._carry, self._stop = jax.block_until_ready(carry), stop
         if self._round and self._programs.time_limit > LONGEST_SCORED:
             log.warning(f"rounds score only an episode's first {LONGEST_SCORED:,} steps.")
         self._recorder.start_clock()
         try:
+            if save_first:
+                self._saved = -1
+                self._save()
             if self._summary.pop(_UNEVALUATED, False):
                 self._train(self._epoch, brief=True)
             while self._epoch < self._last:
                 votes = hosts.gather(stop.number, self._chunk)
-                if signal := int(votes[:, 0].max()):
+                if (signal := int(votes[:, 0].max())) or self._watcher.verdict:
                     self._save()
                     return signal
                 self._step(int(votes[:, 1].min()))
             self._recorder.stop_clock()
             self._save()
-            self._rescore()
+            if self._watcher.verdict == STOP:  # there was nothing left to stop
+                self._watcher.verdict = GO_ON
+            if self._watcher.verdict == GO_ON:
+                self._rescore()
             return 0
         except _Stopped as stopped:
             return stopped.args[0]
@@ -127,11 +141,11 @@ class Runner:
             self._chunk = max(1, min(int(CHUNK_S / pace), 2**30))
         self._flags = flags
         if ends_row:
-            returns = self._evaluate(Stream.EVALUATE, metrics) if evaluating else None
+            evaluation = self._evaluate(Stream.EVALUATE, metrics) if evaluating else ()
             self._unwritten = lambda: self._recorder.log(
-                stop, hosts.fetch(metrics), self._finite(flags), returns
+                stop, hosts.fetch(metrics), self._finite(flags), *evaluation
             )
-            if stop == self._last:
+            if stop == self._last or self._is_watched:
                 self._write_rows()
 
     def _finite(self, flags: jax.Array) -> np.ndarray:
@@ -142,14 +156,17 @@ class Runner:
         if write:
             jax.block_until_ready(self._flags)
             with self._timed("log_s"):
-                hosts.together(write)
+                columns = hosts.together(write)
+            if self._is_watched:
+                self._watcher.show(columns)
+                self._watcher.verdict = int(hosts.gather(self._watcher.verdict).max())
 
     def _play_round(self) -> None:
         index, used = self._epoch // self._round, hosts.fetch(self._carry.options)
         debugging = self._experiment.settings.debug
         before = jax.tree.map(jnp.copy, self._carry) if debugging else self._carry
         self._carry, outcome = self._programs.round(self._carry, index)
-        (scores, parent), metrics, options = hosts.fetch(
+        (scores, parent, *extras), metrics, options = hosts.fetch(
             (outcome, self._carry.metrics, self._carry.options)
         )
         start, self._epoch = self._epoch, self._epoch + self._round
@@ -157,10 +174,23 @@ class Runner:
             self._stop_at_nan(
                 before, self._carry.metrics, ~np.isnan(scores), range(start, self._epoch)
             )
+        further = extras[0] if extras and extras[0] else self._extras_after(parent)
         self._unwritten = partial(
-            self._recorder.log_round, self._epoch, metrics, scores, parent, used, options
+            self._recorder.log_round, self._epoch, metrics, scores, parent, used, options, further
         )
         self._write_rows()
+
+    def _extras_after(self, parent: np.ndarray) -> Columns:
+        """For a round that gave none. The agent that a replaced member had trained is gone."""
+        settings = self._experiment.settings
+        if not (settings.eval_env or any(env.info for env in settings.env)):
+            return {}
+        with self._timed("eval_s"):
+            self._carry, _, outcome = self._programs.evaluate(
+                self._carry, None, Stream.RESCORE, self._epoch, LONGEST_SCORED
+            )
+            extras, is_kept = hosts.fetch(outcome.extras), parent == np.arange(self._size)
+        return {name: np.where(is_kept, x[: self._size, 0], np.nan) for name, x in extras.items()}
 
     def _stop_at_nan(
         self, before: Carry, metrics: Metrics, finite: np.ndarray, epochs: range
@@ -170,8 +200,10 @@ class Runner:
         if not finite.all():
             raise debug.explain(self._executor, before, int(finite.argmin()), epochs)
 
-    def _evaluate(self, stream: Stream, metrics: Metrics | None = None) -> np.ndarray:
-        """Returns [members, tasks]. `metrics` are those of the row that waits for them."""
+    def _evaluate(
+        self, stream: Stream, metrics: Metrics | None = None
+    ) -> tuple[np.ndarray, Columns]:
+        """Returns [members, tasks], and further columns. `metrics` are the waiting row's."""
         jax.block_until_ready(self._flags)  # so that training is not counted as evaluation
         began, plays, is_saved = time.perf_counter(), None, False
         stretch = until = 1000 if self._programs.time_limit > LONG_EPISODE else MAX_INT32
@@ -201,18 +233,20 @@ class Runner:
             until = min(until + stretch, MAX_INT32)
         self._recorder.count("eval_nan_episodes", outcome.nan_episodes)
         self._recorder.count("eval_stray_indices", outcome.stray_indices)
-        return outcome.returns
+        return outcome.returns, outcome.extras
 
     def _rescore(self) -> None:
         """Score the winner on new episodes: those that chose it would flatter it."""
         best = self._summary["best"] = records.best_member(self._summary)
         if best is None or self._size == 1:
             return
-        fresh = [number(x) for x in self._evaluate(Stream.RESCORE).mean(axis=1)]
+        returns, extras = self._evaluate(Stream.RESCORE)
+        fresh = [number(x) for x in returns.mean(axis=1)]
         self._summary["best_eval_return"] = fresh[best]
         if self._round:  # every score so far was used for selection
             for member, score in zip(self._summary["members"], fresh, strict=True):
                 member["eval_return"] = score
+            self._recorder.take_extras(extras, np.isfinite(returns).all(axis=1))
 
     def _save(self, unlogged: Metrics | None = None) -> None:
         """With the metrics of a row that is still `unlogged`, a resume evaluates and logs first."""
