@@ -1,5 +1,6 @@
 """The `env` group: one entry or a list, checked without starting an environment."""
 
+from scanrl._config import hosted
 from scanrl._config.code.modules import shipped
 from scanrl._config.own_tasks import located
 from scanrl._config.problems import Problems
@@ -43,6 +44,9 @@ def read_envs(node: Node, problems: Problems, check_tasks: bool) -> tuple[EnvCon
             problems.unusable.add("env")
             continue
         env = env.replace(task=located(env.task, item.entries["task"]))
+        env = hosted.located_wrappers(env, item)
+        for name, why in hosted.problems(env).items() if check_tasks else ():
+            problems.add(f"{key}.{name}", why)
         if check_tasks and not problems.full and (why := _task_problem(env)):
             problems.add(f"{key}.task", why)
         envs.append(env)

@@ -15,7 +15,7 @@ from scanrl._config.read import Node
 from scanrl._core.errors import InputError, describe, suggest
 from scanrl._core.settings import EnvConfig
 
-_IN_MODULE = re.compile(r"(?P<module>[^\W\d]\w*(\.\w+)*):(?P<name>[^\W\d]\w*)")
+_IN_MODULE = re.compile(r"(?P<module>[^\W\d]\w*(\.\w+)*):(?P<name>\w[\w./-]*)")
 
 
 def user_task(task: str) -> tuple[Path, str] | None:

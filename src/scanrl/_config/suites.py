@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from scanrl._config import hosted
 from scanrl._config.code.imports import LIBRARIES
 from scanrl._config.own_tasks import is_own, label, own_problem, task_class, user_task
 from scanrl._core.adapting import Page, Scene
@@ -108,6 +109,8 @@ def make_env(
 def _make_copies(config: EnvConfig, stored: Spaces | None) -> Copies:
     suite, own = adapter(config.backend), user_task(config.task)
     try:
+        if getattr(suite, "HOSTED", False):
+            return hosted.make_copies(config, suite, stored)
         user_class = task_class(config.task, suite.base_class()) if is_own(config.task) else None
         return Copies(label(config), suite.make(config, user_class), config.num_envs, stored)
     except InputError as error:

@@ -52,12 +52,14 @@ class Env:
     Attributes:
         discrete: Whether an action is an integer choice.
         num_actions: The number of choices, or the size of a continuous action.
+        choices: Where an action is several choices at once, [N, K], the count of each; else ().
     """
 
     def __init__(self, tasks: Sequence[Copies]) -> None:
         self._tasks = tuple(tasks)
         spaces = spaces_of(self)
         self.discrete, self.num_actions = spaces.discrete, spaces.num_actions
+        self.choices = spaces.choices
 
     @property
     def num_envs(self) -> int:
