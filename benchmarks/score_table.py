@@ -15,6 +15,7 @@ class Entry(NamedTuple):
     published: tuple[Published, ...] = ()
     overrides: tuple[str, ...] = ()
     beside: str = ""  # "Brax's trainer" or "Random play"
+    episodes: int = 100  # of the final evaluation
 
 
 def _classic(config: str, *published: tuple[float, str, str], steps: int = 0) -> Entry:
@@ -34,7 +35,9 @@ _MINATAR = {  # PPO's and DQN's
     "freeway": (24.1, 55.8),
 }
 _BRAX = {"hopper": 1400, "halfcheetah": None, "walker2d": None, "ant": 5800}
+_MUJOCO = {"halfcheetah": (1443, 5819), "hopper": (2383, 2410), "walker2d": (2288, 3479)}
 
+TOO_LONG = ("ppo/pong", "dqn/pong", "sac/mujoco_halfcheetah")  # for two cores, so not scored
 ENTRIES = {
     "ppo/cartpole": _classic("ppo/cartpole", (500, "100k", "Zoo")),
     "ppo/cartpole, 500k": _classic("ppo/cartpole", (490, "500k", "CleanRL"), steps=500_000),
@@ -63,6 +66,17 @@ ENTRIES = {
         )
         for task, score in _BRAX.items()
         for name in ("ppo", "sac")
+    },
+    "ppo/lunarlander": Entry("ppo/lunarlander", 3, (Published(242, "1M", "Zoo"),)),
+    "dqn/lunarlander": Entry("dqn/lunarlander", 3, (Published(154, "100k", "Zoo"),)),
+    **{
+        f"ppo/mujoco_{task}": Entry(
+            f"ppo/mujoco_{task}",
+            3,
+            (Published(tuned, "1M", "Zoo"), Published(plain, "1M", "CleanRL")),
+            episodes=20,
+        )
+        for task, (plain, tuned) in _MUJOCO.items()
     },
     "ppo/2048": Entry("ppo/2048", 2, beside="Random play"),
     "dqn/2048": Entry("dqn/2048", 2),

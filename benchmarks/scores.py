@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -25,13 +26,16 @@ from benchmarks import baselines, peers
 from benchmarks.measure import HERE, Result, Results, machine, on_cpu, train_in
 from benchmarks.score_table import ENTRIES, Entry
 from benchmarks.tables import show
+from scanrl._config.compose import compose
 from scanrl._config.experiment import Experiment
+from scanrl._config.problems import Problems
 from scanrl._config.resolve import load
+from scanrl._core.options.nodes import Node
 from scanrl._store.records import iter_rows
 from scanrl._tools.statistics import t_interval
 
 _POINTS = 20  # on a curve. The last is the training return that the table gives.
-_MEASURING = ("train.eval_interval=0", "train.eval_episodes=100", "log.backend=none")
+_MEASURING = ("train.eval_interval=0", "log.backend=none")
 
 
 def _experiment(entry: Entry) -> Experiment:
@@ -39,7 +43,15 @@ def _experiment(entry: Entry) -> Experiment:
 
 
 def _fingerprint(entry: Entry) -> str:
-    stated = json.dumps(_experiment(entry).to_dict(), sort_keys=True)
+    """Of what the config states, so that a new key with a default outdates no result."""
+
+    def text(node: Node) -> Any:
+        if isinstance(node.value, list):
+            return [text(item) for item in node.value]
+        return node.value if node.is_text else {key: text(x) for key, x in node.entries.items()}
+
+    words = [*entry.overrides, f"num_seeds={entry.seeds}"]
+    stated = json.dumps(text(compose(entry.config, words, Problems(), None).tree), sort_keys=True)
     return hashlib.sha256(stated.encode()).hexdigest()[:12]
 
 
@@ -55,7 +67,8 @@ def _curves(run: Path, seeds: int, steps: int) -> list[list[float | None]]:
 def _train(entry: Entry) -> Result:
     run = Path("runs", "scores", _fingerprint(entry)).resolve()
     one_core = ["cluster.num_devices=1"] if on_cpu() else []
-    words = [*entry.overrides, f"num_seeds={entry.seeds}", *_MEASURING, *one_core, "--resume"]
+    sizes = [f"num_seeds={entry.seeds}", f"train.eval_episodes={entry.episodes}"]
+    words = [*entry.overrides, *sizes, *_MEASURING, *one_core, "--resume"]
     result = train_in(run, entry.config, *words, env={"PJRT_NPROC": "1"} if on_cpu() else {})
     steps = result["steps"] // entry.seeds
     curves = _curves(run, entry.seeds, steps)

@@ -17,7 +17,10 @@ import yaml
 from benchmarks import peers, speed_report
 from benchmarks.measure import HERE, OutOfTime, Result, Results, machine, on_cpu, products, train
 
-_ORDER = ("ppo-1", "ppo-16", "ppo-minatar", "ppo-brax", "dqn", "sac", "pbt", "ant-50m")
+_ORDER = (
+    *("ppo-1", "ppo-16", "ppo-minatar", "ppo-brax", "dqn", "sac", "pbt", "ant-50m"),
+    *("gym-cartpole", "gym-lunarlander", "gym-halfcheetah", "gym-dqn", "gym-sac"),
+)
 _QUICK_S = 570
 
 
@@ -40,7 +43,7 @@ def workloads() -> dict[str, Result]:
 def tunings(names: list[str]) -> dict[str, dict[str, str]]:
     """On a CPU, a peer runs as it comes, and again with each of these that it lists in `also`."""
     known = {
-        "one thread": {"PJRT_NPROC": "1"},
+        "one thread": {"PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"},
         "a device per core": {"PJRT_NPROC": "1", "JAX_NUM_CPU_DEVICES": str(machine()["cores"])},
     }
     return {"": {}} | {f", {name}": known[name] for name in names if on_cpu()}

@@ -9,14 +9,14 @@ import yaml
 from runs import ROOT
 
 from benchmarks import measure, scores, speed, speed_report
-from benchmarks.score_table import ENTRIES, Entry, Published
+from benchmarks.score_table import ENTRIES, TOO_LONG, Entry, Published
 from scanrl._config.compose import shipped_configs
 from scanrl._config.resolve import load
 
 
 def test_every_shipped_config_is_valid_and_scored():
     found = {name: load(name) for name in shipped_configs()}
-    scored = {entry.config for entry in ENTRIES.values()}
+    scored = {entry.config for entry in ENTRIES.values()} | set(TOO_LONG)
     assert scored == {name for name in found if name.split("/")[0] in ("ppo", "dqn", "sac")}
 
 
@@ -28,7 +28,7 @@ def test_both_sides_of_every_workload_take_the_same_steps(tmp_path, monkeypatch)
     for name, workload in workloads.items():
         (tmp_path / "c.yaml").write_text(yaml.safe_dump(workload["scanrl"]))
         ours = load(tmp_path / "c.yaml").settings
-        for peer in workload.keys() & {"rejax", "brax", "sbx"}:
+        for peer in workload.keys() & {"rejax", "brax", "sbx", "sb3"}:
             theirs = workload[peer] | workload[peer]["config"]
             steps = next(
                 theirs[k] for k in ("total_timesteps", "num_timesteps", "steps") if k in theirs

@@ -11,11 +11,13 @@ from benchmarks.measure import HERE, Environment, Result, run_process
 
 FOLDER = HERE / ".peers"
 _EXTRAS = {"jax-cuda12-plugin": "[cuda12]", "jax-cuda13-plugin": "[cuda13]", "libtpu": "[tpu]"}
+_HOMES = {"sb3": "sbx"}  # SBX is built on it, so they share an environment and a script
 _installing = threading.Lock()
 
 
 def install(peer: str, folder: Path) -> Path:
     """Install a peer once, with the same JAX as scanrl has here. Returns its Python."""
+    peer = _HOMES.get(peer, peer)
     python, done = folder / peer / "bin" / "python", folder / peer / "installed"
     with _installing:
         if not done.exists():
@@ -34,7 +36,8 @@ def install(peer: str, folder: Path) -> Path:
 
 def run(peer: str, folder: Path, spec: Result, env: Environment, seed: int) -> Result:
     """`spec` holds the arguments of the `main` in the peer's script."""
-    script, python = Path(__file__).with_name(f"run_{peer}.py"), install(peer, folder)
+    script = Path(__file__).with_name(f"run_{_HOMES.get(peer, peer)}.py")
+    python = install(peer, folder)
     out, process = run_process([python, script, json.dumps({**spec, "first_seed": seed})], env)
     return json.loads(out.splitlines()[-1]) | process
 

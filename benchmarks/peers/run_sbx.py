@@ -1,31 +1,42 @@
-"""Run SAC with SBX, in its own environment, and print the measurements as JSON."""
+"""Run Stable-Baselines3 or SBX, in their own environment, and print the measurements as JSON."""
 
+import importlib
 import json
 import sys
 import time
 from typing import Any
 
-import jax
-import sbx
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 
-def main(first_seed: int, steps: int, config: dict[str, Any]) -> None:
-    began = time.perf_counter()
-    model = sbx.SAC("MlpPolicy", seed=first_seed, **config)
-    model.learn(config["learning_starts"] + 3 * config["train_freq"])  # which compiles it all
+def main(
+    first_seed: int,
+    steps: int,
+    config: dict[str, Any],
+    algorithm: str,
+    kit: str = "sbx",
+    num_envs: int = 1,
+    processes: bool = False,
+    episodes: int = 10,
+) -> None:
+    began, library = time.perf_counter(), importlib.import_module(kit)
+    vector = SubprocVecEnv if processes else DummyVecEnv
+    env = make_vec_env(config.pop("env"), num_envs, first_seed, vec_env_cls=vector)
+    model = getattr(library, algorithm)("MlpPolicy", env, seed=first_seed, **config)
+    idle = config.get("learning_starts", 0)
+    model.learn(idle + 3 * config.get("train_freq", 0) or 1)  # which compiles it all
     warm_at, warm_steps = time.perf_counter(), model.num_timesteps
     model.learn(steps - warm_steps, reset_num_timesteps=False)
-    jax.block_until_ready(model.policy.actor_state)
+    model.predict(env.observation_space.sample())  # which waits for the last update
     result = {
         "compile_s": warm_at - began,
         # Counted as scanrl's time is, in which the steps before the first update are nearly free.
-        "train_s": (time.perf_counter() - warm_at)
-        * (steps - config["learning_starts"])
-        / (steps - warm_steps),
+        "train_s": (time.perf_counter() - warm_at) * (steps - idle) / (steps - warm_steps),
         "steps": model.num_timesteps,
-        "return": float(evaluate_policy(model, model.get_env(), 10)[0]),
-        "versions": {"jax": jax.__version__},
+        "return": float(evaluate_policy(model, env, episodes)[0]),
+        "versions": {kit: library.__version__},
     }
     print(json.dumps(result))
 

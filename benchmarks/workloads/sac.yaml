@@ -8,6 +8,7 @@ scanrl:
   buffer: {capacity: 1000000}
   train: {total_timesteps: 4800, max_rollout_steps: 8, batch_size: 256, lr: 0.001}
 sbx:
+  algorithm: SAC
   steps: 4800
   config:
     env: Pendulum-v1

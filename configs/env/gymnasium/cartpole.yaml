@@ -1,0 +1,2 @@
+backend: gymnasium
+task: CartPole-v1

@@ -1,0 +1,2 @@
+backend: gymnasium
+task: LunarLander-v3

@@ -1,0 +1,2 @@
+backend: gymnasium
+task: Walker2d-v5
