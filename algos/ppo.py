@@ -7,7 +7,8 @@ Where this departs from the paper:
 - Advantages are normalised in each minibatch.
 - Actor and critic share no weights, and their gradients are clipped apart.
 - Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
-- Epsilon exploration is an option. It has its own section, which can be skipped.
+- The policy μ that acted can differ from π_old: it may be an epoch old, or explore with an ε.
+  A sample and its GAE trace then weigh min(1, π_old / μ), as in V-trace (arXiv:1802.01561).
 
 Shapes: T steps of a rollout, N environments, B samples, A actions (or action dimensions).
 """
@@ -29,6 +30,7 @@ from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Tra
 
 ABOUT = scanrl.About(
     side_by_side=True,
+    halves=True,
     default_config="ppo/cartpole",
     check_overrides=("policy.model_cfg.hidden_sizes=[32]", "policy.entropy_coeff=1e-3"),
 )
@@ -168,8 +170,8 @@ State = scanrl.State[Agent, Worker]
 
 class Rollout(NamedTuple):
     steps: Transition  # [T, N, ...]
-    log_prob: Array  # [T, N], under π_old
-    weight: Array  # [T, N]: 1, unless exploration chose the actions
+    log_prob: Array  # [T, N], under the π of the weights that acted
+    log_mu: Array  # [T, N], under μ: the same, but for epsilon exploration
 
 
 class Batch(NamedTuple):
@@ -177,7 +179,7 @@ class Batch(NamedTuple):
     mask: Mask  # [B, A]
     action: Array  # [B] or [B, A]
     log_prob: Array  # [B], under π_old
-    weight: Array  # [B]
+    weight: Array  # [B]: 1, unless μ differs from π_old
     advantage: Array  # [B]
     target: Array  # [B], for the critic
 
@@ -233,7 +235,7 @@ def clip_apart(grads: Params, limit: Scalar) -> Params:
     return clipped
 
 
-# ---- Epsilon exploration (off by default, when μ is π and every weight is 1) ----
+# ---- Epsilon exploration (off by default: this section can be skipped) ----
 
 
 def explores(cfg: Cfg) -> bool:
@@ -248,10 +250,7 @@ def epsilon_at(cfg: Cfg, epochs: Array) -> Array:
 
 
 def behaviour(cfg: Cfg, policy: Policy, mask: Mask, epochs: Array) -> Policy:
-    """μ = ε · uniform over the legal actions + (1 - ε) · the greedy action, or π itself.
-
-    A sample and its GAE trace weigh min(1, π_old / μ), after Hilton et al. (arXiv:2110.00641).
-    """
+    """μ = ε · uniform over the legal actions + (1 - ε) · the greedy action, or π itself."""
     if not (explores(cfg) and isinstance(policy, scanrl.Categorical)):
         return policy
     chosen, epsilon = nn.softmax(policy.logits), epsilon_at(cfg, epochs)
@@ -288,7 +287,9 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     return State(agent, Worker(envs, returns))
 
 
-def collect(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Rollout]:
+def collect(
+    cfg: Cfg, env: Env, state: State, key: Key, index: Array
+) -> tuple[State, Rollout, Metrics]:
     (agent, worker), length = state, cfg.train.max_rollout_steps
 
     def step(envs: scanrl.EnvState, now: tuple[Key, Array]) -> tuple[scanrl.EnvState, Any]:
@@ -300,10 +301,11 @@ def collect(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[S
 
     times = index + jnp.arange(length) / length  # in epochs
     envs, (steps, policy) = scanrl.scan(step, worker.envs, (jax.random.split(key, length), times))
-    log_prob = policy.log_prob(steps.action)
-    log_mu = behaviour(cfg, policy, steps.mask, times[:, None, None]).log_prob(steps.action)
-    weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
-    return State(agent, worker._replace(envs=envs)), Rollout(steps, log_prob, weight)
+    mu = behaviour(cfg, policy, steps.mask, times[:, None, None])
+    rollout = Rollout(steps, policy.log_prob(steps.action), mu.log_prob(steps.action))
+    envs, metrics = env.episode_metrics(envs)
+    metrics |= {"epsilon": epsilon_at(cfg, index + 1)} if explores(cfg) else {}
+    return State(agent, worker._replace(envs=envs)), rollout, metrics
 
 
 def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
@@ -317,12 +319,16 @@ def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
 
 def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
     """Score a rollout [T, N, ...] with the critic, and lay it out as [T · N, ...]."""
-    steps, log_prob, weight = rollout
+    steps, log_prob, log_mu = rollout
     if cfg.policy.normalize_reward:
         steps = steps._replace(reward=steps.reward / reward_scale(agent))
     obs, next_obs = normalised(cfg, agent, steps.obs), normalised(cfg, agent, steps.next_obs)
-    critic = partial(forward, cfg, env, agent.params, mask=None)
-    value, next_value = scanrl.map_rollout(lambda x: critic(x)[1], obs, next_obs)
+    network = partial(forward, cfg, env, agent.params)
+    if cfg.is_async:  # older weights acted, and π_old is the policy that this update starts from
+        (policy,) = scanrl.map_rollout(lambda x: network(*x)[0], (obs, steps.mask))
+        log_prob = policy.log_prob(steps.action)
+    weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
+    value, next_value = scanrl.map_rollout(lambda x: network(x, None)[1], obs, next_obs)
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda * weight)
     batch = Batch(obs, steps.mask, steps.action, log_prob, weight, advantage, value + advantage)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
@@ -349,22 +355,25 @@ def update(
     return scanrl.run_updates(step, agent, deal)
 
 
-def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    collect_key, update_key = jax.random.split(key)
-    state, rollout = collect(cfg, env, state, collect_key, index)
+def learn(
+    cfg: Cfg, env: Env, state: State, rollout: Rollout, key: Key, index: Array
+) -> tuple[State, Metrics]:
     if cfg.policy.normalize_reward:
         state = track_returns(cfg, state, rollout.steps)
     batch = make_batch(cfg, env, state.agent, rollout)
     lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
-    agent, stats = update(cfg, env, state.agent, batch, update_key, lr)
+    agent, stats = update(cfg, env, state.agent, batch, key, lr)
     if cfg.policy.normalize_obs:  # only now, so that the update saw what π_old saw
         agent = agent._replace(obs_moments=agent.obs_moments.update(rollout.steps.obs))
+    explained = scanrl.Mean(1 - batch.advantage.var() / (batch.target.var() + 1e-8))
+    return State(agent, state.worker), stats | {"explained_variance": explained, "lr": lr}
 
-    envs, metrics = env.episode_metrics(state.worker.envs)
-    explained = 1 - batch.advantage.var() / (batch.target.var() + 1e-8)
-    metrics |= stats | {"explained_variance": scanrl.Mean(explained), "lr": lr}
-    metrics |= {"epsilon": epsilon_at(cfg, index + 1)} if explores(cfg) else {}
-    return State(agent, state.worker._replace(envs=envs)), metrics
+
+def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
+    collect_key, learn_key = jax.random.split(key)
+    state, rollout, metrics = collect(cfg, env, state, collect_key, index)
+    state, stats = learn(cfg, env, state, rollout, learn_key, index)
+    return state, metrics | stats
 
 
 def train(

@@ -11,6 +11,8 @@ Where this departs from the paper:
 - An episode that a time limit cuts is bootstrapped from its true last observation and its memory.
 - Advantages are normalised in each minibatch, and the gradient's norm is clipped.
 - Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
+- With asynchronous rollouts, the policy μ that acted is an epoch older than π_old. A sample and
+  its GAE trace then weigh min(1, π_old / μ), as in V-trace (arXiv:1802.01561).
 
 Shapes: T steps of a rollout, N environments, A actions (or action dimensions), H units of a GRU.
 """
@@ -30,6 +32,7 @@ from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Tra
 
 ABOUT = scanrl.About(
     buffer="RolloutBuffer",
+    halves=True,
     default_config="ppo_rnn/memory_chain",
     check_overrides=(
         "policy.model_cfg={hidden_sizes: [32], memory_size: 16}",
@@ -198,12 +201,23 @@ class Worker(NamedTuple):
 State = scanrl.State[Agent, Worker]
 
 
+class Rollout(NamedTuple):
+    """Besides the steps, what the weights that acted made of them."""
+
+    steps: Transition  # [T, N, ...]
+    memory: Array  # [N, 2, H], before the first step
+    log_mu: Array  # [T, N]
+    value: Array  # [T, N]
+    memories: Array  # [T, N, H]: the critic's, after each observation
+
+
 class Batch(NamedTuple):
     obs: Obs  # [T, N, ...], normalised
     done: Array  # [T, N]
     mask: Mask  # [T, N, A]
     action: Array  # [T, N] or [T, N, A]
     log_prob: Array  # [T, N], under π_old
+    weight: Array | None  # [T, N]; None if μ is π_old
     advantage: Array  # [T, N]
     target: Array  # [T, N], for the critic
 
@@ -211,16 +225,14 @@ class Batch(NamedTuple):
 # ---- Mathematics ----
 
 
-def gae(
-    step: Transition, value: Array, next_value: Array, gamma: Scalar, gae_lambda: Scalar
-) -> Array:
+def gae(step: Transition, value: Array, next_value: Array, gamma: Scalar, trace: Scalar) -> Array:
     """Generalised advantage estimation (Schulman et al., 2016, arXiv:1506.02438). All are [T, N].
 
     δ_t = r_t + γ V(s'_t) - V(s_t), where V(s'_t) is 0 only if the episode really terminated.
-    A_t = δ_t + γ λ A_{t+1} within an episode.
+    A_t = δ_t + γ trace_t A_{t+1} within an episode, where trace is λ for plain GAE.
     """
     delta = step.reward + gamma * jnp.where(step.terminated, 0.0, next_value) - value
-    decay = jnp.where(step.terminated | step.truncated, 0.0, gamma * gae_lambda)
+    decay = jnp.where(step.terminated | step.truncated, 0.0, gamma * trace)
     return scanrl.discounted_sums(delta, decay, reverse=True)
 
 
@@ -240,6 +252,8 @@ def loss(
     policy, _ = actor(cfg, env, params, memory[:, ACTOR], batch.obs, batch.done, batch.mask)
     value, _ = critic(cfg, params, memory[:, CRITIC], batch.obs, batch.done)
     log_ratio = policy.log_prob(batch.action) - batch.log_prob
+    if batch.weight is not None:  # μ may have done what π_old never would, so exp could overflow
+        weight, log_ratio = weight * batch.weight, log_ratio.clip(max=20.0)
     ratio = jnp.exp(log_ratio)
     policy_loss = -(weight * clipped_objective(ratio, advantage, options.clip_eps)).mean()
     value_loss = 0.5 * (weight * (value - batch.target) ** 2).mean()
@@ -292,8 +306,9 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     return State(agent, Worker(envs, memory, returns))
 
 
-def collect(cfg: Cfg, env: Env, state: State, key: Key) -> Any:
-    """One rollout: the environments and the actor's memory after it; its steps and log π_old."""
+def collect(
+    cfg: Cfg, env: Env, state: State, key: Key, index: Array
+) -> tuple[State, Rollout, Metrics]:
     (agent, worker), length = state, cfg.train.max_rollout_steps
 
     def step(
@@ -308,7 +323,13 @@ def collect(cfg: Cfg, env: Env, state: State, key: Key) -> Any:
         return (envs, memory), (transition, policy.log_prob(action)[0])
 
     first = (worker.envs, worker.memory[:, ACTOR])
-    return scanrl.scan(step, first, jax.random.split(key, (length, 2)))
+    (envs, memory), (steps, log_mu) = scanrl.scan(step, first, jax.random.split(key, (length, 2)))
+    obs, done = normalised(cfg, agent, steps.obs), steps.terminated | steps.truncated
+    value, memories = critic(cfg, agent.params, worker.memory[:, CRITIC], obs, done)
+    memory = jnp.stack([memory, forget(memories[-1], done[-1])], axis=1)
+    envs, metrics = env.episode_metrics(envs)
+    rollout = Rollout(steps, worker.memory, log_mu, value, memories)
+    return State(agent, worker._replace(envs=envs, memory=memory)), rollout, metrics
 
 
 def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
@@ -320,19 +341,25 @@ def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
     return State(agent, worker._replace(discounted_return=returns[-1] * going_on[-1]))
 
 
-def make_batch(
-    cfg: Cfg, agent: Agent, memory: Array, steps: Transition, log_prob: Array
-) -> tuple[Batch, Array]:
-    """Score a rollout with the critic, whose memory [N, H] is taken and returned."""
+def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
+    steps, memory, log_mu, value, memories = rollout
+    if cfg.policy.normalize_reward:
+        steps = steps._replace(reward=steps.reward / reward_scale(agent))
     obs, done = normalised(cfg, agent, steps.obs), steps.terminated | steps.truncated
-    value, memories = critic(cfg, agent.params, memory, obs, done)
+    log_prob, weight, trace = log_mu, None, cfg.policy.gae_lambda
+    if cfg.is_async:  # older weights acted, so replay with those that this update starts from
+        policy, _ = actor(cfg, env, agent.params, memory[:, ACTOR], obs, done, steps.mask)
+        value, memories = critic(cfg, agent.params, memory[:, CRITIC], obs, done)
+        log_prob = policy.log_prob(steps.action)
+        weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
+        trace = trace * jnp.roll(weight, -1, axis=0)  # the next action's
     # Each s' is scored with the memory of the episode that led to it, also if that was then cut.
     flat = partial(jax.tree.map, lambda x: x.reshape(-1, *x.shape[2:]))
     following = one_step(normalised(cfg, agent, flat(steps.next_obs)))
     next_value = critic(cfg, agent.params, flat(memories), *following)[0].reshape(value.shape)
-    advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda)
-    batch = Batch(obs, done, steps.mask, steps.action, log_prob, advantage, value + advantage)
-    return batch, forget(memories[-1], done[-1])
+    advantage = gae(steps, value, next_value, cfg.policy.gamma, trace)
+    target = value + advantage
+    return Batch(obs, done, steps.mask, steps.action, log_prob, weight, advantage, target)
 
 
 def update(
@@ -358,24 +385,25 @@ def update(
     return scanrl.run_updates(step, agent, deal)
 
 
-def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    collect_key, update_key = jax.random.split(key)
-    (envs, actor_memory), (steps, log_prob) = collect(cfg, env, state, collect_key)
+def learn(
+    cfg: Cfg, env: Env, state: State, rollout: Rollout, key: Key, index: Array
+) -> tuple[State, Metrics]:
     if cfg.policy.normalize_reward:
-        state = track_returns(cfg, state, steps)
-        steps = steps._replace(reward=steps.reward / reward_scale(state.agent))
-    first = state.worker.memory
-    batch, critic_memory = make_batch(cfg, state.agent, first[:, CRITIC], steps, log_prob)
+        state = track_returns(cfg, state, rollout.steps)
+    batch = make_batch(cfg, env, state.agent, rollout)
     lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
-    agent, stats = update(cfg, env, state.agent, first, batch, update_key, lr)
+    agent, stats = update(cfg, env, state.agent, rollout.memory, batch, key, lr)
     if cfg.policy.normalize_obs:  # only now, so that the update saw what π_old saw
-        agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
+        agent = agent._replace(obs_moments=agent.obs_moments.update(rollout.steps.obs))
+    explained = scanrl.Mean(1 - batch.advantage.var() / (batch.target.var() + 1e-8))
+    return State(agent, state.worker), stats | {"explained_variance": explained, "lr": lr}
 
-    envs, metrics = env.episode_metrics(envs)
-    explained = 1 - batch.advantage.var() / (batch.target.var() + 1e-8)
-    metrics |= stats | {"explained_variance": scanrl.Mean(explained), "lr": lr}
-    memory = jnp.stack([actor_memory, critic_memory], axis=1)
-    return State(agent, state.worker._replace(envs=envs, memory=memory)), metrics
+
+def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
+    collect_key, learn_key = jax.random.split(key)
+    state, rollout, metrics = collect(cfg, env, state, collect_key, index)
+    state, stats = learn(cfg, env, state, rollout, learn_key, index)
+    return state, metrics | stats
 
 
 def train(

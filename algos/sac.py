@@ -27,6 +27,7 @@ from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Tra
 ABOUT = scanrl.About(
     actions=("continuous",),
     buffer="ReplayBuffer",
+    halves=True,
     default_config="sac/pendulum",
     check_overrides=lambda policy: (
         "policy={learning_starts: 256, updates_per_epoch: 8, tau: 0.2}",
@@ -243,10 +244,15 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     return State(agent, Worker(envs, buffer))
 
 
+def warm_up_epochs(cfg: Cfg) -> int:
+    return -(-cfg.policy.learning_starts // cfg.steps_per_epoch)
+
+
 def collect(
-    cfg: Cfg, env: Env, agent: Agent, envs: scanrl.EnvState, key: Key, at_random: Array
-) -> tuple[scanrl.EnvState, Transition]:
+    cfg: Cfg, env: Env, state: State, key: Key, index: Array
+) -> tuple[State, Transition, Metrics]:
     """One rollout, [T, N, ...]."""
+    (agent, worker), at_random = state, index < warm_up_epochs(cfg)
 
     def step(envs: scanrl.EnvState, keys: Key) -> tuple[scanrl.EnvState, Transition]:
         normal = jax.random.normal(keys[0], (env.num_envs, env.num_actions))
@@ -255,7 +261,10 @@ def collect(
         action = jnp.where(at_random, uniform, tanh_gaussian(*policy, normal)[0])
         return env.step(envs, action, keys[1])
 
-    return scanrl.scan(step, envs, jax.random.split(key, (cfg.train.max_rollout_steps, 2)))
+    keys = jax.random.split(key, (cfg.train.max_rollout_steps, 2))
+    envs, steps = scanrl.scan(step, worker.envs, keys)
+    envs, metrics = env.episode_metrics(envs)
+    return State(agent, worker._replace(envs=envs)), steps, metrics
 
 
 def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[State, Metrics]:
@@ -297,23 +306,30 @@ def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[Stat
     }
 
 
-def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    (agent, worker), (collect_key, learn_key) = state, jax.random.split(key)
-    warm_up_epochs = -(-cfg.policy.learning_starts // cfg.steps_per_epoch)
-    envs, steps = collect(cfg, env, agent, worker.envs, collect_key, index < warm_up_epochs)
+def learn(
+    cfg: Cfg, env: Env, state: State, steps: Transition, key: Key, index: Array
+) -> tuple[State, Metrics]:
+    """Store a rollout, and update."""
+    agent, worker = state
     buffer = replay_buffer(cfg, env).add(worker.buffer, steps)
-    envs, metrics = env.episode_metrics(envs)
     if cfg.policy.normalize_obs:
         agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
 
     lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
     state, stats = scanrl.run_updates(
         partial(update, cfg, env, lr=lr),
-        State(agent, Worker(envs, buffer)),
-        jax.random.split(learn_key, cfg.policy.updates_per_epoch),
-        when=index + 1 >= warm_up_epochs,
+        State(agent, worker._replace(buffer=buffer)),
+        jax.random.split(key, cfg.policy.updates_per_epoch),
+        when=index + 1 >= warm_up_epochs(cfg),
     )
-    return state, metrics | stats | {"lr": lr}
+    return state, stats | {"lr": lr}
+
+
+def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
+    collect_key, learn_key = jax.random.split(key)
+    state, steps, metrics = collect(cfg, env, state, collect_key, index)
+    state, stats = learn(cfg, env, state, steps, learn_key, index)
+    return state, metrics | stats
 
 
 def train(

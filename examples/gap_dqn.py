@@ -37,6 +37,7 @@ from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Tra
 ABOUT = scanrl.About(
     actions=("discrete",),
     buffer="ReplayBuffer",
+    halves=True,
     default_config="dqn/cartpole",
     check_overrides=(
         "policy={learning_starts: 256, updates_per_epoch: 8, target_period: 16, tau: 0.2}",
@@ -257,11 +258,18 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     return State(agent, Worker(envs, buffer))
 
 
+def split_keys(cfg: Cfg, key: Key) -> tuple[Key, Key]:
+    """From an epoch's key, two for each step of its rollout [T, 2], and one for each update."""
+    updates, length = cfg.policy.updates_per_epoch, cfg.train.max_rollout_steps
+    keys = jax.random.split(key, updates + 2 * length)
+    return keys[updates:].reshape(length, 2), keys[:updates]
+
+
 def collect(
-    cfg: Cfg, env: Env, agent: Agent, envs: scanrl.EnvState, keys: Key, index: Array
-) -> tuple[scanrl.EnvState, Transition]:
-    """One rollout, [T, N, ...], from 2 T keys."""
-    length = cfg.train.max_rollout_steps
+    cfg: Cfg, env: Env, state: State, key: Key, index: Array
+) -> tuple[State, Transition, Metrics]:
+    """One rollout, [T, N, ...]."""
+    (agent, worker), length = state, cfg.train.max_rollout_steps
 
     def step(envs: scanrl.EnvState, now: tuple[Key, Array]) -> tuple[scanrl.EnvState, Transition]:
         (action_key, step_key), epsilon = now
@@ -269,7 +277,10 @@ def collect(
         return env.step(envs, epsilon_greedy(q, envs.mask, epsilon, action_key), step_key)
 
     epsilons = epsilon_at(cfg, index + jnp.arange(length) / length)
-    return scanrl.scan(step, envs, (keys.reshape(length, 2), epsilons))
+    envs, steps = scanrl.scan(step, worker.envs, (split_keys(cfg, key)[0], epsilons))
+    envs, metrics = env.episode_metrics(envs)
+    metrics["epsilon"] = epsilon_at(cfg, index + 1)
+    return State(agent, worker._replace(envs=envs)), steps, metrics
 
 
 def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[State, Metrics]:
@@ -295,8 +306,12 @@ def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[Stat
     return State(agent, worker._replace(buffer=buffer)), {"loss": total, "q_value": q.mean()}
 
 
-def learn(cfg: Cfg, env: Env, state: State, keys: Key, index: Array) -> tuple[State, Metrics]:
-    """An epoch's updates. They share out its steps, so a sync can fall between two."""
+def learn(
+    cfg: Cfg, env: Env, state: State, steps: Transition, key: Key, index: Array
+) -> tuple[State, Metrics]:
+    """Store a rollout, and update. The updates share out its steps, so a sync can fall between."""
+    buffer = replay_buffer(cfg, env).add(state.worker.buffer, steps)
+    state = State(state.agent, state.worker._replace(buffer=buffer))
     count = cfg.policy.updates_per_epoch
     share, spare = divmod(cfg.steps_per_epoch, count)
     lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
@@ -305,20 +320,16 @@ def learn(cfg: Cfg, env: Env, state: State, keys: Key, index: Array) -> tuple[St
         (agent, worker), stats = update(cfg, env, state, now[0], lr)
         return State(sync_target(cfg, agent, now[1]), worker), stats
 
-    plan = (keys, share + (jnp.arange(count) < spare))
+    plan = (split_keys(cfg, key)[1], share + (jnp.arange(count) < spare))
     warm_up_epochs = -(-cfg.policy.learning_starts // cfg.steps_per_epoch)
     state, stats = scanrl.run_updates(step, state, plan, when=index + 1 >= warm_up_epochs)
     return state, stats | {"lr": lr}
 
 
 def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    (agent, worker), updates = state, cfg.policy.updates_per_epoch
-    keys = jax.random.split(key, updates + 2 * cfg.train.max_rollout_steps)
-    envs, steps = collect(cfg, env, agent, worker.envs, keys[updates:], index)
-    buffer = replay_buffer(cfg, env).add(worker.buffer, steps)
-    envs, metrics = env.episode_metrics(envs)
-    state, stats = learn(cfg, env, State(agent, Worker(envs, buffer)), keys[:updates], index)
-    return state, metrics | stats | {"epsilon": epsilon_at(cfg, index + 1)}
+    state, steps, metrics = collect(cfg, env, state, key, index)
+    state, stats = learn(cfg, env, state, steps, key, index)
+    return state, metrics | stats
 
 
 def train(

@@ -171,7 +171,7 @@ def test_successive_updates_draw_different_batches():
 
     def loss(count):
         more = cfg.replace(policy=cfg.policy.replace(updates_per_epoch=count))
-        return dqn.learn(more, env, state, jax.random.split(KEY, count), 30)[1]["loss"].value
+        return dqn.epoch(more, env, state, KEY, 30)[1]["loss"].value
 
     assert loss(1) != pytest.approx(loss(2))
 

@@ -148,7 +148,7 @@ def test_the_parents_buffer_is_copied_only_on_request(copied, tmp_path):
 
 
 def test_a_users_option_is_searched_and_a_diverged_member_starts_clean(tmp_path):
-    line = "    agent, stats = update(cfg, env, state.agent, batch, update_key, lr)"
+    line = "    agent, stats = update(cfg, env, state.agent, batch, key, lr)"
     file = edited(
         tmp_path,
         "ppo",

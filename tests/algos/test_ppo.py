@@ -71,7 +71,7 @@ def test_advantages_do_not_leak_across_a_cut(kind):
 def test_the_bootstrap_uses_the_last_observation_normalised():
     cfg, env, (agent, worker) = build(*own("Clock", offset=50), "policy.normalize_obs=true")
     agent = agent._replace(obs_moments=agent.obs_moments.update(jnp.array([[48, 49], [56, 52]])))
-    _, rollout = ppo.collect(cfg, env, scanrl.State(agent, worker), KEY, 0)
+    rollout = ppo.collect(cfg, env, scanrl.State(agent, worker), KEY, 0)[1]
     target = ppo.make_batch(cfg, env, agent, rollout).target.reshape(8, 4)
     last = rollout.steps.obs[4].at[:, 0].add(1)
     expected = 1 + 0.99 * ppo.value(cfg, env, agent, last, None, None)

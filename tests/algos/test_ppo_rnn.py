@@ -62,12 +62,10 @@ def test_a_rollout_is_scored_and_replayed_with_each_episodes_own_memory():
         agent, first = state.agent, state.worker.memory
         rollouts = []
         for number in range(2):
-            start = state.worker.memory
-            rollout = rnn.collect(cfg, env, state, jax.random.fold_in(key, number))
-            (envs, actor), (steps, log_prob) = rollout
-            batch, critic = rnn.make_batch(cfg, agent, start[:, 1], steps, log_prob)
-            worker = state.worker._replace(envs=envs, memory=jnp.stack([actor, critic], axis=1))
-            state, rollouts = state._replace(worker=worker), [*rollouts, steps]
+            state, rollout, _ = rnn.collect(cfg, env, state, jax.random.fold_in(key, number), 0)
+            rollouts.append(rollout.steps)
+        (steps, start, log_prob, *_), worker = rollout, state.worker
+        batch = rnn.make_batch(cfg, env, agent, rollout)
 
         def by_hand(memory, step):
             _, memory = rnn.act(cfg, env, agent, step.obs, None, memory, None)
