@@ -34,7 +34,8 @@ def _font(size: int) -> Any:
 class Canvas:
     """A picture in the task's units, with y upwards, and a strip for the caption below it.
 
-    Call `frame` first. A colour is ink, grey, blue, orange, green, or any that Pillow knows.
+    Call `frame` first, or `planes` or `picture`. A colour is ink, grey, blue, orange, green, or any
+    that Pillow knows.
     """
 
     def frame(self, low: Point, high: Point, width: int) -> None:
@@ -82,6 +83,13 @@ class Canvas:
         for row, column in np.argwhere(grid.any(axis=2)):
             channel = grid[row, column].argmax()  # the first, so that the player is never hidden
             self.box((column, -row), 0.92, 0.92, _CHANNELS[channel % len(_CHANNELS)])
+
+    def picture(self, pixels: Any, zoom: int = 1) -> None:
+        """A whole picture that a suite drew: [rows, columns, RGB or RGBA], from 0 to 255."""
+        image = Image.fromarray(np.asarray(pixels)[..., :3].clip(0, 255).astype(np.uint8))
+        self.frame((0, 0), image.size, image.width * zoom)
+        size = (image.width * zoom * _FINE, image.height * zoom * _FINE)
+        self._image.paste(image.resize(size, Image.Resampling.NEAREST))
 
     def finish(self, caption: str) -> Image.Image:
         corner = (6 * _FINE, self._image.height - _CAPTION * _FINE / 2)

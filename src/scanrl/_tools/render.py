@@ -21,6 +21,7 @@ from scanrl._tools.formats import emit, printable, show, write_file
 from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
 
 MOST_STEPS = 1000
+_SHORTEST = 20  # milliseconds: browsers play a GIF slowly if its frames are shorter
 
 
 class Frame(NamedTuple):
@@ -106,12 +107,24 @@ def episode(batch: Copies, act: Callable[..., Any], agent: Any, memory: Any) -> 
 
 def as_gif(batch: Copies, frames: Iterator[Frame], scene: Scene) -> tuple[bytes, Frame]:
     """The file, and the last frame."""
-    pictures = []
-    for frame in frames:
+
+    def drawn(frame: Frame) -> Any:
         canvas = Canvas()
-        scene.draw(canvas, frame.moment, batch.task)
-        pictures.append(canvas.finish(f"step {frame.step}    return {show(frame.total)}"))
-    file, waits = io.BytesIO(), [scene.milliseconds] * (len(pictures) - 1) + [1000]
+        try:
+            scene.draw(canvas, frame.moment, batch.task)
+        except NotImplementedError:  # a user's class, in a suite that draws its own tasks
+            raise _no_picture(batch.name) from None
+        return canvas.finish(f"step {frame.step}    return {show(frame.total)}")
+
+    pace: Any = scene.milliseconds
+    pace = pace(batch.task) if callable(pace) else pace
+    every, pictures = 1 if pace >= _SHORTEST else round(2 * _SHORTEST / pace), []
+    for frame in frames:
+        if frame.step % every == 0:
+            pictures.append(drawn(frame))
+    if frame.step % every:
+        pictures.append(drawn(frame))
+    file, waits = io.BytesIO(), [round(pace * every)] * (len(pictures) - 1) + [1000]
     pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=waits, loop=0)
     return file.getvalue(), frame
 

@@ -1,0 +1,2 @@
+backend: craftax
+task: Craftax-Classic-Symbolic-v1

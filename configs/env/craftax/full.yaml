@@ -1,0 +1,2 @@
+backend: craftax
+task: Craftax-Symbolic-v1

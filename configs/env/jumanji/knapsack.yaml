@@ -1,0 +1,2 @@
+backend: jumanji
+task: Knapsack-v1

@@ -1,0 +1,2 @@
+backend: jumanji
+task: Tetris-v0

@@ -1,0 +1,2 @@
+backend: playground
+task: CheetahRun
