@@ -1,5 +1,7 @@
 """Checking an algorithm file: which checks apply to it, and running them."""
 
+import dataclasses
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +25,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "members": contract.members,
     "chunks": contract.chunks,
     "keys": contract.keys,
+    "halves": contract.halves,
     "constant": answers.constant,
     "observation": answers.observation,
     "discount": answers.discount,
@@ -35,6 +38,8 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "replicas": contract.replicas,
 }
 _ONE_KIND = {"masks": "discrete", "bounds": "continuous"}
+_ONE_MODE = ("shapes", "purity", "members", "replicas")  # async would repeat them, at some cost
+_NEEDS = {"memory": "initial_memory", "halves": "halves=True in its ABOUT, and async rollouts"}
 SETTABLE = ("seed", "policy.*", "train.*", "buffer.*")
 
 
@@ -52,25 +57,30 @@ def check(file: str, overrides: Sequence[str], only: Sequence[str]) -> int:
         )
     plan = _plan(algorithm, _subjects(algorithm, overrides), only)
     print(f"Checking {file}. Most of the wait is compiling.", file=sys.stderr)
-    titles = (f"{name} ({subject.kind})" for name, subject in plan)
+    titles = (f"{name} ({subject.title})" for name, subject in plan)
     return report(zip(titles, _verdicts(plan), strict=True))
 
 
 def _subjects(algorithm: ModuleType, overrides: Sequence[str]) -> list[Subject]:
-    """One for each kind of action that the file takes with these options."""
+    """One for each kind of action that the file takes with these options, in each mode."""
     experiment, subjects, refusals = configure(algorithm, overrides), [], {}
     kinds = about(algorithm).actions
     if not kinds or not set(kinds) <= set(_ONE_KIND.values()):
         raise InputError(f'ABOUT.actions is {kinds!r}. Give a tuple, such as ("discrete",).')
-    for kind in kinds:
+    modes = [experiment]
+    if about(algorithm).halves and "policy.rollout_mode" not in experiment.origins:
+        acting = experiment.acting.replace(rollout_mode="async")
+        modes.append(dataclasses.replace(experiment, acting=acting))
+    for mode, kind in itertools.product(modes, kinds):
         try:
-            subjects.append(Subject(experiment, kind))
+            subjects.append(Subject(mode, kind))
         except InputError as error:
-            refusals[kind] = error
-    for kind, refusal in refusals.items():
+            rollouts = " with async rollouts" * (mode is not experiment and kind not in refusals)
+            refusals[kind] = refusals.get(kind) or (f"{kind} actions{rollouts}", error)
+    for what, refusal in refusals.values():
         if not subjects:
             raise refusal
-        print(f"Leaving out {kind} actions: {refusal}", file=sys.stderr)
+        print(f"Leaving out {what}: {refusal}", file=sys.stderr)
     return subjects
 
 
@@ -83,10 +93,12 @@ def _plan(
         for subject in subjects
         if _ONE_KIND.get(name, subject.kind) == subject.kind
         and (name != "memory" or hasattr(algorithm, "initial_memory"))
+        and (name != "halves" or subject.is_async)
+        and (name not in _ONE_MODE or subject.is_async == subjects[0].is_async)
     ]
     for name in only:
         if name not in dict(plan):
-            need = f"{_ONE_KIND[name]} actions" if name in _ONE_KIND else "initial_memory"
+            need = f"{_ONE_KIND[name]} actions" if name in _ONE_KIND else _NEEDS[name]
             raise InputError(f"--only: {name} is for an algorithm with {need}. Leave it out.")
     return [(name, subject) for name, subject in plan if name in only or not only]
 

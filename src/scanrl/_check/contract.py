@@ -11,8 +11,12 @@ from jax.sharding import Mesh
 
 from scanrl._check.subject import COPIES, Subject, ledger
 from scanrl._check.verdicts import Failure, Skip
+from scanrl._config.asynchrony import halves_problem
 from scanrl._core.contract import DATA, MEMBER, State
+from scanrl._core.errors import InputError
+from scanrl._core.halves import Halves
 from scanrl._core.keys import Stream
+from scanrl._core.trees import strong
 from scanrl._core.tunable import options_of
 from scanrl._run.executor import Executor
 from scanrl._run.recorder import is_reserved
@@ -233,6 +237,27 @@ def keys(subject: Subject) -> None:
     if first.draws[0, 0] == first.draws[0, 1]:
         cause = "the rollout's key is not split for each step."
         raise Failure("a new key for each env.step", "the same key twice running", cause)
+
+
+def halves(subject: Subject) -> None:
+    """`collect` and `learn` can run at once, and an epoch of `train` is nothing more."""
+    algorithm, env = subject.experiment.algorithm, subject.env(subject.table)
+    expected = "a collect and a learn that can run at once"
+    cause = "the file's epoch was split in the wrong place. Mend that, or remove halves=True."
+    if lack := halves_problem(subject.experiment):
+        raise Failure(expected, lack, cause)
+
+    def trace(cfg: Any, key: jax.Array) -> None:
+        both, state = Halves(algorithm, env), State(*strong(algorithm.init(cfg, env, key, key)))
+        collect = both.use(cfg, state, key)
+        learn = both.use(cfg, state, key, collect.result[1])
+        both.roles(state, collect, learn)
+        both.refuse_more(cfg, state, key, collect, learn)
+
+    try:
+        jax.eval_shape(trace, subject.cfg, subject.key(Stream.TRAIN))
+    except InputError as error:
+        raise Failure(expected, str(error).removeprefix(f"{algorithm.__file__}: "), cause) from None
 
 
 def replicas(subject: Subject) -> None:

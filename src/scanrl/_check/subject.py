@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from scanrl._check import guesses
+from scanrl._check.asynchronous import lagging
 from scanrl._check.verdicts import Skip
 from scanrl._config import suites
 from scanrl._config.checks import about
@@ -140,7 +141,10 @@ class Subject:
     """`init`, `train` and `look` take the probe's table as data, so each compiles once."""
 
     def __init__(self, experiment: Experiment, kind: str) -> None:
-        self.algorithm, self.seed = experiment.algorithm, experiment.settings.seed
+        self.experiment, self.seed = experiment, experiment.settings.seed
+        self.is_async = experiment.acting.rollout_mode == "async"
+        self.algorithm = lagging(experiment.algorithm) if self.is_async else experiment.algorithm
+        self.title = kind + ", async" * self.is_async
         self.kind, self.discrete = kind, kind == "discrete"
         self.table = probes.table("observation")  # for checks to which any probe will do
         self.cfg = experiment.run_config(self.env(self.table))

@@ -53,18 +53,20 @@ def check_sizes(settings: Settings, pbt: Any, cfg: RunConfig, problems: Problems
         problems.add_all(_rollout_problems(cfg, problems.sound("train.batch_size")))
 
 
-def split_problems(settings: Settings, workers: int) -> dict[str, str]:
-    """The sizes that cannot be split over `workers` devices, by key."""
+def split_problems(settings: Settings, workers: int, acting: bool = False) -> dict[str, str]:
+    """The sizes that cannot be split over `workers` devices, which may only be `acting`, by key."""
     several = len(settings.env) > 1
     sizes = {
         f"env.{index}.num_envs" if several else "env.num_envs": env.num_envs
         for index, env in enumerate(settings.env)
     }
-    sizes["train.batch_size"] = settings.train.batch_size
-    if settings.buffer.type == "ReplayBuffer":
+    if not acting:
+        sizes["train.batch_size"] = settings.train.batch_size
+    if not acting and settings.buffer.type == "ReplayBuffer":
         sizes["buffer.capacity"] = settings.buffer.capacity or REPLAY_CAPACITY
+    count = "cluster.eval_worker_num" if acting else "cluster.train_worker_num"
     return {
-        key: f"{size} cannot be split over {workers} devices (cluster.train_worker_num). "
+        key: f"{size} cannot be split over {workers} devices ({count}). "
         f"Use {_either(size - size % workers, size - size % workers + workers)}."
         for key, size in sizes.items()
         if size % workers

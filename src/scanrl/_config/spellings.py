@@ -11,29 +11,30 @@ from scanrl._core.options.convert import BAD, build
 from scanrl._core.options.nodes import Node
 from scanrl._core.options.problems import Problems, brief
 
-_ONE_PROGRAM = "environments, buffer and learner are one compiled program on the same devices"
+_APART = "use policy.rollout_mode=async and cluster.placement.strategy to act on other devices"
+_WITH_LEARNER = "the buffer is with its learner; buffer.storage.device=cpu keeps it in host memory"
 _SPLIT = "use cluster.train_worker_num to split a member over devices"
 _DEVICES = "use cluster.num_devices to choose how many devices to use"
-_EVAL = "evaluation runs on the training devices; see train.eval_episodes"
+_EVAL = "use cluster.eval_worker_num for the devices that act, with policy.rollout_mode=async"
 RAY_KEYS = {
-    "env.num_cpus": _DEVICES,
+    "env.num_cpus": "use cluster.num_devices, or env.num_workers for Gymnasium's processes",
     "env.num_gpus": _DEVICES,
-    "env.policy_setup": _ONE_PROGRAM,
+    "env.policy_setup": "one policy acts in all of a member's environments",
     "buffer.node_affinity_env": "use buffer.storage.type",
     "buffer.node_affinity_train": "use buffer.storage.type",
     "policy.backend": "the backend is always JAX",
     "policy.train_num_gpus": _SPLIT,
     "policy.eval_num_gpus": _EVAL,
-    "policy.router_type": _ONE_PROGRAM,
+    "policy.router_type": "environments are dealt evenly to cluster.eval_worker_num devices",
     "cluster.ray_address": "use cluster.coordinator_address",
     "cluster.train_each_gpu_num": _SPLIT,
     "cluster.eval_each_gpu_num": _EVAL,
     "cluster.buffer_worker_num": "the buffer is split with its member, by cluster.train_worker_num",
-    "cluster.remote_train": _ONE_PROGRAM,
-    "cluster.remote_eval": _ONE_PROGRAM,
-    "cluster.remote_storage": _ONE_PROGRAM,
-    "cluster.remote_env": _ONE_PROGRAM,
-    "cluster.enable_offload": "all state stays on the device; lower buffer.capacity to save memory",
+    "cluster.remote_train": "use cluster.coordinator_address to train on several hosts",
+    "cluster.remote_eval": _APART,
+    "cluster.remote_storage": _WITH_LEARNER,
+    "cluster.remote_env": "env.num_workers steps Gymnasium's environments in other processes",
+    "cluster.enable_offload": "only replay leaves the device, with buffer.storage.device=cpu",
 }
 COUNTERPARTS = {
     "hydra": "use log.log_dir and log.name to place a run",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal
 from jax.extend.source_info_util import user_context
+from jax.interpreters.partial_eval import dce_jaxpr
 
 Value = int  # the name of an input, a constant or a result
 
@@ -119,3 +120,35 @@ class Dataflow:
                 results = results if primitive.multiple_results else [results]
             values.update(zip(outputs, results, strict=True))
         return [values[x] for x in wanted]
+
+
+def uses(jaxpr: Any) -> tuple[set[int], dict[int, int]]:
+    """The inputs that a program computes with, and for each output that is just an input, which.
+
+    An input that only passes through its loops and calls is not computed with.
+    """
+    live, _ = dce_jaxpr(jaxpr, True, instantiate=True)
+    places = {id(var): place for place, var in enumerate(live.invars)}
+    kept = {i: places[id(var)] for i, var in enumerate(live.outvars) if id(var) in places}
+    return {places[name] for name in _operands(live) if name in places}, kept
+
+
+def _operands(jaxpr: Any) -> set[int]:
+    found: set[int] = set()
+    for equation in jaxpr.eqns:
+        given, params = equation.invars, equation.params
+        match equation.primitive.name:
+            case "jit" | "scan":
+                inner, last = [params["jaxpr"].jaxpr], len(given)
+            case "cond":
+                inner, last = [branch.jaxpr for branch in params["branches"]], len(given)
+            case "while":  # it returns its carry if it makes no pass
+                inner, last = [params["body_jaxpr"].jaxpr], len(given) - len(equation.outvars)
+            case _:
+                inner, last = [], 0
+        first = len(given) - len(inner[0].invars) if inner else 0  # they take the last inputs
+        read = set().union(*(_operands(x) | set(map(id, x.outvars)) for x in inner))
+        for place, var in enumerate(given):
+            if not first <= place < last or any(id(x.invars[place - first]) in read for x in inner):
+                found.add(id(var))
+    return found

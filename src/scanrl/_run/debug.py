@@ -1,13 +1,15 @@
 """With `debug=true`: finding where training first made a NaN."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
-from scanrl._core.contract import State
+from scanrl._core.contract import DATA, State
 from scanrl._core.errors import ScanrlError
+from scanrl._core.halves import Halves, named, picked
 from scanrl._core.keys import Stream, key_for
 from scanrl._core.trees import is_finite
 from scanrl._core.tunable import with_options
@@ -18,12 +20,16 @@ from scanrl._run.programs import Carry
 def explain(executor: Executor, before: Carry, member: int, epochs: range) -> ScanrlError:
     """Run some epochs again for one member, with a check on every operation."""
     vague = f"debug: member {member} met a value that is not finite by epoch {epochs[-1]}."
-    if executor.mesh.devices.shape[1] > 1 or jax.process_count() > 1:
+    sides = filter(None, (executor, executor.actors))
+    if any(side.mesh.shape[DATA] > 1 for side in sides) or jax.process_count() > 1:
         return ScanrlError(f"{vague} Run it on one device to see the line that made it.")
-    cfg = with_options(executor.cfg, {name: x[member] for name, x in before.options.items()})
+    options = jax.device_get(before.options)
+    cfg = with_options(executor.cfg, {name: x[member] for name, x in options.items()})
     key = key_for(executor.seeds[member], Stream.TRAIN)
-    state = jax.tree.map(lambda x: x[member, 0], State(before.agent, before.worker))
-    checked = jax.jit(checkify.checkify(executor.one_epoch, checkify.nan_checks))
+    state = _own(executor, State(before.agent, before.worker), member)
+    checked = _checked(executor.one_epoch)
+    if before.flight:
+        checked = _checked_async(executor, before.flight, member, epochs[0])
     for epoch in epochs:
         try:
             error, (state, metrics) = checked(cfg, state, key, jnp.int32(epoch))
@@ -33,6 +39,32 @@ def explain(executor: Executor, before: Carry, member: int, epochs: range) -> Sc
             origin = _origin(error.get_exception())
             return ScanrlError(f"debug: in epoch {epoch} of member {member}, {what}. {origin}")
     return ScanrlError(vague)
+
+
+def _own(executor: Executor, tree: Any, member: int) -> Any:
+    return jax.device_put(jax.tree.map(lambda x: x[member, 0], tree), executor.devices[0])
+
+
+def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(checkify.checkify(function, checkify.nan_checks))
+
+
+def _checked_async(executor: Executor, flight: Any, member: int, first: int) -> Callable[..., Any]:
+    """A checked epoch that remembers the acting weights from one call to the next."""
+    halves = Halves(executor.algorithm, executor.env)
+    in_turn, learn = _checked(halves.in_turn), _checked(halves.learn)
+    weights, parcel = _own(executor, flight[:2], member)
+
+    def one_epoch(cfg: Any, state: State, key: jax.Array, epoch: jax.Array) -> Any:
+        nonlocal weights
+        now = picked(named(state), weights)
+        older, weights = weights if epoch else now, now
+        if epoch == first and flight.is_collected[0]:  # before a resume, without debug
+            error, (state, stats) = learn(cfg, state, key, epoch, parcel.rollout)
+            return error, (state, parcel.metrics | stats)
+        return in_turn(cfg, state, older, key, epoch)
+
+    return one_epoch
 
 
 def _what_broke(agent: Any, metrics: dict[str, Any]) -> str | None:

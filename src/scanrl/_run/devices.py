@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from scanrl._config.asynchrony import placement_of
 from scanrl._config.checks import about
 from scanrl._config.experiment import Experiment
 from scanrl._config.guesses import needs_of
@@ -70,15 +71,20 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
     cores, split, members = usable_cores(), cluster.train_worker_num, len(experiment.members())
     is_paired = own_process and switch.is_allowed() and about(experiment.algorithm).side_by_side
     is_paired &= not any(getattr(adapter(env.backend), "HOSTED", False) for env in settings.env)
-    lanes, busy = 2 if is_paired else 1, cores if split == "auto" else members * split
+    placement, least = placement_of(experiment), 1 if split == "auto" else split
+    lanes = 2 if is_paired and not placement else 1
+    busy = cores if split == "auto" else members * split
+    if placement and placement.is_apart is not False:
+        workers = 1 if placement.on_host else placement.workers or least
+        busy += 1 if placement.on_host else members * workers
+        least += workers if placement.is_apart or workers != least else 0
     count: int | None = None
     if cluster.num_devices != "auto":
         count = max(cluster.num_devices, 0 if own_process else cores)
     elif not _is_count_preset():
         # XLA keeps a thread for each device and hands work to idle ones, so make none to spare.
         useful = min(cores, max(busy, members * lanes)) if own_process else cores
-        needed = 1 if split == "auto" else math.ceil(split / (cluster.num_processes or 1))
-        count = max(useful, needed)
+        count = max(useful, math.ceil(least / (cluster.num_processes or 1)))
     if not switch.is_allowed():
         return Plan(flags, count)
     limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
@@ -136,6 +142,17 @@ def available(settings: Settings) -> list[Any]:
         )
     count = None if wanted == "auto" else wanted
     return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:count]]
+
+
+def host() -> Any:
+    """The CPU beside the accelerators."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError as error:
+        raise InputError(
+            "policy.weight_buffer.buffer_strategy: with Shared the host acts, but JAX has no CPU "
+            "device. Add cpu to JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu."
+        ) from error
 
 
 def make_mesh(

@@ -36,6 +36,7 @@ from scanrl._core.tunable import with_options
 from scanrl._cpu import switch
 
 Options = dict[str, jax.Array]
+ACTING = "acting"
 _SPREAD = PartitionSpec(MEMBER, DATA)
 _PACKED = 64  # elements; arrays up to this size pass from epoch to epoch as one
 _CPU_GROUP = 4  # members that a core trains in step; more would not fit in its cache
@@ -55,9 +56,17 @@ class Executor:
     """All members of a run, on the devices of a mesh."""
 
     def __init__(
-        self, algorithm: Any, cfg: RunConfig, env: Env, mesh: Mesh, seeds: Sequence[int]
+        self,
+        algorithm: Any,
+        cfg: RunConfig,
+        env: Env,
+        mesh: Mesh,
+        seeds: Sequence[int],
+        slots: int = 0,
     ) -> None:
+        """`slots` is given where there must be as many as another executor has."""
         self.algorithm, self.cfg, self.env, self.mesh = algorithm, cfg, env, mesh
+        self.actors: Executor | None = None  # with async rollouts, the same members as they act
         self.size = len(seeds)
         self.seeds: Any = np.array(seeds, np.uint32)
         self._per_device = math.ceil(self.size / mesh.shape[MEMBER])
@@ -66,6 +75,7 @@ class Executor:
             groups = math.ceil(self._per_device / _CPU_GROUP)
             self._group = math.ceil(self._per_device / groups)
             self._per_device = groups * self._group
+        self._per_device = slots // mesh.shape[MEMBER] or self._per_device
         self.slots = self._per_device * mesh.shape[MEMBER]
         self.spread = NamedSharding(mesh, _SPREAD)
         self.everywhere = NamedSharding(mesh, PartitionSpec())
@@ -75,6 +85,17 @@ class Executor:
             return state, jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), metrics)
 
         self.one_epoch = jax.jit(one_epoch)  # traced once, however often it is asked for
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Of the mesh, and of a member's acting devices if its rollouts are async."""
+        acting = {ACTING: self.actors.mesh.shape[DATA]} if self.actors else {}
+        return {axis: self.mesh.shape[axis] for axis in (MEMBER, DATA)} | acting
+
+    @property
+    def devices(self) -> list[Any]:
+        acting = self.actors.devices if self.actors else []
+        return list(dict.fromkeys([*self.mesh.devices.flat, *acting]))
 
     def with_seeds(self, seeds: jax.Array) -> "Executor":
         """This executor with traced seeds, so that a new seed reuses the compiled program."""
@@ -202,6 +223,7 @@ class Executor:
             is_finite(agent), jnp.stack([episodes.nan.sum(), episodes.strays.sum()]), 0
         )
         extras = evaluation.extras(self.env, plays)
+        extras = {name: jnp.where(is_finite(agent), x, jnp.nan) for name, x in extras.items()}
         return plays, Outcome(returns, episodes.playing.any(), *faults, extras)
 
 

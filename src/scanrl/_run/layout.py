@@ -3,24 +3,31 @@
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import Mesh
 
+from scanrl._config.asynchrony import Placement, placement_of
 from scanrl._config.checks import about
 from scanrl._config.experiment import Experiment
 from scanrl._config.guesses import needs_of
 from scanrl._config.sizes import split_problems
 from scanrl._config.suites import make_env
-from scanrl._core.contract import DATA
+from scanrl._core.contract import DATA, MEMBER
 from scanrl._core.env import is_hosted
 from scanrl._core.errors import InputError
 from scanrl._core.settings import RunConfig
 from scanrl._cpu.cores import PAIR_WORTHY
 from scanrl._run import devices
-from scanrl._run.executor import Executor
+from scanrl._run.executor import ACTING, Executor
 from scanrl._run.programs import Programs
 
 
 def build_programs(experiment: Experiment, executor: Executor) -> Programs:
-    return Programs(experiment, executor)
+    if executor.actors is None:
+        return Programs(experiment, executor)
+    from scanrl._run.pipeline import Pipeline
+
+    return Pipeline(experiment, executor)
 
 
 def build_executor(
@@ -35,23 +42,89 @@ def build_executor(
     usable = list(usable or devices.available(settings))
     env = make_env(settings.env, earlier, settings.eval_env)
     cfg, split = experiment.run_config(env), settings.cluster.train_worker_num
+    if (placement := placement_of(experiment)) and earlier:
+        placement = _as_before(placement, earlier["mesh"].get(ACTING, earlier_split))
     if split == "auto":
-        split = earlier_split or _widest_split(experiment, cfg, len(usable))
+        split = earlier_split or _widest_split(experiment, cfg, len(usable), placement)
     if earlier_split and (split != earlier_split or split > len(usable)):
         raise InputError(
             f"cluster.train_worker_num: this run split each member's environments and buffer over "
             f"{earlier_split} device(s), and they cannot be dealt again. Resume with "
             f"cluster.train_worker_num={earlier_split}, on at least that many devices."
         )
+    if placement:
+        meshes = _two_meshes(placement, usable, len(seeds), split, is_hosted(env))
+        learners = Executor(experiment.algorithm, cfg, env, meshes[0], seeds)
+        learners.actors = Executor(experiment.algorithm, cfg, env, meshes[1], seeds, learners.slots)
+        return learners
     paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= PAIR_WORTHY
     mesh = devices.make_mesh(usable, len(seeds), split, paired, is_hosted(env))
     return Executor(experiment.algorithm, cfg, env, mesh, seeds)
 
 
-def _widest_split(experiment: Experiment, cfg: RunConfig, count: int) -> int:
-    """The most of `count` devices that each member can have."""
-    settings = experiment.settings
-    free = max(1, count // len(experiment.members())) if settings.train.parallel else 1
+def _as_before(placement: Placement, workers: int) -> Placement:
+    if (1 if placement.on_host else placement.workers) not in (None, workers):
+        raise InputError(
+            f"cluster.eval_worker_num: this run split each member's environments over {workers} "
+            "acting device(s), and they cannot be dealt again. Resume with "
+            f"cluster.eval_worker_num={workers}{', and not on the host' * placement.on_host}."
+        )
+    return placement._replace(workers=workers)
+
+
+def _two_meshes(
+    placement: Placement, usable: list[Any], members: int, split: int, hosted: bool
+) -> tuple[Mesh, Mesh]:
+    """Where members learn, and where they act."""
+
+    def mesh_of(some: list[Any]) -> Mesh:
+        return devices.make_mesh(some, members, split, False, hosted)
+
+    workers, is_apart = placement.workers or split, placement.is_apart
+    if jax.process_count() > 1 and (placement.on_host or is_apart or workers != split):
+        raise InputError(
+            "cluster.placement.strategy: with several processes, a member acts on the devices that "
+            "it learns on. Use colocate and the buffer_strategy Double, and leave "
+            "cluster.eval_worker_num unset; or use one process."
+        )
+    if placement.on_host:
+        host = usable[-1] if usable[-1].platform == "cpu" else devices.host()
+        others = [device for device in usable if device != host]
+        learning = mesh_of(others if len(others) >= split else usable)
+        return learning, Mesh(np.array([[host]]), (MEMBER, DATA))
+    if is_apart is None:
+        has_room = members * (split + workers) <= len(usable) and jax.process_count() == 1
+        is_apart = has_room or workers != split
+    if not is_apart and workers != split:  # only a resume comes to this
+        raise InputError(
+            f"cluster.eval_worker_num: this run acts on {workers} device(s) and learns on {split}, "
+            "so the two cannot be colocated. Resume with cluster.placement.strategy=disaggregate."
+        )
+    if not is_apart:
+        return mesh_of(usable), mesh_of(usable)
+    if not (most := len(usable) // (split + workers)):
+        raise InputError(
+            f"cluster.eval_worker_num: a member needs {workers} device(s) to act on beside the "
+            f"{split} that it learns on, and there are {len(usable)} in all. Raise "
+            "cluster.num_devices, or set cluster.placement.strategy=colocate with as many devices "
+            "acting as learning."
+        )
+    learning = mesh_of(usable[: most * split])
+    acting = np.array(usable[learning.size :][: learning.shape[MEMBER] * workers])
+    return learning, Mesh(acting.reshape(-1, workers), (MEMBER, DATA))
+
+
+def _widest_split(
+    experiment: Experiment, cfg: RunConfig, count: int, placement: Placement | None
+) -> int:
+    """The most of `count` devices that each member can learn on."""
+    settings, members = experiment.settings, len(experiment.members())
+    free = count // members
+    if placement and placement.on_host:
+        free = (count - (jax.default_backend() == "cpu")) // members
+    elif placement and placement.is_apart is not False and jax.process_count() == 1:
+        free = free - placement.workers if placement.workers else free // 2
+    free = max(1, free) if settings.train.parallel else 1
     sizes = [count] if jax.process_count() > 1 else []  # every process must have a place
     if (sequence := needs_of(experiment.algorithm, cfg).sequence) > 1:
         sizes.append(cfg.train.batch_size // sequence)  # each device takes whole sequences

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 from scanrl._core.contract import Metrics, State
 from scanrl._core.replay import BufferState
@@ -31,6 +32,8 @@ class Population:
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
+        self._extras: dict[str, jax.Array] = {}
+        self._trace = get_opaque_trace_state()
 
     def train(self, state: State, options: Options, start: Any, stop: Any) -> tuple[State, Metrics]:
         """Train every member for epochs `start` to `stop - 1`."""
@@ -39,10 +42,13 @@ class Population:
     def score(self, state: State, options: Options, key: jax.Array) -> jax.Array:
         """Each member's greedy return [P], all from the same starts; NaN if it has diverged."""
 
-        def returns(cfg: RunConfig, _: jax.Array, agent: Any, key: jax.Array) -> jax.Array:
-            return self._executor.play(cfg, agent, key, None, LONGEST_SCORED)[1].returns
+        def returns(cfg: RunConfig, _: jax.Array, agent: Any, key: jax.Array) -> Any:
+            outcome = self._executor.play(cfg, agent, key, None, LONGEST_SCORED)[1]
+            return outcome.returns, outcome.extras
 
-        scores = self._executor.over(returns, options, state.agent, key)
+        scores, extras = self._executor.over(returns, options, state.agent, key)
+        if not self._extras and get_opaque_trace_state() == self._trace:  # not inside a loop
+            self._extras = jax.tree.map(lambda x: x[: self._executor.size, 0], extras)
         return scores[: self._executor.size, 0].mean(axis=-1)
 
     def copy(self, state: State, parent: jax.Array, buffers: bool = False) -> State:
@@ -72,3 +78,8 @@ class Population:
             return where(self._executor.padded(which), fresh, worker)
 
         return state._replace(worker=jax.lax.cond(which.any(), restart, lambda w: w, state.worker))
+
+
+def extras_of(population: Population) -> dict[str, jax.Array]:
+    """The further columns [P] of the round's first `score`."""
+    return population._extras

@@ -19,11 +19,11 @@ from scanrl._core.trees import form, strong, where
 from scanrl._core.tunable import options_of
 from scanrl._cpu import xla
 from scanrl._run.executor import Executor, Options, Outcome
-from scanrl._run.population import Population
+from scanrl._run.population import Population, extras_of
 from scanrl._store import checkpoints
 
 LONG_EPISODE = 10_000  # steps; with a longer time limit, evaluation is run a stretch at a time
-_INT = jax.ShapeDtypeStruct((), jnp.int32)
+INT = jax.ShapeDtypeStruct((), jnp.int32)
 
 
 class Best(NamedTuple):
@@ -44,6 +44,7 @@ class Carry(NamedTuple):
     best: Best
     metrics: Metrics  # since the last logged row
     memory: Any  # a workflow's own, [1, ...]; None unless it has `first_memory`
+    flight: Any = None  # with async rollouts, what is under way
 
 
 class Programs:
@@ -55,7 +56,7 @@ class Programs:
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
         self._workflow: Any = experiment.workflow
         self._pbt, self._executor = experiment.pbt, executor
-        members = experiment.members()
+        self._is_debugging, members = experiment.settings.debug, experiment.members()
         self._seeds = np.array([seed for seed, _ in members], np.uint32)
         self._options = {
             name: np.array([swept.get(name, value) for _, swept in members], np.float32)
@@ -68,44 +69,67 @@ class Programs:
         self._compiled: dict[str, Future[Any]] = {}
         self._eager: dict[str, Callable[..., Any]] = {}
         self.time_limit = max(copies.task.max_episode_steps for copies in copies_of(executor.env))
+        self.shapes = self._describe()
 
+    def _describe(self) -> Carry:
+        """Start to compile `init`, and return the shapes and places of what it makes."""
+        executor = self._executor
         first = self._start("init", self._init, self._layout, self._options)
         with jax.disable_jit(False):
             metrics = jax.eval_shape(executor.no_metrics, State(*first[:2]), first.options)
-        self.shapes = Carry(*map(_placed, first._replace(metrics=metrics), self._layout))
+        return Carry(*map(placed, first._replace(metrics=metrics), self._layout))
 
     def compile(self) -> None:
         """Returns when training can start. Evaluation may still be compiling."""
-        spread, everywhere, carry = self._executor.spread, self._executor.everywhere, self.shapes
-        if self._workflow:
-            self._start("train", self._round, (self._layout, everywhere), carry, _INT)
-        else:
-            self._start("train", self._train, (self._layout, spread), carry, *[_INT] * 3)
-        plays = None
+        self._start_training()
+        spread, carry, plays = self._executor.spread, self._evaluated(self.shapes), None
         if self.time_limit > LONG_EPISODE:
-            plays = self._start("begin", self._begin, spread, carry.options, _INT, _INT)
+            plays = self._start("begin", self._begin, spread, carry.options, INT, INT)
         out = (self._layout, spread, spread)
-        self._start("evaluate", self._evaluate, out, carry, _placed(plays, spread), *[_INT] * 3)
+        self._start("evaluate", self._evaluate, out, carry, placed(plays, spread), *[INT] * 3)
         self._compilers.shutdown(wait=jax.process_count() > 1)
         checkpoints.preload()  # this thread has nothing else to do
-        self.compiled("init")
-        self.compiled("train")
+        for name in self._training_names:
+            self.compiled(name)
 
-    def _start(self, name: str, program: Callable[..., Any], out: Any, *args: Any) -> Any:
-        """Trace a program and start to compile it. Returns the shapes of its results."""
+    def _start_training(self) -> None:
+        spread, everywhere, carry = self._executor.spread, self._executor.everywhere, self.shapes
+        if self._workflow:
+            self._start("train", self._round, (self._layout, everywhere), carry, INT)
+        else:
+            self._start("train", self._train, (self._layout, spread), carry, *[INT] * 3)
+
+    def _evaluated(self, carry: Carry) -> Carry:
+        """The part that evaluation is given."""
+        return carry
+
+    def _start(
+        self,
+        name: str,
+        program: Callable[..., Any],
+        out: Any,
+        *args: Any,
+        on: Executor | None = None,
+        consumes: bool = False,
+    ) -> Any:
+        """Trace a program and start to compile it. Returns the shapes of its results.
+
+        It runs `on` an executor's devices, by default the run's own, and `consumes` `args[0]`.
+        """
+        executor = on or self._executor
 
         def run(seeds: jax.Array, *args: Any) -> Any:
-            return program(self._executor.with_seeds(seeds), *args)
+            return program(executor.with_seeds(seeds), *args)
 
         run.__name__ = name
-        donated = (1,) * isinstance(args[0], Carry)
+        donated = (1,) * (consumes or isinstance(args[0], Carry))
         jitted = jax.jit(run, out_shardings=out, donate_argnums=donated)
         with jax.disable_jit(False):
             traced = jitted.trace(self._seeds, *args)
         if jax.config.values["jax_disable_jit"]:
             self._eager[name] = lambda *args: jax.device_put(run(*args), out)
         else:
-            platform, once = self._executor.mesh.devices.flat[0].platform, name == "init"
+            platform, once = executor.mesh.devices.flat[0].platform, name in ("init", "open")
             self._compiled[name] = self._compilers.submit(
                 xla.compile, traced.lower(), platform, once
             )
@@ -115,6 +139,10 @@ class Programs:
     def names(self) -> list[str]:
         return list(self._compiled)
 
+    @property
+    def _training_names(self) -> list[str]:
+        return [name for name in self.names if name not in ("begin", "evaluate")]
+
     def compiled(self, name: str) -> Any:
         return self._eager.get(name) or self._compiled[name].result()
 
@@ -123,7 +151,7 @@ class Programs:
         # Evaluation is waited for only if it has so many episodes that it may need the most.
         cfg = self._executor.cfg
         is_large = cfg.train.eval_episodes > max(cfg.steps_per_epoch, cfg.train.batch_size)
-        names = [name for name in self.names if is_large or name in ("init", "train")]
+        names = self.names if is_large else self._training_names
         analyses = [self.compiled(name).memory_analysis() for name in names]
         return max((a.temp_size_in_bytes for a in analyses if a), default=0)
 
@@ -137,8 +165,8 @@ class Programs:
         """Also returns the row's metrics so far and whether each agent is finite: [slots, data]."""
         return self.compiled("train")(self._seeds, carry, *map(np.int32, (start, stop, ends_row)))
 
-    def round(self, carry: Carry, index: int) -> tuple[Carry, tuple[jax.Array, jax.Array]]:
-        """One round of a workflow. Also returns each member's score and parent."""
+    def round(self, carry: Carry, index: int) -> tuple[Carry, tuple[Any, ...]]:
+        """One round of a workflow. Also returns each member's score, parent and further columns."""
         return self.compiled("train")(self._seeds, carry, np.int32(index))
 
     def evaluate(
@@ -178,7 +206,8 @@ class Programs:
         pbt: Any = self._pbt
         key = key_for(executor.seeds[0], Stream.ROUND, index)
         state = State(carry.agent, carry.worker)
-        given = (pbt, Population(executor), state, carry.options, key, index)
+        population = Population(executor)
+        given = (pbt, population, state, carry.options, key, index)
         if hasattr(self._workflow, "first_memory"):
             before = jax.tree.map(lambda x: x[0], carry.memory)
             result, memory = self._workflow.iterate(*given, before)
@@ -193,7 +222,8 @@ class Programs:
         carry = Carry(agent, worker, result.options, carry.best, result.metrics, _with_axis(memory))
         scores = _per_slot(executor, result.scores[result.parent])
         epoch = (index + 1) * pbt.workflow_steps_per_iter
-        return _keep_best(executor, carry, scores, epoch), (result.scores, result.parent)
+        outcome = result.scores, result.parent, extras_of(population)
+        return _keep_best(executor, carry, scores, epoch), outcome
 
     def _begin(self, executor: Executor, options: Options, stream: Any, epoch: Any) -> Any:
         def begin(cfg: RunConfig, seed: jax.Array, _: None, stream: Any, epoch: Any) -> Any:
@@ -235,7 +265,7 @@ def _per_slot(executor: Executor, tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.broadcast_to(executor.padded(x)[:, None], shape), tree)
 
 
-def _placed(tree: Any, sharding: Any) -> Any:
+def placed(tree: Any, sharding: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
