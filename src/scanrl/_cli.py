@@ -1,10 +1,12 @@
 """The command line: `scanrl ...`, and `python algos/ppo.py ...`."""
 
 import argparse
+import contextlib
 import gc
 import importlib
 import io
 import os
+import re
 import shlex
 import signal
 import sys
@@ -18,9 +20,12 @@ import jax
 from scanrl._config import hydra_flags
 from scanrl._config.code.entries import one_run
 from scanrl._config.code.modules import load_algorithm
+from scanrl._config.experiment import Experiment
+from scanrl._config.sweeps import IsStudy
 from scanrl._core.errors import InputError, ScanrlError, suggest
 from scanrl._run.signals import Interrupted
 from scanrl._store.loading import load_experiment
+from scanrl._study import ORDER
 
 # Each but `train` is a module with add_arguments(parser) and run(args).
 COMMANDS = {
@@ -72,22 +77,46 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
     parser = argparse.ArgumentParser(name, add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="set a config key")
     parser.add_argument("--config", help="a YAML file, or a name from `scanrl list`")
-    parser.add_argument("--resume", action="store_true", help="continue the run named by log.name")
+    parser.add_argument("--resume", action="store_true", help="continue what log.name names")
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument("--run", type=int, metavar="N", help="train only a study's run N, from 0")
+    part.add_argument("--array", action="store_true", help="--run $SLURM_ARRAY_TASK_ID")
     parser.add_argument("--print-config", action="store_true", help="validate, print and exit")
     parser.add_argument("-h", "--help", action="store_true", help="show this and every option")
     hydra_flags.add_arguments(parser)
     args = parser.parse_intermixed_args(argv)
     hydra_flags.translate(args, file)
     if args.help:
-        from scanrl._config.reference import help_text
-
-        modules = [load_algorithm(file)] if file else []
-        if args.config and not file:
-            named = load_experiment(args.config, args.overrides)
-            modules = [module for module in (named.workflow, named.algorithm) if module]
-        print(parser.format_help(), help_text(*modules), sep="\n")
+        print(parser.format_help(), _options(args, file), sep="\n")
         return 0
-    experiment = load_experiment(args.config, args.overrides, file, resume=args.resume)
+    if ORDER in os.environ:
+        from scanrl._study.grid import Source
+        from scanrl._study.run import serve
+
+        return serve(Source(args.config, args.overrides, file))
+    with contextlib.suppress(IsStudy):
+        experiment = load_experiment(args.config, args.overrides, file, resume=args.resume)
+        return _train_run(experiment, args, argv)
+    return _train_study(args, argv, file)
+
+
+def _options(args: argparse.Namespace, file: Path | None) -> str:
+    from scanrl._config.reference import help_text
+    from scanrl._study.grid import Source, points_of
+
+    if file or not args.config:
+        return help_text(*([load_algorithm(file)] if file else []))
+    named = points_of(Source(args.config, args.overrides, None))[0].experiment
+    return help_text(*(module for module in (named.workflow, named.algorithm) if module))
+
+
+def _train_run(experiment: Experiment, args: argparse.Namespace, argv: Sequence[str]) -> int:
+    if args.array or args.run is not None:
+        raise InputError(
+            "--array and --run choose among a study's runs, but this config is one run: its seeds "
+            "and tunable floats train together. Remove the flag, and give each task its own "
+            "seed and log.name."
+        )
     if args.print_config:
         print(experiment.to_yaml(), end="")
         return 0
@@ -99,11 +128,7 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
     try:
         run = launch(experiment, args.resume, own_process=True, finish=write_curves)
     except Interrupted as stop:
-        extra = [] if experiment.settings.log.name else [f"log.name={stop.name}"]
-        started = sys.orig_argv[1 : len(sys.orig_argv) - len(argv)]
-        words = [sys.executable, *started, *argv, *extra, *["--resume"] * (not args.resume)]
-        print(f"Interrupted and saved. To go on:\n  {shlex.join(words)}", file=sys.stderr)
-        return 128 + stop.number
+        return _say_how_to_go_on(stop, bool(experiment.settings.log.name), args.resume, argv)
     except ScanrlError:
         if experiment.settings.debug:
             traceback.print_exc()
@@ -111,6 +136,45 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
     if jax.process_index() == 0:
         print_results(run)
     return 0
+
+
+def _train_study(args: argparse.Namespace, argv: Sequence[str], file: Path | None) -> int:
+    from scanrl._study.grid import Source, warning_once
+    from scanrl._study.plan import study_of
+
+    only = _array_index() if args.array else args.run
+    with warning_once():
+        study = study_of(Source(args.config, args.overrides, file))
+        shown = study if only is None else study.point(only).experiment
+        if args.print_config:
+            print(shown.to_yaml(), end="")
+            return 0
+
+        from scanrl._study.run import train_apart
+
+        try:
+            train_apart(study, args.resume, only, argv)
+        except Interrupted as stop:
+            return _say_how_to_go_on(stop, study.is_named, args.resume, argv)
+    return 0
+
+
+def _array_index() -> int:
+    text = os.environ.get("SLURM_ARRAY_TASK_ID", "")
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise InputError(
+            "--array needs a number in SLURM_ARRAY_TASK_ID. Submit with sbatch --array, "
+            "or choose a run with --run N."
+        )
+    return int(text)
+
+
+def _say_how_to_go_on(stop: Interrupted, is_named: bool, resumed: bool, argv: Sequence[str]) -> int:
+    extra = [] if is_named else [f"log.name={stop.name}"]
+    started = sys.orig_argv[1 : len(sys.orig_argv) - len(argv)]
+    words = [sys.executable, *started, *argv, *extra, *["--resume"] * (not resumed)]
+    print(f"Interrupted and saved. To go on:\n  {shlex.join(words)}", file=sys.stderr)
+    return 128 + stop.number
 
 
 def _exit(command: Callable[[], int]) -> NoReturn:

@@ -56,13 +56,13 @@ REFUSED = {
     "log.name=.": "not a folder inside",
     "seed=4294967295 num_seeds=2": "at most 4294967294",
     "num_seeds=1e5 sweep.lr=[1,2]": "200,000 members",
-    "sweep.batch_size=[32,64]": "cannot differ in it. Tunable options: gamma,",
+    "sweep.batch_size=[32,50]": "the run with train.batch_size=50: override sweep.batch_size",
     "sweep.gama=[1]": "Did you mean 'gamma'?",
     "sweep.gamma=[0.5,2]": "sweep.gamma.1: expected number ≥ 0 and ≤ 1",
     "sweep.lr=[1,1.0]": "all different",
     "sweep.lr=": "got nothing",
     "sweep.alpha=[0.1]": "has no effect",
-    "policy.type=sac sweep.max_grad_norm=[1]": "is null, so it cannot vary",
+    "policy.type=sac sweep.max_grad_norm=[-1]": "sweep.max_grad_norm.0: expected number",
 }
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from scanrl._config import spellings
+from scanrl._config import spellings, sweeps
+from scanrl._config.chosen_envs import with_chosen_envs
 from scanrl._config.code.modules import shipped
-from scanrl._config.groups import GROUPS
+from scanrl._config.groups import AGENT_GROUPS, GROUPS, HELD_OUT, MOUNT
 from scanrl._config.merge import merge, nested
 from scanrl._config.overrides import Override, parse, removed
 from scanrl._config.placing import Place, is_whole, place_of, placed
@@ -18,10 +19,12 @@ from scanrl._config.read import Document, read_file, shown_path
 from scanrl._config.shorthands import home_of, without_shorthands
 from scanrl._config.stored import is_runs_config
 from scanrl._core.errors import InputError, suggest
+from scanrl._core.log import log
 from scanrl._core.options.nodes import Node
 from scanrl._core.options.problems import brief
 
 MAX_FILES = 100
+STUDY = "study.json"  # marks a study's folder
 SUFFIXES = (".yaml", ".yml", ".json")
 BLOCKS = ("agent", "env")  # the shipped groups, which are not ready to run
 Trail = tuple[Path, ...]  # the files that led to this one
@@ -54,7 +57,7 @@ class Choice(NamedTuple):
     @property
     def keys(self) -> list[str]:
         """The ways to name this entry in an override, the most exact first."""
-        return [f"{self.group}@{self.package}", self.group]
+        return [f"{self.group}@{self.package}", *[self.group] * (self.package != HELD_OUT)]
 
 
 def shipped_configs() -> list[str]:
@@ -71,6 +74,11 @@ def find_config(config: str | Path) -> Path:
     found = _first_file([path, path / "config.yaml", Path("configs", name), ours])
     if found is None and os.path.exists(path) and not path.is_dir():
         return path  # a pipe
+    if found is None and os.path.isfile(path / STUDY):
+        raise InputError(
+            f"{path} is a study. Choose one of its runs. Or, to go on with it, add --resume and "
+            f"its log.name to the command that began it, which is in {path / STUDY}."
+        )
     if found is None:
         hint = suggest(re.sub(r"\.ya?ml$", "", name.as_posix()), shipped_configs())
         raise InputError(f"{brief(str(config), 300)}: no such file or shipped config. {hint}")
@@ -78,30 +86,40 @@ def find_config(config: str | Path) -> Path:
 
 
 def compose(
-    config: str | Path | None,
-    overrides: Sequence[str],
+    config: str | Path | Node | None,
+    overrides: Sequence[str | Override],
     problems: Problems,
     fallback: str | None,
 ) -> Composed:
     """`fallback` is the config to use when neither `config` nor a `+group=file` gives one."""
-    path = None if config is None else find_config(config)
-    folders = [*([path.parent] if path else []), Path("configs"), shipped("configs")]
-    composer = _Composer(problems, folders)
-    changes = composer.sort(filter(None, (parse(word, problems) for word in overrides)))
-    if path is None and fallback and not composer.additions:
-        path = find_config(fallback)
-    problems.source = shown_path(path) if path else ""
-    layers = [without_shorthands(layer, problems) for layer in composer.layers(path)]
+    parsed = list(filter(None, (parse(word, problems) for word in overrides)))
+    composer = _Composer(problems, [Path("configs"), shipped("configs")])
+    paths = [] if config is None else [composer.begin_at(config)]
+    for override in [x for x in parsed if x.swept and x.key == sweeps.CONFIG and x.node]:
+        paths = composer.under(paths, override.node or Node(""))
+    changes = composer.sort(x for x in parsed if not (x.swept and x.key == sweeps.CONFIG))
+    if not paths and fallback and not composer.additions:
+        paths = [find_config(fallback)]
+    problems.source = shown_path(paths[0]) if paths else ""
+    layers = [composer.plain(layer) for layer in composer.layers(paths)]
     tree = Node({}, problems.source)
     for layer in layers:
         tree = merge(tree, layer, problems)
     for change in changes:
-        if change.sign == "~" and change.key not in composer.dropped:
-            tree = removed(tree, home_of(change.key.split(".")), change, problems)
-        elif change.sign != "~" and change.node and change.key not in composer.swapped:
-            layers.append(without_shorthands(nested(change.key.split("."), change.node), problems))
+        key = change.key.split(".")
+        if change.swept and key[0] in AGENT_GROUPS and MOUNT in tree.entries:
+            key = [MOUNT, *key]
+        if change.sign == "~" and change.key not in composer.dropped and not change.swept:
+            tree = removed(tree, home_of(key), change, problems)
+        elif change.sign != "~" and change.node and not composer.has_swapped(change):
+            layers.append(composer.plain(nested(key, change.node)))
             tree = merge(tree, layers[-1], problems)
-    return Composed(tree, layers, bool(path and not overrides and is_runs_config(path)))
+    taken = {name for override in parsed for name in override.swept}
+    sweeps.stop_at_files(tree, taken, composer.is_swept_group)
+    if composer.failures:  # with a file missing, the keys' problems would mislead
+        problems.lines += reversed(composer.failures)
+        problems.raise_any()
+    return Composed(tree, layers, bool(paths and not overrides and is_runs_config(paths[0])))
 
 
 @dataclass
@@ -113,6 +131,8 @@ class _Composer:
     additions: list[Choice] = field(default_factory=list)
     swaps: dict[str, Choice] = field(default_factory=dict)  # by `group` or `group@package`
     swapped: set[str] = field(default_factory=set)
+    wishes: list[str] = field(default_factory=list)  # swept swaps, which add if they meet nothing
+    added: list[str] = field(default_factory=list)  # those that did
     drops: dict[str, Override] = field(default_factory=dict)
     dropped: set[str] = field(default_factory=set)
     env_layers: list[Node] = field(default_factory=list)  # those that `env=` brought
@@ -124,22 +144,69 @@ class _Composer:
         self.failures.append(f"{origin}: {message}")
         return []
 
+    def begin_at(self, config: str | Path | Node) -> Path:
+        """The config's file. A tree from Python stands for one in the working directory."""
+        path = Path.cwd() / config.origin if isinstance(config, Node) else find_config(config)
+        if isinstance(config, Node):
+            self.documents[path] = Document(config, "")
+        self.folders.insert(0, path.parent)
+        return path
+
+    def under(self, paths: list[Path], swept: Node) -> list[Path]:
+        """A swept config, and above it the study's own, unless that is one to be replaced."""
+        if not swept.is_text or swept.is_null:
+            message = f"expected a config's path or name, got {swept.describe()}."
+            raise InputError(f"{swept.origin}: sweep.{sweeps.CONFIG}: {message}")
+        if paths and not swept.folder:
+            layers = _Composer(Problems(), self.folders, documents=dict(self.documents)).visit(
+                paths
+            )
+            if any(x.entries.get(MOUNT, x).at(("policy", "type")) for x in layers):
+                log.warning(f"{shown_path(paths[0])} is not used, as sweep.config replaces it.")
+                paths = []
+        near = [swept.folder / swept.value] if swept.folder else []
+        beside = _first_file([*near, *(path / "config.yaml" for path in near)])
+        return [self.begin_at(beside or swept.value), *paths]
+
+    def plain(self, layer: Node) -> Node:
+        """A layer in the config's own terms."""
+
+        def read(name: Node) -> list[Node]:
+            composer = _Composer(self.problems, self.folders, failures=self.failures)
+            return composer.include(Choice.of("env", name), Place(), ())
+
+        return with_chosen_envs(without_shorthands(layer, self.problems), read, self.problems)
+
     def sort(self, overrides: Iterable[Override]) -> list[Override]:
         """Note the files to add, and what may swap or drop a group. Returns what may set a key."""
         changes = []
         for override in overrides:
-            sign, key, node, _ = override
+            sign, key, node = override[:3]
+            if override.swept:  # it takes the place of a file that the command line adds
+                self.additions = [x for x in self.additions if key not in x.keys or key in BLOCKS]
+                self.wishes += [key] * (key not in BLOCKS)
             if sign == "~":
                 self.drops[key] = override
-            elif node and _names_files(node) and not node.is_null:
-                choice = Choice.of(key, node)
+            elif key != HELD_OUT and node and _names_files(node) and not node.is_null:
+                choice = Choice.of(key, node)._replace(folder=None)
                 if "." not in choice.group and sign == "+" and self.is_group(choice):
                     self.additions.append(choice)
                     continue
                 if "." not in choice.group and (node.is_text or self.has_files(choice)):
                     self.swaps[key] = choice
             changes.append(override)
-        return changes
+        return sorted(changes, key=lambda x: x.key != HELD_OUT or bool(x.node and x.node.entries))
+
+    def has_swapped(self, override: Override) -> bool:
+        is_choice = bool(override.node and _names_files(override.node))
+        return is_choice and override.key in (*self.swapped, *self.added)
+
+    def is_swept_group(self, name: str, node: Node) -> bool:
+        items = node.value if isinstance(node.value, list) else [node]
+        choices = [Choice.of(name, item) for item in items if not item.is_null]
+        if name.startswith("+") or name.partition("@")[0] in BLOCKS:
+            return True
+        return bool(choices) and all(x.names and self.has_files(x) for x in choices)
 
     def is_group(self, choice: Choice) -> bool:
         has_folder = any(os.path.isdir(folder / choice.group) for folder in self.folders)
@@ -149,21 +216,21 @@ class _Composer:
         homes = [x / choice.group for x in self.folders if os.path.isdir(x / choice.group)]
         return all(_first_file(home / name for home in homes) for name in choice.names)
 
-    def layers(self, path: Path | None) -> list[Node]:
+    def layers(self, paths: list[Path]) -> list[Node]:
         """Every file's content, lowest first."""
         typed = dict(self.swaps)
-        layers = self.visit(path)
-        if late := {k: v for k, v in self.swaps.items() if v.folder and k not in self.swapped}:
-            # An `override` stood before the entry that it swaps.
+        layers = self.visit(paths)
+        # An `override` may have stood before the entry that it swaps.
+        late = {k: v for k, v in self.swaps.items() if v.folder and k not in self.swapped}
+        unmet = [key for key in self.wishes if key in typed and key not in self.swapped]
+        self.added = [key for key in unmet if self.has_files(typed[key])]
+        self.additions += [typed.pop(key) for key in self.added]
+        if late or self.added:
             self.swaps, self.swapped, self.failures, self.files = late | typed, set(), [], 0
-            layers = self.visit(path)
-        layers = self.with_unmatched_swaps(layers)
-        if self.failures:
-            self.problems.lines += reversed(self.failures)
-            self.problems.raise_any()  # with a file missing, the keys' problems would mislead
-        return layers
+            layers = self.visit(paths)
+        return self.with_unmatched_swaps(layers)
 
-    def visit(self, path: Path | None) -> list[Node]:
+    def visit(self, paths: list[Path]) -> list[Node]:
         layers: list[Node] = []
         for choice in reversed(self.additions):
             later = next((key for key in choice.keys if key in self.swaps), None)
@@ -171,7 +238,9 @@ class _Composer:
                 layers = self.swap(later, choice, Place(), ()) + layers
             else:
                 layers = self.include(choice, Place(), ()) + layers
-        return (self.expand(path, Choice("", "", (), ""), Place(), ()) if path else []) + layers
+        for path in reversed(paths):
+            layers = self.expand(path, Choice("", "", (), ""), Place(), ()) + layers
+        return layers
 
     def with_unmatched_swaps(self, layers: list[Node]) -> list[Node]:
         """Apply an `env=` or `agent=` that met no entry of `defaults`."""
@@ -193,7 +262,7 @@ class _Composer:
     def follow(self, entry: Choice, place: Place, trail: Trail) -> list[Node]:
         for key in (key for key in entry.keys if key in self.drops):
             self.dropped.add(key)
-            _, _, node, origin = self.drops[key]
+            node, origin = self.drops[key][2:4]
             if node and Choice.of(key, node).names != entry.names:
                 chosen = brief(", ".join(entry.names)) or "null"
                 self.fail(origin, f"`defaults` chooses {chosen}. Leave out the value.")
@@ -201,6 +270,9 @@ class _Composer:
         for key in entry.keys:
             if key in self.swaps:
                 return self.swap(key, entry, place, trail)
+        if entry.group == HELD_OUT:
+            names = [Node(name, entry.origin, folder=entry.folder) for name in entry.names]
+            return [Node({HELD_OUT: Node(names, entry.origin)})]
         return self.include(entry, place, trail)
 
     def swap(self, key: str, entry: Choice, place: Place, trail: Trail) -> list[Node]:

@@ -37,6 +37,7 @@ class Experiment:
     acting: ActingConfig = field(default_factory=ActingConfig)
     stored_as: Mapping[str, str] = field(default_factory=dict)  # a path in the config → its copy
     upgrade: str = ""  # what a resume takes from the run's own time, in words
+    listed_seeds: tuple[int, ...] = ()  # those of `sweep.seed`, unless they count up by one
 
     def run_config(self, env: Env) -> RunConfig:
         """The algorithm's `cfg`, after the checks that need the environment."""
@@ -66,7 +67,7 @@ class Experiment:
         return [
             (seed, dict(zip(sweep, values, strict=True)))
             for values in itertools.product(*sweep.values())
-            for seed in range(first, first + count)
+            for seed in self.listed_seeds or range(first, first + count)
         ]
 
     def to_dict(self, paths: Mapping[str, str] = _NO_PATHS) -> dict[str, Any]:
@@ -74,12 +75,14 @@ class Experiment:
         written = {copy: text for text, copy in self.stored_as.items()}
         data = dump.plain(with_texts(self.settings, written) if written else self.settings)
         for env in (*data["env"], *data["eval_env"]):
-            if own := user_task(env["task"]):
-                env["task"] = f"{paths.get(str(own[0]), own[0])}:{own[1]}"
+            env["task"] = _moved(env["task"], paths)
+            env["wrappers"] = [_moved(wrapper, paths) for wrapper in env["wrappers"]]
         if len(data["env"]) == 1:
             data["env"] = data["env"][0]
         name = written_name(self.algorithm, paths)
         data["policy"] = {"type": name, **dump.plain(self.acting), **data["policy"]}
+        if self.listed_seeds:
+            data["sweep"]["seed"] = list(self.listed_seeds)
         if self.pbt is None:
             return data
         del data["num_seeds"], data["sweep"], data["train"]["eval_interval"]
@@ -89,6 +92,14 @@ class Experiment:
 
     def to_yaml(self, paths: Mapping[str, str] = _NO_PATHS) -> str:
         return dump.to_yaml(self.to_dict(paths))
+
+
+def _moved(named: Any, paths: Mapping[str, str]) -> Any:
+    """A class's name, or a mapping whose `type` is one, with its file as `paths` gives it."""
+    if isinstance(named, dict) and "type" in named:
+        return named | {"type": _moved(named["type"], paths)}
+    own = user_task(named) if isinstance(named, str) else None
+    return f"{paths.get(str(own[0]), own[0])}:{own[1]}" if own else named
 
 
 def with_texts(value: Any, swaps: Mapping[str, str]) -> Any:

@@ -2,11 +2,18 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 
-from scanrl._config.compose import SUFFIXES
+from scanrl._config.compose import BLOCKS, SUFFIXES
+from scanrl._config.overrides import parse
+from scanrl._config.problems import Problems
+from scanrl._config.read import read_override
+from scanrl._config.schema import MAX_MEMBERS
 from scanrl._core.errors import InputError
+from scanrl._core.options.problems import brief
 
+_CALL = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float)\((.*)\)", re.DOTALL)
 _USUAL_FOLDERS = (".", "conf", "config", "configs")
 
 
@@ -19,17 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
     group.add_argument("--cfg", "-c", metavar="job", help="--print-config")
     group.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
-    group.add_argument("--multirun", "-m", action="store_true", help=argparse.SUPPRESS)
+    group.add_argument("--multirun", "-m", action="store_true", help="key=a,b: sweep.key=[a,b]")
 
 
 def translate(args: argparse.Namespace, script: Path | None) -> None:
-    """Set `args.config` and `args.print_config` from them."""
+    """Set `args.config`, `args.overrides` and `args.print_config` from them."""
     if args.multirun:
-        raise InputError(
-            "--multirun (-m) is Hydra's. Here one run holds many members: use num_seeds=N for "
-            "seeds, and 'sweep.lr=[1e-3,3e-4]' for an option that is a float. For any other key, "
-            "start one run for each value."
-        )
+        args.overrides = [_as_sweep(word) for word in args.overrides]
     if args.cfg not in (None, "job"):
         raise InputError(f"--cfg {args.cfg}: there is only the job's config. Use --print-config.")
     if args.resolve and not (args.cfg or args.print_config):
@@ -39,6 +42,33 @@ def translate(args: argparse.Namespace, script: Path | None) -> None:
         if args.config:
             raise InputError("give either --config, or --config-name and --config-path.")
         args.config = _find(args.config_name or "config", args.config_path, script)
+
+
+def _as_sweep(word: str) -> str:
+    """`key=a,b` as `sweep.key=[a,b]`. Commas inside brackets or quotes part nothing."""
+    override, text = parse(word, Problems()), word.partition("=")[2].strip()
+    if override is None or override.sign == "~":
+        return word
+    if call := _CALL.fullmatch(text):
+        text = _listed(call[1], call[2], override.origin)
+    values = read_override(f"[{text}]", "", Problems()).value
+    if not isinstance(values, list) or not (call or len(values) > 1):
+        return word
+    adds = override.sign if override.key.partition("@")[0] in BLOCKS else ""
+    return f"sweep.{adds}{override.key.removeprefix('sweep.')}=[{text}]"
+
+
+def _listed(function: str, inside: str, origin: str) -> str:
+    if function == "choice":
+        return inside
+    if function == "range" and re.fullmatch(r"\s*-?\d{1,10}\s*(,\s*-?\d{1,10}\s*){0,2}", inside):
+        numbers = [int(x) for x in inside.split(",")]
+        if numbers[2:] != [0] and len(range(*numbers)) <= MAX_MEMBERS:
+            return ",".join(map(str, range(*numbers)))
+    raise InputError(
+        f"{origin}: {function}({brief(inside)}) is not read. List the values, as in a,b,c, or give "
+        f"a range() of up to {MAX_MEMBERS:,} integers."
+    )
 
 
 def _find(name: str, given: list[str] | None, script: Path | None) -> str:

@@ -16,9 +16,13 @@ class Override(NamedTuple):
     key: str
     node: Node | None  # None for a bare `~key`
     origin: str
+    swept: tuple[str, ...] = ()  # if this gives a study's run its value: the names in `sweep`
+    among: tuple[Node, ...] = ()  # and all the values there
 
 
-def parse(word: str, problems: Problems) -> Override | None:
+def parse(word: str | Override, problems: Problems) -> Override | None:
+    if isinstance(word, Override):
+        return word
     origin = f"override {brief(word)}"
     written, equals, text = word.partition("=")
     written = written.strip()

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from scanrl._config.groups import GROUPS, MOUNT
+from scanrl._config.groups import GROUPS, HELD_OUT, MOUNT
 from scanrl._config.merge import nested
 from scanrl._config.spellings import RECORDERS
 from scanrl._config.syntax import Key
@@ -11,7 +11,7 @@ from scanrl._core.options import hints
 from scanrl._core.options.nodes import Node
 from scanrl._core.settings import EnvConfig
 
-_SHARED = ("env", "seed", "debug", "verbose", "log", "cluster")  # never under MOUNT
+_SHARED = ("env", HELD_OUT, "seed", "debug", "verbose", "log", "cluster")  # never under MOUNT
 _INTERVAL = ("train", "eval_interval")  # which PBT drops, without a warning if it is mounted
 _TOP = {*GROUPS, *_SHARED, "num_seeds", "sweep", RECORDERS, "pop_size", "search_space"}
 

@@ -18,6 +18,7 @@ from scanrl._config.declared import declared
 from scanrl._config.envs import read_envs, read_held_out
 from scanrl._config.experiment import Experiment, ask
 from scanrl._config.groups import AGENT_GROUPS, MOUNT
+from scanrl._config.overrides import Override
 from scanrl._config.problems import Problems
 from scanrl._config.schema import MAX_MEMBERS, Settings
 from scanrl._config.shorthands import without_shorthands
@@ -27,20 +28,23 @@ from scanrl._core.options.convert import BAD, build, refuse_unknown
 from scanrl._core.options.nodes import Node
 from scanrl._core.options.problems import brief
 from scanrl._core.settings import EnvConfig, RunConfig
+from scanrl._core.tunable import keys_by_name
 
 _PBT_SIGNS = (MOUNT, "workflow_cls", "pop_size", "search_space")
 _EMPTY = Node("")
 
 
 def load(
-    config: str | Path | None,
-    overrides: Sequence[str] = (),
+    config: str | Path | Node | None,
+    overrides: Sequence[str | Override] = (),
     file: Path | None = None,
     *,
     check_tasks: bool = True,
     resume: bool = False,
 ) -> Experiment:
     """Compose and validate a config. No environment is built.
+
+    A config whose sweep takes several runs raises `sweeps.IsStudy`.
 
     Args:
         config: A path or a shipped name. None: the default of `file`.
@@ -49,7 +53,8 @@ def load(
         check_tasks: Whether to import each suite, to see that it has the task.
         resume: Whether the run that the config names is to go on, if there is one.
     """
-    problems = Problems()
+    chosen = [x for x in overrides if isinstance(x, Override) and x.swept]
+    problems = Problems(swept={x.key: x.among for x in chosen})
     script = files.load_module(file) if file else None
     fallback = checks.about(script).default_config if script else None
     tree, layers, is_stored = compose(config, overrides, problems, fallback)
@@ -57,7 +62,7 @@ def load(
         tree = references.resolved(tree, functools.partial(declared, script), problems)
     tree = spellings.respelt(without_shorthands(tree, problems))
     is_new = not (is_stored or stored.named_run(tree))
-    workflow = _workflow(tree, script, problems)
+    workflow, whole = _workflow(tree, script, problems), tree
     pbt_node, rounds = _EMPTY, None
     if workflow:
         if is_new and files.written_name(workflow, {}) == "pbt":
@@ -77,13 +82,17 @@ def load(
 
     tree, acting = _lift_acting(tree, algorithm, problems)
     settings = _settings(tree, algorithm, workflow, problems, check_tasks)
+    seeds: tuple[int, ...] = ()
+    if algorithm:
+        taken = {name for x in chosen for name in x.swept}
+        variables = whole.without(*tree.entries, *pbt_node.entries, MOUNT).entries
+        settings, seeds = search.read_sweep(tree, taken, variables, settings, problems)
     checks.check_settings(settings, problems)
     if algorithm is None or "policy" in problems.unusable:
         problems.raise_any()
     assert algorithm is not None
     name = Path(str(algorithm.__file__)).stem
     cfg = RunConfig(settings.policy, settings.train, settings.buffer, 0)
-    sweep = search.read_sweep(tree.entries.get("sweep", _EMPTY), cfg, problems)
     pbt = _pbt(pbt_node, workflow, cfg, problems) if workflow else None
     if pbt is not None and rounds is not None:
         epochs = rounds * pbt.workflow_steps_per_iter
@@ -91,7 +100,7 @@ def load(
     if is_new and check_tasks and problems.sound("policy", "train.batch_size"):
         problems.add_all(guesses.advantage_problems(algorithm, cfg))
     experiment = Experiment(
-        settings.replace(sweep=sweep), algorithm, workflow, pbt, name, problems.origins, acting
+        settings, algorithm, workflow, pbt, name, problems.origins, acting, listed_seeds=seeds
     )
     _check(experiment, problems, resume and not is_new)
     _name_other_algorithm(tree, stated, experiment, problems)
@@ -228,7 +237,7 @@ def _check(experiment: Experiment, problems: Problems, is_resumed: bool) -> None
         problems.add_all(checks.buffer_problems(settings, needs, name))
     if settings.buffer.type != needs.buffer:
         problems.unusable.add("buffer.type")
-    limits = [env.max_episode_steps or 0 for env in settings.env]
+    limits = [(env.max_episode_steps or 0) * (env.action_repeat == 1) for env in settings.env]
     cfg = sized(settings, pbt, max(limits) if limits and all(limits) else None)
     check_sizes(settings, pbt, cfg, problems)
     problems.add_all(acting_problems(experiment))
@@ -236,7 +245,7 @@ def _check(experiment: Experiment, problems: Problems, is_resumed: bool) -> None
         problems.add_all(guesses.warmup_problems(algorithm, cfg))
         # A resume may go on with the run's stored file, which is asked when the task is built.
         problems.add_all({} if is_resumed else experiment.algorithm_problems(cfg, None))
-    problems.add_all(_member_problems(settings, pbt, problems.mounted))
+    problems.add_all(_member_problems(experiment, problems))
     if pbt is not None:
         fixed = ask(algorithm, "fixed_options", cfg)
         problems.add_all(search.search_problems(pbt.search_space, cfg, fixed))
@@ -244,13 +253,15 @@ def _check(experiment: Experiment, problems: Problems, is_resumed: bool) -> None
             problems.add("copy_buffer", f"{name} keeps no ReplayBuffer to copy. Remove this.")
 
 
-def _member_problems(settings: Settings, pbt: Any, is_pbt: bool) -> dict[str, str]:
-    found = {}
-    if is_pbt and settings.num_seeds > 1:
-        found["num_seeds"] = "PBT's members are its population. Use pop_size, and repeat with seed."
-    if is_pbt and settings.sweep:
-        found[f"sweep.{next(iter(settings.sweep))}"] = "PBT does not sweep. Use search_space."
-    seeds = settings.num_seeds if pbt is None else pbt.pop_size
+def _member_problems(experiment: Experiment, problems: Problems) -> dict[str, str]:
+    settings, pbt, found = experiment.settings, experiment.pbt, {}
+    if problems.mounted and settings.num_seeds > 1:
+        found["num_seeds"] = "PBT's members are its population. Use pop_size, and sweep seed."
+    if pbt is not None and problems.swept:
+        keys = keys_by_name(RunConfig(settings.policy, settings.train, settings.buffer, 0))
+        for name in (name for name in pbt.search_space if keys[name] in problems.swept):
+            found[f"sweep.{name}"] = "PBT searches this. Remove it here, or from search_space."
+    seeds = len(experiment.listed_seeds) or (settings.num_seeds if pbt is None else pbt.pop_size)
     if settings.seed + seeds > 2**32:
         found["seed"] = f"with {seeds} seeds, it can be at most {2**32 - seeds}."
     count = seeds * math.prod(len(values) for values in settings.sweep.values())

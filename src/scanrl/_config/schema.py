@@ -60,7 +60,7 @@ class Settings(BaseConfig):
     seed: int = option(0, "Seed of the first member.", ge=0, le=2**32 - 1)
     num_seeds: int = option(1, "Members with seeds `seed`, `seed`+1, ...", ge=1, le=MAX_MEMBERS)
     sweep: dict[str, tuple[float, ...]] = option(
-        dict, "Tunable option → list of values. The grid is crossed with the seeds."
+        dict, "Any key → list of values. Keys other than tunable floats and `seed` make a study."
     )
     debug: bool = option(False, "Stop at the first NaN and name where it arose; show tracebacks.")
     verbose: bool = option(True, "Show progress.")

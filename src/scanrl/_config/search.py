@@ -1,16 +1,19 @@
 """Options that vary between members: `sweep`, and PBT's `search_space` and `perturb_factor`."""
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from scanrl._config import sweeps, syntax
 from scanrl._config.groups import MOUNT
 from scanrl._config.merge import merge
 from scanrl._config.problems import Problems
+from scanrl._config.schema import MAX_MEMBERS, Settings
 from scanrl._config.spellings import KWARGS
 from scanrl._core.errors import nearest
-from scanrl._core.options import hints, is_tunable, rule_of, scalars
-from scanrl._core.options.convert import BAD, convert, unmet_need
+from scanrl._core.options import BaseConfig, hints, is_tunable, rule_of, scalars
+from scanrl._core.options.convert import BAD, convert, is_for_other_runs, unmet_need
 from scanrl._core.options.nodes import Node
 from scanrl._core.options.problems import join
 from scanrl._core.settings import RunConfig
@@ -29,9 +32,8 @@ def by_option(node: Node, key: str, cfg: RunConfig, problems: Problems) -> Node:
         dotted = written.removeprefix(f"{MOUNT}.").replace(f"{KWARGS}.", "")
         names = [name for name, full in tunable.items() if f".{full}".endswith(f".{dotted}")]
         if len(names) != 1:
-            problems.refuse(
-                join(key, written), _not_tunable(dotted, names, cfg, problems), item.origin
-            )
+            explain = _not_swept if key == "sweep" else _not_tunable
+            problems.refuse(join(key, written), explain(dotted, names, cfg, problems), item.origin)
             continue
         earlier = entries.get(names[0])
         if earlier and item.folder and _file(earlier) == _file(item):
@@ -43,10 +45,69 @@ def by_option(node: Node, key: str, cfg: RunConfig, problems: Problems) -> Node:
     return node.holding(entries).without(*removed)
 
 
-def read_sweep(node: Node, cfg: RunConfig, problems: Problems) -> dict[str, tuple[float, ...]]:
+def read_sweep(
+    tree: Node,
+    taken: Collection[str],
+    variables: Collection[str],
+    settings: Settings,
+    problems: Problems,
+) -> tuple[Settings, tuple[int, ...]]:
+    """The settings with their sweep, and the seeds if only a list can give them.
+
+    A key in which members cannot differ raises IsStudy, unless its value has been `taken`.
+    """
+    node = tree.entries.get("sweep", Node(""))
     if not (node.is_null or isinstance(node.value, dict)):
         message = f"expected a mapping like {{lr: [1e-4, 1e-3]}}, got {node.describe()}."
         problems.refuse("sweep", message, node.origin)
+    if not (swept := sweeps.entries(tree, taken, problems)):
+        return settings, ()
+    floats = _floats(_as_cfg(settings))
+    tunable = [*floats, "seed"] * (not problems.mounted)  # PBT's members are its population
+    stated = _keys(settings.policy, "policy")  # which may be a subclass's
+    keys = dict.fromkeys([*problems.known, *stated, "policy.type", *variables])
+    swept = sweeps.for_members(swept, tunable, keys, problems)
+    if "policy" in problems.unusable:
+        return settings, ()
+    seeds = swept.pop("seed", None)
+    for name, item in swept.items():  # an option that is null needs a number, to be traced
+        found, first = (
+            sweeps.matches(name, floats),
+            next(iter(syntax.children(item).values()), item),
+        )
+        if len(found) == 1 and floats[found[0]] is None and not item.is_null:
+            settings = _with(
+                settings, found[0].split("."), scalars.to_float(str(first.value)) or 0.0
+            )
+    settings = settings.replace(sweep=_values(node.holding(swept), _as_cfg(settings), problems))
+    if seeds is None or (seeds.is_null and seeds.value):
+        return settings, ()
+    return _with_seeds(settings, seeds, problems)
+
+
+def _with_seeds(
+    settings: Settings, node: Node, problems: Problems
+) -> tuple[Settings, tuple[int, ...]]:
+    rule, count = rule_of(hints.options(Settings)["seed"]), settings.num_seeds
+    firsts = convert(tuple[int, ...], node, "sweep.seed", rule, problems)
+    if firsts is BAD:
+        return settings, ()
+    if len(firsts) * count > MAX_MEMBERS or max(firsts, default=0) + count > 2**32:
+        problems.add("sweep.seed", f"there may be {MAX_MEMBERS:,} seeds, each below {2**32}.")
+        return settings, ()
+    seeds = sorted({first + index for first in firsts for index in range(count)})
+    if not seeds or len(seeds) < len(firsts) * count:
+        apart = f" With num_seeds={count}, each starts that many, so they must be that far apart."
+        problems.add(
+            "sweep.seed", f"expected one or more values, all different.{apart * (count > 1)}"
+        )
+        return settings, ()
+    if seeds[-1] - seeds[0] < len(seeds):
+        return settings.replace(seed=seeds[0], num_seeds=len(seeds)), ()
+    return settings.replace(seed=seeds[0], num_seeds=1), tuple(seeds)
+
+
+def _values(node: Node, cfg: RunConfig, problems: Problems) -> dict[str, tuple[float, ...]]:
     sweep = {}
     for name, item in by_option(node, "sweep", cfg, problems).entries.items():
         key, (owner, field) = f"sweep.{name}", _declaration(cfg, name)
@@ -56,6 +117,10 @@ def read_sweep(node: Node, cfg: RunConfig, problems: Problems) -> dict[str, tupl
         if not values or len(set(values)) < len(values):
             problems.add(key, "expected one or more values, all different.")
         if why := unmet_need(owner, field):
+            if is_for_other_runs(
+                owner, field, keys_by_name(cfg)[name].rpartition(".")[0], problems
+            ):
+                continue
             problems.add(key, why)
         sweep[name] = values
     return sweep
@@ -79,6 +144,33 @@ def search_problems(
     return found
 
 
+def _as_cfg(settings: Settings) -> RunConfig:
+    return RunConfig(settings.policy, settings.train, settings.buffer, 0)
+
+
+def _floats(config: Any, key: str = "") -> dict[str, float | None]:
+    """Each tunable option by its dotted key, with those that are null."""
+    found = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if isinstance(value, BaseConfig):
+            found |= _floats(value, join(key, field.name))
+        elif is_tunable(type(config), field):
+            found[join(key, field.name)] = value
+    return found
+
+
+def _keys(config: Any, key: str) -> Iterator[str]:
+    for name in ("_target_", *hints.options(type(config))):
+        value = getattr(config, name, None)
+        is_group = dataclasses.is_dataclass(value)
+        yield from _keys(value, join(key, name)) if is_group else [join(key, name)]
+
+
+def _with(config: Any, key: list[str], value: float) -> Any:
+    return config.replace(**{key[0]: _with(config[key[0]], key[1:], value) if key[1:] else value})
+
+
 def _file(node: Node) -> str:
     return node.origin.rpartition(":")[0]
 
@@ -98,6 +190,21 @@ def _declaration(cfg: RunConfig, name: str) -> tuple[Any, hints.Field]:
     *path, last = keys_by_name(cfg)[name].split(".")
     owner: Any = functools.reduce(getattr, path, cfg)
     return owner, owner.__dataclass_fields__[last]
+
+
+def _not_swept(name: str, matches: list[str], cfg: RunConfig, problems: Problems) -> str:
+    if matches := matches or sweeps.full_keys(name, problems.known):
+        return f"could mean {' or '.join(matches)}. Write one of those."
+    if why := problems.explain_unknown(name):
+        return why
+    if name in ("algorithm", "algo", "method"):
+        return (
+            "is not an option. Sweep policy.type for algorithm files, or config for whole configs."
+        )
+    names = problems.known if "." in name else [key.rpartition(".")[2] for key in problems.known]
+    close = None if problems.full else nearest(name[:100], [*names, sweeps.CONFIG])
+    hint = f"Did you mean {close!r}?" if close else "--help lists the keys."
+    return f"is not an option. {hint}"
 
 
 def _not_tunable(name: str, matches: list[str], cfg: RunConfig, problems: Problems) -> str:

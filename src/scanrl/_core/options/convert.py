@@ -103,6 +103,18 @@ def unmet_need(owner: Any, field: hints.Field) -> str | None:
     return None
 
 
+def is_for_other_runs(owner: Any, field: hints.Field, key: str, problems: Problems) -> bool:
+    """Whether an option that has no effect in this run of a study has one in another."""
+
+    def values(sibling: str) -> list[Any]:
+        hint, nodes = hints_of(type(owner))[sibling], problems.swept.get(join(key, sibling), ())
+        others = (convert(hint, node, "", Rule(), Problems()) for node in nodes)
+        return [getattr(owner, sibling), *others]
+
+    needs = rule_of(field).needs or {}
+    return all(any(x in wanted for x in values(sibling)) for sibling, wanted in needs.items())
+
+
 def convert(hint: Any, node: Node, key: str, rule: Rule, problems: Problems) -> Any:
     """The value of a node as the type `hint`, or BAD."""
     if node.origin:
@@ -240,7 +252,10 @@ def _create(cls: type, values: dict[str, Any], key: str, problems: Problems) -> 
         siblings = [join(key, sibling) for sibling in rule_of(field).needs or ()]
         if not siblings or not problems.sound(*siblings):
             continue
-        if values[name] != hints.default_of(field) and (why := unmet_need(config, field)):
+        default = hints.default_of(field)
+        if values[name] != default and (why := unmet_need(config, field)):
+            if default is not MISSING and is_for_other_runs(config, field, key, problems):
+                return _create(cls, values | {name: default}, key, problems)
             problems.add(join(key, name), why)
     return config
 

@@ -1,7 +1,8 @@
 """Collecting what is wrong with a config, so that it is all reported at once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from scanrl._core.errors import InputError
 
@@ -25,6 +26,7 @@ class Problems:
     known: list[str] = field(default_factory=list)  # every dotted key, for hints
     lines: list[str] = field(default_factory=list)
     unusable: set[str] = field(default_factory=set)  # keys that hold a stand-in value
+    swept: dict[str, Sequence[Any]] = field(default_factory=dict)  # a study's values, as nodes
 
     def shown(self, key: str) -> str:
         """A key as the user writes it."""

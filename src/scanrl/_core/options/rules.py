@@ -39,7 +39,8 @@ def option(
         default: A value, or a class to call for one (a nested config, `dict`).
         help: One line for `--help`.
         ge, gt, le, lt: Bounds on a number, or on each number of a sequence.
-        static: Keep a float a Python number, for use in `if`. It then cannot be swept.
+        static: Keep a float a Python number, for use in `if`. A sweep of it then takes a run
+            for each value.
         needs: Sibling fields, with the values under which this option has an effect.
             Changing it under any other is refused.
     """

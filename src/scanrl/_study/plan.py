@@ -1,0 +1,262 @@
+"""Which runs a command asks of a study's folder, and whether they can all be trained."""
+
+import hashlib
+import itertools
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from scanrl._config import dump
+from scanrl._config.code.entries import one_run
+from scanrl._config.experiment import Experiment
+from scanrl._config.overrides import Override
+from scanrl._config.suites import make_env
+from scanrl._core.env import Env
+from scanrl._core.errors import InputError
+from scanrl._core.log import log
+from scanrl._core.options.nodes import Node
+from scanrl._run.loggers import check_loggers
+from scanrl._store.directory import RunDirectory
+from scanrl._store.files import writing
+from scanrl._store.inputs import Inputs
+from scanrl._study import grid, manifest, names
+from scanrl._study.grid import Faults, Point, Source
+from scanrl._study.manifest import Record
+
+
+class Job(NamedTuple):
+    """One run, in terms that can be sent to another process."""
+
+    index: int  # of its point, by which a Slurm task chooses it
+    folder: str
+    picks: Sequence[int]
+    reseed: Sequence[str]  # overrides, if its seeds are not the command's
+    budget: int
+    digest: str  # of its config
+    files: dict[str, str]  # the digests of its code
+
+    def load(self, source: Source, study: str) -> Experiment:
+        """The run of the study named `study`, which must still be what was validated."""
+        changed = [path for path, digest in self.files.items() if _file_digest(path) != digest]
+        if not changed:
+            more = [*source.chosen(self.picks), *self.reseed, _named(study, self.folder)]
+            experiment = source.load(more, resume=True)
+            if _config_digest(experiment) == self.digest:
+                return experiment
+        raise InputError(
+            f"{changed[0] if changed else 'the config'} has changed since the study began, so this "
+            "run would not compare with the others. Undo that, and resume the study."
+        )
+
+
+@dataclass
+class Study:
+    source: Source
+    points: list[Point]
+    log_dir: Path
+    name: str
+    is_named: bool  # by the user
+    jobs: list[Job] = field(default_factory=list)
+
+    @property
+    def folder(self) -> Path:
+        return self.log_dir / self.name
+
+    def point(self, index: int) -> Point:
+        if not 0 <= index < len(self.points):
+            last = len(self.points) - 1
+            raise InputError(
+                f"the study has no run {index}. Its runs are numbered from 0 to {last}, so give "
+                f"sbatch --array=0-{last}."
+            )
+        return self.points[index]
+
+    def to_yaml(self) -> str:
+        runs = [
+            {"run": index, **record._asdict(), "config": self.points[index].experiment.to_dict()}
+            for index, record in _records(self, [])
+        ]
+        for run in runs:
+            del run["error"]
+        place = str(self.folder) if self.is_named else None
+        return dump.to_yaml({"study": place, "num_runs": len(runs), "runs": runs})
+
+
+def study_of(source: Source) -> Study:
+    """Validate every run's config. No environment is built, and no run directory is read."""
+    points = grid.points_of(source)
+    first = points[0].experiment.settings.log
+    for point in points:
+        settings = point.experiment.settings
+        for key in (key for key in ("name", "log_dir") if settings.log[key] != first[key]):
+            raise InputError(
+                f"log.{key}: is {dump.inline(first[key])} with {points[0].label}, but "
+                f"{dump.inline(settings.log[key])} with {point.label}. A study has one folder, in "
+                f"which it names its runs, so give one log.{key} on the command line."
+            )
+        if settings.cluster.coordinator_address:
+            raise InputError(
+                "cluster.coordinator_address: a study's runs cannot span several processes. "
+                "Remove it, and spread the runs over machines with --array or --run."
+            )
+    _warn_of_shared_members(points)
+    name = first.name or time.strftime("study_%Y%m%d-%H%M%S")
+    return Study(source, points, Path(first.log_dir).resolve(), name, first.name is not None)
+
+
+def begin(study: Study, resume: bool) -> None:
+    """Check every run against its environment and the folder. Only then list them there."""
+    if resume and not study.is_named:
+        raise InputError("--resume, --array and --run need log.name, to say which study is meant.")
+    envs: dict[str, Env] = {}
+    records = _checked(study, _earlier(study, resume), envs)
+    if not study.is_named:
+        _make_unique(study)
+    with manifest.locked(study.folder):
+        listed = _earlier(study, resume)  # again, as another process may have written since
+        now = [record for _, record in _records(study, listed)]
+        if [x._replace(error=None) for x in now] != [x._replace(error=None) for x in records]:
+            now = _checked(study, listed, envs)
+        if now != listed:
+            manifest.write(study.folder, now)
+
+
+def _earlier(study: Study, resume: bool) -> list[Record]:
+    folder = study.folder
+    if blocker := next(filter(os.path.isfile, (folder, *folder.parents)), None):
+        raise InputError(f"{blocker} is a file. Choose another log.name or log.log_dir.")
+    if not study.is_named:
+        return []
+    if os.path.exists(folder / "summary.json"):
+        raise InputError(f"{folder} holds a single run, not a study. Choose another log.name.")
+    has_runs = any(folder.glob("*/summary.json"))  # asked first, as a study lists them first
+    records = manifest.read(folder)
+    if records is not None and not resume:
+        raise InputError(
+            f"{folder} already holds a study. Add --resume to continue or extend it, "
+            "or choose another log.name."
+        )
+    if records is None and has_runs:
+        raise InputError(f"{folder} holds runs that are not a study's. Choose another log.name.")
+    return records or []
+
+
+def _records(study: Study, earlier: list[Record]) -> list[tuple[int, Record]]:
+    """The runs that the study has and those that it gains, each with its point's index."""
+    settings: dict[str, list[int]] = {}
+    for index, point in enumerate(study.points):
+        settings.setdefault(manifest.setting_of(point.values), []).append(index)
+    kept: dict[str, list[Record]] = {setting: [] for setting in settings}
+    for record in earlier:
+        if record.setting in settings:
+            wanted = {x for index in settings[record.setting] for x in study.points[index].seeds}
+            is_cut = bool(wanted & {*record.seeds}) and not wanted >= {*record.seeds}
+            # One that could not start, as for want of memory, may be asked for with fewer seeds.
+            if not (is_cut and record.error) or manifest.has_begun(study.folder, record.folder):
+                kept[record.setting].append(record)
+        elif manifest.has_begun(study.folder, record.folder):
+            raise InputError(
+                f"{study.folder} has a run with {names.described(record.values)}, which this sweep "
+                "leaves out. A study can gain values and seeds, but its keys stay the same. Put "
+                f"that back, delete {study.folder / record.folder}, or choose another log.name."
+            )
+    used = {record.folder.lower() for records in kept.values() for record in records}
+    found = []
+    for setting, indices in settings.items():
+        records = kept[setting]
+        for point in (study.points[index] for index in indices):
+            taken = {seed for record in records for seed in record.seeds}
+            if seeds := [seed for seed in point.seeds if seed not in taken]:
+                shown = seeds if records or len(indices) > 1 else []
+                records.append(Record(names.folder(point.values, shown, used), point.values, seeds))
+                used.add(records[-1].folder.lower())
+        for record in records:
+            own = (i for i in indices if record.seeds[0] in study.points[i].seeds)
+            found.append((next(own, indices[0]), record))
+    grid.check_count(len(found))
+    return sorted(found, key=lambda pair: pair[0])
+
+
+def _checked(study: Study, earlier: list[Record], envs: dict[str, Env]) -> list[Record]:
+    faults, records = Faults(), _records(study, earlier)
+    study.jobs = []
+    for index, record in records:
+        with faults.of(study.points[index].label), one_run():
+            study.jobs.append(_job(study, index, record, envs))
+    faults.raise_any()
+    return [record for _, record in records]
+
+
+def _job(study: Study, index: int, record: Record, envs: dict[str, Env]) -> Job:
+    point = study.points[index]
+    reseed = [] if record.seeds == point.seeds else _reseed(record.seeds, point)
+    more = [*point.chosen, *reseed, _named(study.name, record.folder)]
+    experiment = study.source.load(more, resume=study.is_named)
+    settings, inputs = experiment.settings, Inputs(experiment)
+    check_loggers(settings.log)
+    inputs.settle()
+    earlier = RunDirectory(experiment, resume=True).earlier() if study.is_named else None
+    key = repr((settings.env, settings.eval_env, earlier and earlier["spaces"]))
+    if key not in envs:
+        envs[key] = make_env(settings.env, earlier, settings.eval_env)
+    budget = experiment.run_config(envs[key]).train.total_timesteps or 0
+    if earlier and budget < earlier["budget"]:
+        raise InputError(
+            f"cannot be resumed with a smaller budget: it was {earlier['budget']:,} steps, "
+            f"and is now {budget:,}. Give one at least as large."
+        )
+    files = {str(path): _file_digest(path) for path in _code(inputs)}
+    return Job(index, record.folder, point.picks, reseed, budget, _config_digest(experiment), files)
+
+
+def _reseed(seeds: list[int], point: Point) -> list[str]:
+    if point.experiment.pbt is not None:
+        return [f"seed={seeds[0]}"]
+    return ["num_seeds=1", f"sweep.seed={seeds}"]
+
+
+def _named(study: str, folder: str) -> Override:
+    name = Node(f"{study}/{folder}", "log.name", quoted=True, literal=True)
+    return Override("", "log.name", name, name.origin)
+
+
+def _code(inputs: Inputs) -> Iterator[Path]:
+    for name, entry in inputs.entries.items():
+        yield from (entry.path, *inputs.contents()[name].modules.values())
+
+
+def _file_digest(path: str | Path) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest() if os.path.isfile(path) else ""
+
+
+def _config_digest(experiment: Experiment) -> str:
+    """Without `log`, as a study that has no name is given one after it is checked."""
+    data: dict[str, Any] = experiment.to_dict() | {"log": None}
+    return hashlib.sha256(dump.to_yaml(data).encode(errors="replace")).hexdigest()
+
+
+def _make_unique(study: Study) -> None:
+    stem = study.name
+    with writing(study.folder):
+        study.log_dir.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(2):
+            try:
+                return study.folder.mkdir()
+            except FileExistsError:
+                study.name = f"{stem}-{number}"
+
+
+def _warn_of_shared_members(points: list[Point]) -> None:
+    populations = [x for x in points if x.experiment.pbt is not None]
+    ordered = sorted(populations, key=lambda x: (manifest.setting_of(x.values), x.seeds))
+    for one, other in itertools.pairwise(ordered):
+        size = one.experiment.pbt.pop_size
+        if one.values == other.values and other.seeds[0] - one.seeds[0] < size:
+            log.warning(
+                f"sweep.seed: a population takes {size} seeds from its own on, so these share some "
+                f"of their first members. For independent ones, choose seeds {size} or more apart."
+            )
+            return
