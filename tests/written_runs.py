@@ -1,6 +1,7 @@
 """Run directories written by hand, for testing what reads them."""
 
 import json
+from unittest import mock
 
 import numpy as np
 from runs import scanrl_command
@@ -11,18 +12,18 @@ def write_lines(path, rows):
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def write_run(run, scores, points=20, **changes):
+def write_run(run, scores, points=20, seed=0, **changes):
     """`scores` is a final return per seed, or {lr: such a list}. None is a seed that diverged."""
     swept = isinstance(scores, dict)
     members = [
         {
-            "seed": seed,
+            "seed": seed + index,
             "hyper": {"lr": lr, "gamma": 0.99},
             "eval_return": score,
             "status": "diverged" if score is None else "finished",
         }
         for lr, seeds in (scores if swept else {3e-4: scores}).items()
-        for seed, score in enumerate(seeds)
+        for index, score in enumerate(seeds)
     ]
     summary = {
         "format": 1,
@@ -81,3 +82,60 @@ def command(*words, status=0):
     done = scanrl_command(*words)
     assert done.returncode == status, done.stderr
     return done
+
+
+def write_seeds(run, curves, metric="episode_return", diverged_at=None, every=1000, **changes):
+    """`curves` has each seed's values, with None in a gap. `diverged_at` is steps, by seed."""
+    lost, points = diverged_at or {}, len(curves[0])
+    finals = [None if seed in lost else 0 for seed in range(len(curves))]
+    write_run(run, finals, points, **{"steps": every * points} | changes)
+    summary = json.loads((run / "summary.json").read_text())
+    for seed, step in lost.items():
+        summary["members"][seed]["diverged_at"] = step
+    (run / "summary.json").write_text(json.dumps(summary))
+    rows = (
+        {"member": member, "epoch": epoch, "step": every * epoch, "time": epoch, metric: value}
+        for epoch, values in enumerate(zip(*curves, strict=True), 1)
+        for member, value in enumerate(values)
+    )
+    write_lines(run / "metrics.jsonl", rows)
+    return run
+
+
+def write_study(folder, runs, task_keys=("env",)):
+    """Each of `runs` is its swept values, and `write_run`'s arguments or None if it never began."""
+    listed = []
+    for index, (values, written) in enumerate(runs):
+        listed.append({"folder": f"run{index}", "values": values, "seeds": [], "error": None})
+        if written is not None:
+            write_run(folder / f"run{index}", **written)
+    keys = list(dict.fromkeys(key for values, _ in runs for key in values))
+    study = {"format": 1, "keys": keys, "task_keys": [k for k in task_keys if k in keys]}
+    folder.mkdir(exist_ok=True)
+    (folder / "study.json").write_text(json.dumps(study | {"runs": listed}))
+    return folder
+
+
+def reported(*words):
+    """What `scanrl report` finds."""
+    done = command("report", *words, "--json")
+    found = json.loads(done.stdout)
+    assert done.stderr.splitlines() == [f"Warning: {note}" for note in found["warnings"]]
+    return found
+
+
+def figure_of(*words):
+    """The figure that a command would save, with the command's `warnings`."""
+    with mock.patch("matplotlib.figure.Figure.savefig", autospec=True) as save:
+        done = command(*words)
+    figure = save.call_args.args[0]
+    figure.warnings = done.stderr
+    return figure
+
+
+def plotted(run, *words):
+    return figure_of("plot", run, *words, "--out", run.parent / "unsaved.png")
+
+
+def legend(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]

@@ -66,6 +66,13 @@ def test_an_environments_faults_follow_the_scores(tmp_path, printed):
     assert lines[2].endswith("(stray_indices): 2 in training and 1,000 in evaluation.")
 
 
+def test_held_out_returns_and_info_follow_the_score(tmp_path, printed):
+    member = {"seed": 0, "hyper": {}, "eval_return": 9, "status": "finished"}
+    member |= {"eval_return/heavy": 4.5, "eval_info/success": 0.25, "eval_info/cost": None}
+    lines = printed(write_run(tmp_path / "run", [9], members=[member]))
+    assert lines[2:] == ["eval_return/heavy: 4.5", "eval_info/success: 0.25"]
+
+
 def test_names_cannot_drive_the_terminal(tmp_path, printed):
     lines = printed(write_run(tmp_path / "run", [1], task="[red]\x1b[2J"))
     assert lines[0].startswith(r"ppo on [red]\x1b[2J")

@@ -11,6 +11,7 @@ from typing import Any
 from scanrl._core.errors import InputError
 
 FORMAT = 1
+STUDY = "study.json"  # in a study's folder, it lists the runs
 
 Summary = dict[str, Any]
 Row = dict[str, Any]
@@ -20,30 +21,39 @@ _SUMMARY_KEYS = {"status": str, "algorithm": str, "task": str, "steps": int, "va
 
 def read_summary(run: Path) -> Summary:
     path = run / "summary.json"
-    try:
-        summary = json.loads(path.read_bytes())  # from bytes, json finds the encoding and a BOM
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(_not_a_run(run)) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {error}. Restore it from a copy.") from None
-    if not isinstance(summary, dict) or not isinstance(summary.get("format"), int):
-        raise InputError(f"{path} has no `format` number, so scanrl did not write it.")
-    if summary["format"] > FORMAT:
-        raise InputError(
-            f"{path} has format {summary['format']}, and this scanrl reads up to {FORMAT}. "
-            "Upgrade scanrl."
-        )
+    summary = read_json(path)
     if key := _damaged_key(summary):
         raise InputError(f"{path} is damaged: `{key}` is missing or wrong. Restore it from a copy.")
     return summary
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """A run's summary or a study's list, in a format that this version knows."""
+    try:
+        found = json.loads(path.read_bytes())  # from bytes, json finds the encoding and a BOM
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(_not_a_run(path.parent)) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}. Restore it from a copy.") from None
+    if not isinstance(found, dict) or not isinstance(found.get("format"), int):
+        raise InputError(f"{path} has no `format` number, so scanrl did not write it.")
+    if found["format"] > FORMAT:
+        raise InputError(
+            f"{path} has format {found['format']}, and this scanrl reads up to {FORMAT}. "
+            "Upgrade scanrl."
+        )
+    return found
+
+
 def _not_a_run(run: Path) -> str:
     if not run.exists():
         return f"{run} does not exist. Give the run directory that training printed."
-    inner = next(run.glob("*/summary.json"), None)
+    inner = min(run.glob("*/summary.json"), default=None)
+    if (run / STUDY).exists():
+        which = f"such as {inner.parent}" if inner else "once one has begun"
+        return f"{run} is a study. Choose one of its runs, {which}."
     fix = f"Did you mean {inner.parent}?" if inner else "Give the folder that training printed."
     return f"{run} is not a run directory: it has no summary.json. {fix}"
 
@@ -147,21 +157,25 @@ def scores_of(members: Iterable[Row], floor: float | None) -> list[float]:
     return [score for score in scores if score is not None]
 
 
-def ranked_settings(summary: Summary) -> list[list[int]]:
-    """The settings, best mean first, with a diverged seed counted as the run's lowest score.
+def merit(members: list[Row], floor: float | None) -> tuple[bool, float, int]:
+    """What ranks a setting: its seeds' mean, with one that diverged counted as `floor`.
 
     Those that lost half their seeds or more come last, as that score may be a good one.
     """
-    floor = lowest_score(summary["members"])
+    diverged = count_diverged(members)
+    if lowest_score(members) is None:
+        return False, -math.inf, -diverged
+    return 2 * diverged < len(members), fmean(scores_of(members, floor)), -diverged
 
-    def merit(setting: list[int]) -> tuple[bool, float, int]:
-        members = [summary["members"][index] for index in setting]
-        diverged = count_diverged(members)
-        if lowest_score(members) is None:
-            return False, -math.inf, -diverged
-        return 2 * diverged < len(members), fmean(scores_of(members, floor)), -diverged
 
-    return sorted(settings_of(summary), key=merit, reverse=True)
+def ranked_settings(summary: Summary) -> list[list[int]]:
+    """The settings, best first, with a diverged seed counted as the run's lowest score."""
+    members, floor = summary["members"], lowest_score(summary["members"])
+    return sorted(
+        settings_of(summary),
+        key=lambda setting: merit([members[index] for index in setting], floor),
+        reverse=True,
+    )
 
 
 def best_member(summary: Summary) -> int | None:

@@ -5,6 +5,7 @@ import io
 import math
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,18 @@ from rich.cells import cell_len
 from scanrl._core.errors import InputError
 from scanrl._tools.statistics import Estimate
 
-Cell = str | int | float | Estimate | None
+
+class Score(NamedTuple):
+    """A cell that is ready for a paper."""
+
+    value: str
+    spread: str = ""  # as in "± 12" or "[3, 5]"
+    is_best: bool = False
+    marks: str = ""  # of footnotes
+    seeds: int | None = None  # if it has fewer than the other cells
+
+
+Cell = str | int | float | Estimate | Score | None
 
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -25,13 +37,28 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "[": "{[}",  # at the start of a row, `\\` would read these two as its own arguments
     "*": "{*}",
+    "`": r"\textasciigrave{}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "†": r"$\dagger$",
+    "§": r"\S{}",
+    "‡": r"$\ddagger$",
 }
+# pdfLaTeX has no Greek in text, and no command for a letter that looks like a Latin one.
+_LATEX |= {
+    char: "$\\" + (str.lower if char.islower() else str.title)(name.replace("MDA", "MBDA")) + "$"
+    for char in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
+    for name in unicodedata.name(char).split()[-1:]
+}
+_RULES = ("toprule", "midrule", "bottomrule")
 
 
 class Table(NamedTuple):
     title: str
     head: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+    totals: int = 0  # how many of the last rows sum up the others
+    notes: Sequence[str] = ()
 
 
 def printable(text: str) -> str:
@@ -54,11 +81,19 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 def show(cell: Cell) -> str:
+    if isinstance(cell, Score):
+        return _show_score(cell, "{}*")
     if isinstance(cell, Estimate):
         return _show_estimate(cell)
     if isinstance(cell, float):
         return f"{cell:.0f}" if 1e3 <= abs(cell) < 1e9 else f"{cell:.4g}"
     return "-" if cell is None else printable(str(cell))
+
+
+def _show_score(score: Score, best: str) -> str:
+    value = best.format(score.value) if score.is_best else score.value
+    seeds = f" (n={score.seeds})" if score.seeds else ""
+    return f"{value} {score.spread}".rstrip() + score.marks + seeds
 
 
 def _show_estimate(estimate: Estimate) -> str:
@@ -86,40 +121,64 @@ def as_text(table: Table) -> str:
     """Aligned columns, never cut to the terminal's width."""
     lines, left = _lines(table), _text_columns(table)
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
+    for place in [len(lines) - table.totals] * bool(table.totals) + [1]:
+        lines.insert(place, ["-" * width for width in widths])
 
     def pad(column: int, text: str) -> str:
         space = " " * (widths[column] - cell_len(text))
         return text + space if left[column] else space + text
 
     rows = ["  ".join(pad(*cell) for cell in enumerate(line)).rstrip() for line in lines]
-    return "\n".join([printable(table.title), *rows])
+    return "\n".join([printable(table.title), *rows, *map(printable, table.notes)])
 
 
 def as_markdown(table: Table) -> str:
     def escape(cell: Cell) -> str:
+        if isinstance(cell, Score):
+            return _show_score(cell, "**{}**")
         special = r"([\\`*_\[\]<>|&~$@:#!])"
         return re.sub(special, r"\\\1", show(cell)) if isinstance(cell, str) else show(cell)
 
     lines = [[escape(cell) for cell in row] for row in (table.head, *table.rows)]
     lines.insert(1, [":--" if left else "--:" for left in _text_columns(table)])
     rows = [f"| {' | '.join(line)} |" for line in lines]
-    return "\n".join([f"**{escape(table.title)}**", "", *rows])
+    notes = [f"\n{escape(note)}" for note in table.notes]
+    return "\n".join([f"**{escape(table.title)}**", "", *rows, *notes])
 
 
 def as_latex(table: Table) -> str:
-    """A `tabular` that needs no package."""
-
-    def escape(cell: Cell) -> str:
-        if isinstance(cell, str):
-            return show(cell).translate(str.maketrans(_LATEX))
-        return "--" if cell is None else f"${show(cell)}$".replace(" [", r"\ [")
-
-    head, *rows = (" & ".join(map(escape, row)) + r" \\" for row in (table.head, *table.rows))
+    """A `tabular` that needs no package, and has the rules of booktabs if that is loaded."""
+    head, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (table.head, *table.rows))
+    if table.totals:
+        rows.insert(-table.totals, r"\midrule")
     columns = "".join("l" if left else "r" for left in _text_columns(table))
-    begin, end = rf"\begin{{tabular}}{{{columns}}}", r"\end{tabular}"
-    rule = r"\hline"
-    return "\n".join([f"% {printable(table.title)}", begin, rule, head, rule, *rows, rule, end])
+    note = rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize "
+    return "\n".join([
+        f"% {printable(table.title)}",
+        "".join(rf"\providecommand{{\{rule}}}{{\hline}}" for rule in _RULES) + "%",
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\toprule", head, r"\midrule", *rows, r"\bottomrule",
+        *(note + _latex(text) + r"} \\" for text in table.notes),
+        r"\end{tabular}",
+    ])  # fmt: skip
+
+
+def _latex(cell: Cell) -> str:
+    if cell is None:
+        return "--"
+    if isinstance(cell, str):
+        return re.sub("-(?=-)", "-{}", show(cell).translate(str.maketrans(_LATEX)))
+    if not isinstance(cell, Score):
+        return f"${_math(show(cell))}$"
+    value = rf"\mathbf{{{_math(cell.value)}}}" if cell.is_best else _math(cell.value)
+    marks = cell.marks.replace("†", r"\dagger").replace("‡", r"\ddagger")
+    math_text = value + _math(f" {cell.spread}".rstrip()) + (f"{{}}^{{{marks}}}" if marks else "")
+    return f"${math_text}$" + (rf" ($n={cell.seeds}$)" if cell.seeds else "")
+
+
+def _math(numbers: str) -> str:
+    powers = re.sub(r"e([-+]\d+)", lambda e: rf"{{\times}}10^{{{int(e[1])}}}", numbers)
+    return powers.replace(" [", r"\ [").replace("±", r"\pm")
 
 
 def as_csv(rows: Iterable[Iterable[Any]]) -> str:

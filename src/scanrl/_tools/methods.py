@@ -1,66 +1,197 @@
-"""Runs as the things that plots and reports compare: one named method on one task."""
+"""Runs and studies as the things that plots and reports compare: one named method on one task."""
 
-from collections import Counter
-from collections.abc import Iterable
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from scanrl._store import records
 from scanrl._store.records import Row, Summary
+from scanrl._tools import names, study_runs
+
+Warn = Callable[[str], None]
+
+_MOST_NAMED = 4  # differences in a warning
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    path: Path
+    summary: Summary
+
+    @property
+    def is_pbt(self) -> bool:
+        return bool(self.summary.get("pbt"))
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it trained for as long as it could."""
+        return self.summary["status"] in ("finished", "diverged")
+
+    @functools.cached_property
+    def samples(self) -> list[Row]:
+        """Independent members. Those of a PBT run are not: it has one, its winner."""
+        summary, members = self.summary, self.summary["members"]
+        if not self.is_pbt:
+            return members
+        best, fresh = records.winner_of(summary), summary.get("best_eval_return")
+        if best is None:
+            return [members[0] | {"status": summary["status"]}]
+        winner = members[best] | {"seed": members[0]["seed"]}
+        return [winner if fresh is None else winner | {"eval_return": fresh}]
+
+    def rows(self) -> Iterator[Row]:
+        """The rows of its samples, whose index is each row's `member`."""
+        rows = records.iter_metrics(self.path, self.summary)
+        if not self.is_pbt:
+            return rows
+        ancestors = filter(records.ancestry(self.path, self.summary), rows)
+        return (row | {"member": 0} for row in ancestors)
+
+
+class Seed(NamedTuple):
+    run: Run
+    sample: int
+
+    @property
+    def member(self) -> Row:
+        return self.run.samples[self.sample]
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.member["status"] == "diverged"
+
+    @property
+    def is_unfinished(self) -> bool:
+        return not (self.run.has_ended or self.has_diverged)
+
+    @property
+    def steps(self) -> int:
+        """What it cost: for PBT, the steps of the whole population."""
+        summary = self.run.summary
+        return summary["steps"] * (len(summary["members"]) if self.run.is_pbt else 1)
 
 
 class Entry(NamedTuple):
-    """The seeds of one setting of one run."""
+    """The seeds of one method on one task."""
 
     method: str
-    run: Path
-    summary: Summary
-    indices: list[int]
+    task: str
+    seeds: list[Seed]
+    source: Path  # the run or study that was given
 
     @property
-    def task(self) -> str:
-        return self.summary["task"]
-
-    @property
-    def samples(self) -> list[Row]:
-        """Independent members. Those of a PBT run are not: it has one, its winner."""
-        members = [self.summary["members"][index] for index in self.indices]
-        if not self.summary.get("pbt"):
-            return members
-        best, fresh = records.winner_of(self.summary), self.summary.get("best_eval_return")
-        if best is None:
-            return [members[0] | {"status": self.summary["status"]}]
-        return [members[best] if fresh is None else members[best] | {"eval_return": fresh}]
+    def runs(self) -> list[Run]:
+        return list(dict.fromkeys(seed.run for seed in self.seeds))
 
 
-def read_entries(runs: Iterable[Path]) -> list[Entry]:
-    """Every setting of every run, each run's best first.
+def runs_of(entries: Iterable[Entry]) -> list[Run]:
+    return list(dict.fromkeys(seed.run for entry in entries for seed in entry.seeds))
 
-    A method is named by its algorithm and swept values. Runs that would then be confused on a
+
+class _Group(NamedTuple):
+    claim: names.Claim
+    seeds: list[Seed]
+    source: Path
+
+
+def read_entries(
+    paths: Iterable[Path], pool: bool = False, warn: Warn = lambda _: None
+) -> list[Entry]:
+    """Every setting of every run and study, in the order given.
+
+    A method is named by its algorithm and swept values. Those that would then be confused on a
     task are named by their folders, with as many parent folders as tell them apart.
     """
-    summaries = {run: records.read_summary(run) for run in runs}
-    distinct = {run.resolve(): run for run in summaries}.values()
-    depth = dict.fromkeys(distinct, 0)
-    for _ in range(1 + max(len(run.resolve().parts) for run in distinct)):
-        entries = [entry for run in depth for entry in _entries(run, summaries[run], depth[run])]
-        uses = Counter((entry.method, entry.task) for entry in entries)
-        confused = {entry.run for entry in entries if uses[entry.method, entry.task] > 1}
-        if not confused:
-            break
-        depth.update({run: depth[run] + 1 for run in confused})
-    return entries
+    sources: dict[Path, Path] = {}
+    for path in paths:
+        sources.setdefault(path.resolve(), path)
+    by_source = {real: _groups(path, real, warn) for real, path in sources.items()}
+    in_studies = {
+        seed.run.path.resolve()
+        for real, groups in by_source.items()
+        if len(sources) > 1 and study_runs.is_study(real)
+        for group in groups
+        for seed in group.seeds
+    }
+    groups = [group for real in by_source if real not in in_studies for group in by_source[real]]
+    if pool:
+        groups = _pooled(groups, warn)
+    claims = [group.claim for group in groups]
+    methods = names.told_apart(claims, bare=len({claim.task for claim in claims}) > 1)
+    entries = [
+        Entry(method, group.claim.task, group.seeds, group.source)
+        for method, group in zip(methods, groups, strict=True)
+    ]
+    return [entry._replace(seeds=_each_once(entry, warn)) for entry in entries]
 
 
-def _entries(run: Path, summary: Summary, depth: int) -> list[Entry]:
-    name = summary["algorithm"] + (" PBT" if summary.get("pbt") else "")
-    if depth:
-        name = Path(*run.resolve().parts[-depth:]).as_posix()
-    swept = records.swept_names(summary)
-    settings = records.ranked_settings(summary)
-    hypers = [summary["members"][setting[0]]["hyper"] for setting in settings]
+def _groups(source: Path, real: Path, warn: Warn) -> list[_Group]:
+    is_study = study_runs.is_study(source)
+    if is_study:
+        listed = study_runs.read_study(source, warn)
+    else:
+        summary = records.read_summary(source)
+        listed = [
+            study_runs.StudyRun(source, summary, names.of_algorithm(summary), summary["task"])
+        ]
+    settings: dict[tuple[str, str, tuple[tuple[str, float], ...]], list[Seed]] = {}
+    for path, summary, method, task in listed:
+        run, swept = Run(path, summary), records.swept_names(summary)
+        for index, member in enumerate(run.samples):
+            values = tuple((name, member["hyper"][name]) for name in swept)
+            settings.setdefault((method, task, values), []).append(Seed(run, index))
+    distinct = {values for _, _, values in settings}
     for spec in ("g", ""):  # six digits, unless it takes more to tell two settings apart
-        labels = [name + "".join(f" {key}={h[key]:{spec}}" for key in swept) for h in hypers]
-        if len(set(labels)) == len(labels):
+        stated = {each: "".join(f" {key}={x:{spec}}" for key, x in each) for each in distinct}
+        if len(set(stated.values())) == len(stated):
             break
-    return [Entry(label, run, summary, each) for label, each in zip(labels, settings, strict=True)]
+    groups = []
+    for (method, task, values), seeds in settings.items():
+        name = method + stated[values]
+        suffix = f"/{name}" if is_study else stated[values]
+        groups.append(_Group(names.Claim(name, suffix, task, real.parts[1:], real), seeds, source))
+    return groups
+
+
+def _pooled(groups: list[_Group], warn: Warn) -> list[_Group]:
+    from scanrl._tools.pooling import recipe
+
+    of_run = functools.cache(lambda run: recipe(run.path, run.summary))
+    alike: dict[Hashable, list[_Group]] = {}
+    first: dict[tuple[str, str], tuple[Path, dict[str, str]]] = {}
+    for group in groups:
+        seed = group.seeds[0]
+        options = {} if seed.run.is_pbt else seed.member["hyper"]
+        made = of_run(seed.run) | {name: repr(value) for name, value in options.items()}
+        path, other = first.setdefault((group.claim.name, group.claim.task), (seed.run.path, made))
+        if (key := frozenset(made.items())) not in alike and made != other:
+            keys = sorted(k for k in made.keys() | other.keys() if made.get(k) != other.get(k))
+            listed = ", ".join(keys[:_MOST_NAMED] + ["more"] * (len(keys) > _MOST_NAMED))
+            warn(f"--pool keeps {seed.run.path} apart from {path}: they differ in {listed}.")
+        alike.setdefault(key, []).append(group)
+
+    def merged(each: list[_Group]) -> _Group:
+        parts = names.shared_path([group.claim.parts for group in each])
+        seeds = [seed for group in each for seed in group.seeds]
+        return _Group(each[0].claim._replace(parts=parts), seeds, each[0].source)
+
+    return list(map(merged, alike.values()))
+
+
+def _each_once(entry: Entry, warn: Warn) -> list[Seed]:
+    """A seed that was trained twice is one sample. The copy that got further stands for it."""
+    if len(entry.runs) == 1:
+        return entry.seeds
+    kept: dict[int, Seed] = {}
+    for seed in entry.seeds:
+        number = seed.member["seed"]
+        if number not in kept or (kept[number].is_unfinished and seed.steps > kept[number].steps):
+            kept[number] = seed
+    if repeats := sorted({s.member["seed"] for s in entry.seeds if kept[s.member["seed"]] != s}):
+        warn(
+            f"{entry.method} on {entry.task}: seeds that are in several runs count once "
+            f"({', '.join(map(str, repeats))}). Give further runs another `seed`."
+        )
+    return list(kept.values())

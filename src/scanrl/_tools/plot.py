@@ -1,61 +1,43 @@
 """`scanrl plot`, and the curves that every run ends with."""
 
 import argparse
-import io
 import math
-import warnings
-from collections import Counter
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from scanrl._core.errors import InputError, suggest
+from scanrl._core.errors import InputError
 from scanrl._store import records
-from scanrl._tools.curves import Curve, read_curves
+from scanrl._tools import figures, selection, statistics
+from scanrl._tools.curves import read_curves, smoothed
+from scanrl._tools.figures import COLOURS, GREY, PENS, Pen, fitted
 from scanrl._tools.formats import as_csv, emit, printable, write_file
-from scanrl._tools.methods import Entry, read_entries
-from scanrl._tools.statistics import t_band
+from scanrl._tools.methods import Entry, Run, Warn, read_entries, runs_of
+from scanrl._tools.panels import Line, Panels, read_panels
+from scanrl._tools.selection import METRICS, Selection
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-RETURNS = {"episode_return": "Training return", "eval_return": "Evaluation return"}
 X_LABELS = {"step": "Environment steps", "time": "Training time (s)"}
-SUFFIXES = (".png", ".svg", ".pdf")
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-GREY = "#B0B0B0"
-STYLE: dict[Any, Any] = {
-    "font.size": 9,
-    "axes.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.formatter.use_mathtext": False,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#EBEBEB",
-    "legend.frameon": False,
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
-    "text.parse_math": False,  # a name with $ in it is still a name
-    "text.usetex": False,
-}
+_INCHES = (2, 40)
 
 
-class Line(NamedTuple):
-    method: str
-    x: np.ndarray  # (points,)
-    values: np.ndarray  # (points, seeds)
-
-
-Panels = dict[tuple[str, str], list[Line]]  # by title and metric
+class Look(NamedTuple):
+    x: str = "step"
+    stat: str = "mean"
+    smooth: int = 1
+    columns: int | None = None
+    size: tuple[float, float | None] | None = None
+    most: int = len(PENS)  # methods that may all be told apart
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run directories")
     parser.add_argument(
         "--out", type=Path, default=Path("plot.png"), metavar="FILE",
         help="a .png, .svg or .pdf file (default: plot.png)",
@@ -65,25 +47,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a name in metrics.jsonl; repeat for more (default: training and evaluation return)",
     )  # fmt: skip
     parser.add_argument("--x", choices=X_LABELS, default="step", help="the x axis (default: step)")
+    selection.add_arguments(parser)
+    parser.add_argument(
+        "--smooth", type=_count, default=1, metavar="N",
+        help="average each seed over a centred window of N points (default: 1, none)",
+    )  # fmt: skip
+    parser.add_argument("--columns", type=_count, metavar="N", help="panels in a row")
+    parser.add_argument(
+        "--size", type=_size, metavar="W[xH]", help="the figure's inches, as in 5.5 or 5.5x2"
+    )
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,8}", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of 1 or more, such as 5")
+    return int(text)
+
+
+def _size(text: str) -> tuple[float, float | None]:
+    match = re.fullmatch(r"(\d+\.?\d*)(?:[x,](\d+\.?\d*))?", text)
+    sides = [float(side) for side in match.groups() if side] if match else [0.0]
+    if sides[0] < _INCHES[0] or min(sides) < 1 or max(sides) > _INCHES[1]:
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is not a width of {_INCHES[0]} to {_INCHES[1]} inches, with or without a "
+            f"height of 1 to {_INCHES[1]}, as in 5.5 or 5.5x2"
+        )
+    return sides[0], sides[1] if len(sides) > 1 else None
 
 
 def run(args: argparse.Namespace) -> int:
-    out = args.out.expanduser()
-    if out.suffix.lower() not in SUFFIXES:
-        raise InputError(f"--out {out}: the name must end in one of {', '.join(SUFFIXES)}.")
-    entries = read_entries(path.expanduser() for path in args.runs)
-    if not any(next(records.iter_rows(entry.run / "metrics.jsonl"), None) for entry in entries):
-        raise InputError(f"{entries[0].run} has no metrics yet. Try again once it has logged some.")
-    _save(entries, args.metric or [], args.x, out, dpi=300)
+    out, metrics = args.out.expanduser(), list(dict.fromkeys(args.metric or []))
+    figures.check_suffix("--out", out)
+    notes: list[str] = []
+    chosen = selection.select(args, metrics or list(METRICS), notes.append)
+    runs = runs_of(chosen.entries)
+    if not any(next(records.iter_rows(run.path / "metrics.jsonl"), None) for run in runs):
+        raise InputError(f"{args.runs[0]} has no metrics yet. Try again once it has logged some.")
+    look = Look(args.x, args.stat, args.smooth, args.columns, args.size)
+    figures.save(lambda: draw(chosen, metrics, look, notes.append), [out])
+    selection.print_warnings(notes)
     emit(printable(str(out)))
     return 0
 
 
 def write_curves(run: Path) -> None:
     """Write `curves.png`, and for a PBT run `schedule.csv`."""
-    entries = read_entries([run])
-    _save(entries, [], "step", run / "curves.png", dpi=130)
-    summary = entries[0].summary
+    chosen, look = selection.whole(read_entries([run])), Look(most=len(COLOURS))
+    figures.save(lambda: draw(chosen, [], look, lambda _: None), [run / "curves.png"], dpi=140)
+    summary = chosen.entries[0].runs[0].summary
     if summary.get("pbt"):
         head = ["round", "step", "member", "eval_return"]
         schedule = records.schedule_of(run, summary)
@@ -92,190 +103,184 @@ def write_curves(run: Path) -> None:
         write_file(run / "schedule.csv", f"{text}\n".encode())
 
 
-def _save(entries: list[Entry], metrics: list[str], x: str, out: Path, dpi: int) -> None:
-    import matplotlib
-
-    picture = io.BytesIO()
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = draw(entries, metrics, x)
-        figure.savefig(picture, format=out.suffix[1:].lower(), dpi=dpi)
-    write_file(out, picture.getvalue())
+def draw(chosen: Selection, metrics: Sequence[str], look: Look, warn: Warn) -> "Figure":
+    first, *others = runs_of(chosen.entries)
+    if first.is_pbt and not others and not metrics:
+        return _draw_population(chosen, first, look)
+    return draw_panels(chosen, read_panels(chosen, metrics, look.x, warn), look)
 
 
-def draw(entries: list[Entry], metrics: list[str], x: str) -> "Figure":
-    if len(entries) == 1 and entries[0].summary.get("pbt") and not metrics:
-        return _draw_population(entries[0], x)
-    return _draw_methods(entries, _read_panels(entries, metrics, x), x)
-
-
-def _read(
-    entry: Entry, wanted: Callable[[str], bool], x: str, winner_only: bool
-) -> tuple[dict[str, Curve], list[str]]:
-    rows = records.iter_metrics(entry.run, entry.summary)
-    if not winner_only:
-        return read_curves(rows, len(entry.summary["members"]), wanted, x)
-    ancestors = filter(records.ancestry(entry.run, entry.summary), rows)
-    return read_curves((row | {"member": 0} for row in ancestors), 1, wanted, x)
-
-
-def _read_panels(entries: list[Entry], metrics: list[str], x: str) -> Panels:
-    def wanted(name: str) -> bool:
-        return name in metrics if metrics else name.partition("/")[0] in RETURNS
-
-    panels: Panels = {(entry.task, name): [] for entry in entries for name in metrics or RETURNS}
-    known: set[str] = set()
-    for path, first in {entry.run: entry for entry in entries}.items():
-        pbt = bool(first.summary.get("pbt"))
-        curves, names = _read(first, wanted, x, winner_only=pbt)
-        known.update(names)
-        for name, curve in curves.items():
-            metric, _, part = (name, "", "") if metrics else name.partition("/")
-            title = f"{part} (in a mix)" if part else first.task
-            panels.setdefault((title, metric), []).extend(
-                Line(entry.method, *curve.points([0] if pbt else entry.indices))
-                for entry in entries
-                if entry.run == path
-            )
-    if unknown := next((name for name in metrics if name not in known), None):
-        raise InputError(f"--metric {unknown}: no run has it. {suggest(unknown, sorted(known))}")
-    return panels
-
-
-def _draw_methods(entries: list[Entry], panels: Panels, x: str) -> "Figure":
-    methods = _by_prominence(entries)
-    colours = dict(zip(methods, COLOURS, strict=False))
-    labels = [_label(method, entries) for method in colours]
-    keys = [{"color": colour} for colour in colours.values()]
-    if others := len(methods) - len(colours):
-        labels.append(f"{others} more")
-        keys.append({"color": GREY})
-    ordered = sorted(panels, key=lambda key: [title for title, _ in panels].index(key[0]))
-    metrics = len({metric for _, metric in panels})
-    figure, axes = _figure(len(panels), 2 if metrics == 2 else 3, x, labels, keys)
-    for ax, (title, metric) in zip(axes, ordered, strict=True):
-        ax.set(title=_short(title, 40), ylabel=_short(RETURNS.get(metric, metric), 32))
-        _draw_bands(ax, [line for line in panels[title, metric] if len(line.x)], colours)
+def draw_panels(chosen: Selection, panels: Panels, look: Look) -> "Figure":
+    pens = pens_for(chosen, look.most)
+    by_method = defaultdict(list)
+    for entry in panels.entries:
+        by_method[entry.method].append(entry)
+    legend = [(_label(method, by_method[method]), pen) for method, pen in pens.items()]
+    if others := len(chosen.methods) - len(pens):
+        legend.append((f"{others} more", {"color": GREY}))
+    places = _places(list(panels.lines), look.columns)
+    figure, axes = figures.grid(list(places.values()), legend, look.size)
+    metric_at = {place: metric for (_, metric), place in places.items()}
+    width = figure.get_figwidth() / (1 + max(column for _, column in metric_at))
+    for ax, ((title, metric), (row, column)) in zip(axes, places.items(), strict=True):
+        ax.set_title(fitted(title, 0.8 * width))
+        if metric_at.get((row, column - 1)) != metric:
+            ax.set_ylabel(fitted(chosen.title(metric) + " (IQM)" * (look.stat == "iqm"), 1.6))
+        _set_x_axis(ax, look.x, width, labelled=(row + 1, column) not in metric_at)
+        _draw_bands(ax, panels.lines[title, metric], pens, look)
     return figure
 
 
+def _places(
+    panels: list[tuple[str, str]], columns: int | None
+) -> dict[tuple[str, str], tuple[int, int]]:
+    """Each panel's row and column. A task's metrics are one above the other, if all have all."""
+    titles, metrics = (list(dict.fromkeys(each)) for each in zip(*panels, strict=True))
+    panels = sorted(panels, key=lambda panel: titles.index(panel[0]))
+    if len(titles) == 1 or len(panels) < len(titles) * len(metrics):
+        across = columns or _columns(len(panels))
+        return {panel: divmod(index, across) for index, panel in enumerate(panels)}
+    across = columns or _columns(len(titles))
+    return {
+        (title, metric): (index // across * len(metrics) + row, index % across)
+        for index, title in enumerate(titles)
+        for row, metric in enumerate(metrics)
+    }
+
+
+def _columns(panels: int) -> int:
+    return math.ceil(panels / math.ceil(panels / (4 if panels <= 20 else 5)))
+
+
+def pens_for(chosen: Selection, most: int = len(PENS)) -> dict[str, Pen]:
+    """A pen for each method in order, or if they are too many, a colour for the best few."""
+    if len(chosen.methods) <= most:
+        return dict(zip(chosen.methods, PENS, strict=False))
+    return dict(zip(_by_prominence(chosen.entries), PENS[: len(COLOURS)], strict=False))
+
+
 def _by_prominence(entries: list[Entry]) -> list[str]:
-    """Each run's best method, then each run's second best, and so on."""
-    seen: Counter[Path] = Counter()
+    """Each run's or study's best method, then each one's second best, and so on."""
+    by_task, ranks = defaultdict(list), defaultdict(list)
+    for entry in entries:
+        by_task[entry.task].append(entry)
+    for rivals in by_task.values():
+        floor = records.lowest_score(seed.member for entry in rivals for seed in entry.seeds)
+        merits = [records.merit([seed.member for seed in e.seeds], floor) for e in rivals]
+        order = sorted(range(len(rivals)), key=merits.__getitem__, reverse=True)
+        for rank, index in enumerate(order):
+            ranks[rivals[index].method].append((rank + 0.5) / len(rivals))
+    source, seen = {entry.method: entry.source for entry in entries}, Counter[Path]()
 
-    def place(entry: Entry) -> int:
-        seen[entry.run] += 1
-        return seen[entry.run]
+    def place(method: str) -> int:
+        seen[source[method]] += 1
+        return seen[source[method]]
 
-    ranked = sorted(entries, key=place)  # which asks for each entry's place once, in order
-    return list(dict.fromkeys(entry.method for entry in ranked))
+    best_first = sorted(ranks, key=lambda method: sum(ranks[method]) / len(ranks[method]))
+    return sorted(best_first, key=place)  # which asks for each method's place once, in order
 
 
 def _label(method: str, entries: list[Entry]) -> str:
-    samples = [entry.samples for entry in entries if entry.method == method]
-    fewest, most = min(map(len, samples)), max(map(len, samples))
+    counts = [len(entry.seeds) for entry in entries] or [0]
+    fewest, most = min(counts), max(counts)
     seeds = f"{most} seeds" if fewest == most else f"{fewest} to {most} seeds"
-    notes = [seeds] if most > 1 else []
-    if diverged := sum(map(records.count_diverged, samples)):
+    notes = [seeds] if most != 1 else []
+    if diverged := sum(seed.has_diverged for entry in entries for seed in entry.seeds):
         notes.append(f"{diverged} diverged")
-    return _short(method, 80) + (f" ({', '.join(notes)})" if notes else "")
+    if unfinished := sum(seed.is_unfinished for entry in entries for seed in entry.seeds):
+        notes.append(f"{unfinished} unfinished")
+    return method + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _draw_bands(ax: "Axes", lines: list[Line], colours: dict[str, str]) -> None:
+def _band(values: np.ndarray, stat: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    if stat == "iqm":
+        return statistics.iqm_band(values)
+    mean, half = statistics.t_band(values)
+    return mean, mean - half, mean + half
+
+
+def _draw_bands(ax: "Axes", lines: list[Line], pens: dict[str, Pen], look: Look) -> None:
     if not lines:
         ax.text(0.5, 0.5, "No values", ha="center", color="grey", transform=ax.transAxes)
         ax.set(xticks=[], yticks=[])
         return
-    if others := [line for line in lines if line.method not in colours]:
-        _draw_grey(ax, others)
-    for rank, line in enumerate(line for line in lines if line.method in colours):
-        (mean, half), colour = t_band(line.values), colours[line.method]
-        top = 2 + 1 / (1 + rank)  # the best is drawn over the rest
-        ax.plot(line.x, mean, color=colour, lw=1.4, marker=_marker(line.x), ms=3, zorder=top)
+    lines = [line._replace(values=smoothed(line.values, look.smooth)) for line in lines]
+    if others := [line for line in lines if line.method not in pens]:
+        _draw_grey(ax, others, look.stat)
+    by_method = {line.method: line for line in lines}
+    for rank, line in enumerate(by_method[method] for method in pens if method in by_method):
+        (middle, low, high), pen = _band(line.values, look.stat), pens[line.method]
+        colour, top = pen["color"], 2 + 1 / (1 + rank)  # the first is drawn over the rest
+        ax.plot(line.x, middle, lw=1.3, marker=_marker(line.x), ms=2.5, zorder=top, **pen)
         if len(line.x) == 1:
-            ax.vlines(line.x, mean - half, mean + half, color=colour, alpha=0.3, lw=5)
+            ax.vlines(line.x, low, high, color=colour, alpha=0.3, lw=5)
         elif line.values.shape[1] > 1:
-            ax.fill_between(line.x, mean - half, mean + half, color=colour, alpha=0.16, lw=0)
+            ax.fill_between(line.x, low, high, color=colour, alpha=0.18, lw=0)
+        if len(line.lost):
+            lost = np.unique(line.lost.clip(line.x[0], line.x[-1]))
+            ax.scatter(lost, np.interp(lost, line.x, middle), 30, colour, marker="x", zorder=4)
     # The interval of two or three seeds can be many times wider than anything that happened.
-    low = min(np.nanmin(line.values) for line in lines)
-    high = max(np.nanmax(line.values) for line in lines)
-    if (margin := 0.08 * (high - low)) > 0:
+    lowest = min(line.values.min() for line in lines)
+    highest = max(line.values.max() for line in lines)
+    if (margin := 0.05 * (highest - lowest)) > 1e-9 * abs(highest):
         bottom, top = ax.get_ylim()
-        ax.set_ylim(max(bottom, low - margin), min(top, high + margin))
+        ax.set_ylim(max(bottom, lowest - margin), min(top, highest + margin))
     ax.set_xlim(left=0)
 
 
-def _draw_grey(ax: "Axes", lines: list[Line]) -> None:
+def _draw_grey(ax: "Axes", lines: list[Line], stat: str) -> None:
     """As one artist, since a sweep can have thousands of them."""
     from matplotlib.collections import LineCollection
 
-    means = [np.column_stack([line.x, np.nanmean(line.values, axis=1)]) for line in lines]
-    ax.add_collection(LineCollection(means, colors=GREY, linewidths=0.6, zorder=0.9))
-    if marked := [mean for mean in means if _marker(mean)]:
+    middle = statistics.iqm if stat == "iqm" else lambda tasks: tasks[0].mean(axis=1)
+    paths = [np.column_stack([line.x, middle([line.values])]) for line in lines]
+    ax.add_collection(LineCollection(paths, colors=GREY, linewidths=0.5, zorder=0.9))
+    if marked := [path for path in paths if _marker(path)]:
         ax.plot(*np.concatenate(marked).T, color=GREY, ls="", marker="o", ms=2, zorder=0.9)
     ax.autoscale_view()
 
 
-def _draw_population(entry: Entry, x: str) -> "Figure":
-    names = RETURNS | {f"hyper/{name}": name for name in entry.summary["varied"]}
-    population, _ = _read(entry, names.__contains__, x, winner_only=False)
-    winner, _ = _read(entry, names.__contains__, x, winner_only=True)
-    dots: dict[str, Any] = {"color": GREY, "ls": "", "marker": "o", "mew": 0}
-    labels = [f"{len(entry.indices)} members", "The winner and its ancestors"]
-    figure, axes = _figure(len(names), 2, x, labels, [dots, {"color": COLOURS[1]}])
-    figure.suptitle(_short(f"{entry.method} on {entry.task}", 80), fontsize=10)
+def _draw_population(chosen: Selection, run: Run, look: Look) -> "Figure":
+    summary, (entry,) = run.summary, chosen.entries
+    names = {name: chosen.title(name) for name in METRICS}
+    names |= {f"hyper/{name}": name for name in summary["varied"]}
+    size, rows = len(summary["members"]), records.iter_metrics(run.path, summary)
+    population = read_curves(rows, size, names.__contains__, look.x).curves
+    winner = read_curves(run.rows(), 1, names.__contains__, look.x).curves
+    dots: Pen = {"color": GREY, "ls": "", "marker": "o", "mew": 0}
+    legend = [(f"{size} members", dots), ("The winner and its ancestors", {"color": COLOURS[1]})]
+    across = min(look.columns or 2, len(names))
+    figure, axes = figures.grid([divmod(i, across) for i in range(len(names))], legend, look.size)
+    width = figure.get_figwidth()
+    figure.suptitle(fitted(f"{entry.method} on {entry.task}", 0.8 * width), fontsize=9)
     for ax, (name, label) in zip(axes, names.items(), strict=True):
-        ax.set_ylabel(_short(label, 32))
+        ax.set_ylabel(fitted(label, 1.6))
+        _set_x_axis(ax, look.x, width / across, labelled=True)
         if name not in population:
-            _draw_bands(ax, [], {})
+            _draw_bands(ax, [], {}, look)
             continue
         xs, values = population[name].points()
         ax.plot(xs.repeat(values.shape[1]), values.ravel(), ms=2.5, rasterized=True, **dots)
         if name in winner:
             xs, line = winner[name].points()
-            steps = "default" if name in RETURNS else "steps-pre"  # a row closes its round
+            line = smoothed(line, look.smooth if name in METRICS else 1)
+            steps = "default" if name in METRICS else "steps-pre"  # a row closes its round
             ax.plot(xs, line, color=COLOURS[1], lw=1.6, marker=_marker(xs), ms=3, drawstyle=steps)
-        if name not in RETURNS and 0 < 20 * np.nanmin(values) < np.nanmax(values):
+        if name not in METRICS and 0 < 20 * np.nanmin(values) < np.nanmax(values):
             ax.set_yscale("log")
             ax.yaxis.set_major_formatter("{x:g}")
         ax.set_xlim(left=0)
     return figure
 
 
-def _figure(
-    panels: int, max_columns: int, x: str, labels: list[str], keys: Sequence[dict[str, Any]]
-) -> tuple["Figure", list["Axes"]]:
-    """A grid of panels, over a legend with as many columns as fit."""
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
+def _set_x_axis(ax: "Axes", x: str, inches: float, labelled: bool) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    columns = min(panels, max_columns)
-    rows = math.ceil(panels / columns)
-    key_width = 0.7 + 0.072 * max(map(len, labels))  # inches
-    width = max(3.6 * columns, key_width)
-    key_columns = min(len(labels), int(width / key_width))
-    height = 2.6 * rows + 0.2 * math.ceil(len(labels) / key_columns) + 0.1
-    figure = Figure(figsize=(width, height), layout="constrained")
-    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
-    for ax in axes:
-        ax.set_xlabel(X_LABELS[x])
-        ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-        if x == "step":
-            ax.xaxis.set_major_formatter(EngFormatter(sep=""))
-    handles = [Line2D([], [], **key) for key in keys]
-    legend = figure.legend(
-        handles, ["-"] * len(keys), loc="outside lower center", ncols=key_columns
-    )
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set_text(label)  # given to `legend`, a label that starts with _ may be dropped
-    return figure, axes
+    ax.set_xlabel(X_LABELS[x] if labelled else "")
+    ax.xaxis.set_major_locator(MaxNLocator(5 if inches > 3 else 3, steps=[1, 2, 2.5, 5, 10]))
+    if x == "step":
+        ax.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def _marker(x: np.ndarray) -> str:
     return "o" if len(x) <= 12 else ""
-
-
-def _short(name: str, limit: int) -> str:
-    name = printable(name)
-    return name if len(name) <= limit else f"{name[: limit // 2 - 1]}…{name[-(limit // 2) :]}"

@@ -27,8 +27,20 @@ def print_results(run: Path) -> None:
         lines += [*_settings(summary), _winner(summary)]
     elif (score := records.score_of(summary["members"][0])) is not None:
         lines.append(f"Evaluation return: {show(score)}")
+    lines += _further_scores(summary)
     lines += [f"Warning: {line}" for line in counts.describe(summary, why=False)]
     emit("\n".join([*lines, printable(str(run))]))
+
+
+def _further_scores(summary: Summary) -> list[str]:
+    """Held-out tasks' returns, and the numbers that `env.info` names."""
+    member = summary["members"][records.winner_of(summary) or 0]
+    whose = " (best member)" if len(summary["members"]) > 1 else ""
+    return [
+        printable(f"{name}{whose}: {show(value)}")
+        for name, value in member.items()
+        if name.startswith(("eval_return/", "eval_info/")) and value is not None
+    ]
 
 
 def _winner(summary: Summary) -> str:

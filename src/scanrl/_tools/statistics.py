@@ -1,9 +1,10 @@
-"""Means, IQM and probability of improvement, with 95% intervals over seeds.
+"""Statistics of seeds' scores, with 95% intervals.
 
 The bootstrap statistics follow Agarwal et al. (2021), "Deep Reinforcement Learning at the Edge
 of the Statistical Precipice". `tasks` is always one array of seeds' scores per task.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -51,6 +52,15 @@ def mean_over_tasks(tasks: Sequence[np.ndarray]) -> np.ndarray:
     return np.mean([scores.mean(axis=-1) for scores in tasks], axis=0)
 
 
+def median_over_tasks(tasks: Sequence[np.ndarray]) -> np.ndarray:
+    return np.median([scores.mean(axis=-1) for scores in tasks], axis=0)
+
+
+def optimality_gap(tasks: Sequence[np.ndarray]) -> np.ndarray:
+    """How far scores fall short of 1, on average. More than 1 earns nothing."""
+    return 1 - mean_over_tasks([np.minimum(scores, 1) for scores in tasks])
+
+
 def iqm(tasks: Sequence[np.ndarray]) -> np.ndarray:
     """The mean of all scores, less the lowest and the highest quarter (rounded down)."""
     ordered = np.sort(np.concatenate(tasks, axis=-1), axis=-1)
@@ -58,11 +68,43 @@ def iqm(tasks: Sequence[np.ndarray]) -> np.ndarray:
     return ordered[..., cut : ordered.shape[-1] - cut].mean(axis=-1)
 
 
+def iqm_band(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each row of (points, seeds): the IQM, and the bounds of its bootstrap interval."""
+    draws = _iqm_weights(values.shape[1]) @ np.sort(values, axis=1).T
+    low, high = np.percentile(draws, [2.5, 97.5], axis=0)
+    return iqm([values]), low, high
+
+
+@functools.lru_cache(maxsize=4)
+def _iqm_weights(seeds: int) -> np.ndarray:
+    """(RESAMPLES, seeds): the weight in a draw's IQM of the lowest seed, the next, and so on.
+
+    Drawing ranks in place of values lets every point of a curve share the draws.
+    """
+    cut, counts = seeds // 4, _draw_counts(np.random.default_rng(0), seeds)
+    kept = np.diff(counts.cumsum(axis=1).clip(cut, seeds - cut), axis=1, prepend=cut)
+    return kept / (seeds - 2 * cut)
+
+
+def _draw_counts(rng: np.random.Generator, seeds: int) -> np.ndarray:
+    """(RESAMPLES, seeds): how often each seed is in each draw."""
+    return rng.multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLES)
+
+
 def stratified_bootstrap(statistic: Statistic, tasks: Sequence[np.ndarray]) -> Estimate:
     """A percentile interval, from drawing seeds again within each task."""
+    return stratified_bootstraps([statistic], tasks)[0]
+
+
+def stratified_bootstraps(
+    statistics: Sequence[Statistic], tasks: Sequence[np.ndarray]
+) -> list[Estimate]:
+    """Several statistics of the same draws."""
+    if _lacks_spread(tasks):
+        return [Estimate(float(statistic(tasks))) for statistic in statistics]
     rng = np.random.default_rng(0)
-    draws = statistic([rng.choice(scores, (RESAMPLES, len(scores))) for scores in tasks])
-    return _estimate(float(statistic(tasks)), draws, tasks)
+    draws = [rng.choice(scores, (RESAMPLES, len(scores))) for scores in tasks]
+    return [_estimate(statistic(tasks), statistic(draws)) for statistic in statistics]
 
 
 def probability_of_improvement(
@@ -71,17 +113,35 @@ def probability_of_improvement(
     """The chance that a seed of ours beats one of theirs on a random task. A tie counts half."""
     rng = np.random.default_rng(0)
 
-    def shares(seeds: int) -> np.ndarray:  # (RESAMPLES, seeds): how much of a draw each seed is
-        return rng.multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLES) / seeds
+    def shares(seeds: int) -> np.ndarray:
+        return _draw_counts(rng, seeds) / seeds
 
     wins = [(np.sign(x[:, None] - y) + 1) / 2 for x, y in zip(ours, theirs, strict=True)]
+    value = np.mean([w.mean() for w in wins])
+    if _lacks_spread([*ours, *theirs]):
+        return Estimate(float(value))
     draws = [np.sum(shares(w.shape[0]) @ w * shares(w.shape[1]), axis=1) for w in wins]
-    value = float(np.mean([w.mean() for w in wins]))
-    return _estimate(value, np.mean(draws, axis=0).clip(0, 1), [*ours, *theirs])
+    return _estimate(value, np.mean(draws, axis=0).clip(0, 1))
 
 
-def _estimate(value: float, draws: np.ndarray, tasks: Sequence[np.ndarray]) -> Estimate:
-    if min(map(len, tasks)) < 2:
-        return Estimate(value)
+def performance_profile(tasks: Sequence[np.ndarray], thresholds: np.ndarray) -> list[Estimate]:
+    """The share of seeds that score above each threshold. Each task weighs the same."""
+    above = [(scores[:, None] > thresholds).astype(float) for scores in tasks]
+    values = np.mean([each.mean(axis=0) for each in above], axis=0).tolist()
+    if _lacks_spread(tasks):
+        return [Estimate(value) for value in values]
+    rng = np.random.default_rng(0)
+    shares = np.hstack([_draw_counts(rng, len(each)) / len(each) for each in above])
+    # Neighbouring thresholds often have the same seeds above them.
+    kinds, kind = np.unique(np.vstack(above).T, axis=0, return_inverse=True)
+    bounds = np.percentile(kinds @ shares.T / len(tasks), [2.5, 97.5], axis=1).clip(0, 1)
+    return list(map(Estimate, values, *bounds[:, kind.ravel()].tolist()))
+
+
+def _lacks_spread(tasks: Sequence[np.ndarray]) -> bool:
+    return min(map(len, tasks)) < 2
+
+
+def _estimate(value: np.ndarray | np.floating, draws: np.ndarray) -> Estimate:
     low, high = np.percentile(draws, [2.5, 97.5])
-    return Estimate(value, float(low), float(high))
+    return Estimate(float(value), float(low), float(high))
