@@ -9,16 +9,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from scanrl._config import dump
 from scanrl._config.code.entries import one_run
 from scanrl._config.experiment import Experiment
 from scanrl._config.overrides import Override
 from scanrl._config.suites import make_env
-from scanrl._core.env import Env
+from scanrl._core.contract import DATA, MEMBER
+from scanrl._core.env import Env, spaces_of
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
 from scanrl._core.options.nodes import Node
+from scanrl._core.settings import InitFrom, RunConfig
 from scanrl._run.loggers import check_loggers
+from scanrl._store import warm_start
 from scanrl._store.directory import RunDirectory
 from scanrl._store.files import writing
 from scanrl._store.inputs import Inputs
@@ -197,12 +202,16 @@ def _job(study: Study, index: int, record: Record, envs: dict[str, Env]) -> Job:
     experiment = study.source.load(more, resume=study.is_named)
     settings, inputs = experiment.settings, Inputs(experiment)
     check_loggers(settings.log)
+    origin = warm_start.wanted(experiment)  # before a stored project changes the working directory
     inputs.settle()
     earlier = RunDirectory(experiment, resume=True).earlier() if study.is_named else None
     key = repr((settings.env, settings.eval_env, earlier and earlier["spaces"]))
     if key not in envs:
         envs[key] = make_env(settings.env, earlier, settings.eval_env)
-    budget = experiment.run_config(envs[key]).train.total_timesteps or 0
+    cfg = experiment.run_config(envs[key])
+    budget = cfg.train.total_timesteps or 0
+    if origin and not earlier:
+        _check_origin(origin, experiment, cfg, envs[key])
     if earlier and budget < earlier["budget"]:
         raise InputError(
             f"cannot be resumed with a smaller budget: it was {earlier['budget']:,} steps, "
@@ -212,9 +221,22 @@ def _job(study: Study, index: int, record: Record, envs: dict[str, Env]) -> Job:
     return Job(index, record.folder, point.picks, reseed, budget, _config_digest(experiment), files)
 
 
+def _check_origin(origin: InitFrom, experiment: Experiment, cfg: RunConfig, env: Env) -> None:
+    """Whether the agent of `train.init_from` fits this run."""
+
+    def agent(key: jax.Array) -> Any:
+        return experiment.algorithm.init(cfg, env, key, key)[0]
+
+    keys = jax.random.split(jax.random.key(0), (1, 1))
+    agents = jax.eval_shape(jax.vmap(jax.vmap(agent, axis_name=DATA), axis_name=MEMBER), keys)
+    warm_start.load_source(origin, experiment, cfg, spaces_of(env), agents)
+
+
 def _reseed(seeds: list[int], point: Point) -> list[str]:
     if point.experiment.pbt is not None:
         return [f"seed={seeds[0]}"]
+    if seeds[-1] - seeds[0] < len(seeds):
+        return [f"seed={seeds[0]}", f"num_seeds={len(seeds)}", "sweep.seed=null"]
     return ["num_seeds=1", f"sweep.seed={seeds}"]
 
 

@@ -18,16 +18,16 @@ from scanrl._core.errors import InputError, ScanrlError, describe
 from scanrl._core.log import log, set_level
 from scanrl._core.options.nodes import Node
 from scanrl._run import backend, devices
+from scanrl._run.callbacks import Callback
 from scanrl._run.launch import launch
 from scanrl._run.signals import Interrupted
 from scanrl._store import records
 from scanrl._study import child, grid, manifest
 from scanrl._study.grid import Source
 from scanrl._study.plan import Job, Study, begin, study_of
-from scanrl._tools import paper, plot
+from scanrl._tools import plot
 from scanrl._tools.formats import emit, printable
 
-Callback = Callable[[list[dict[str, Any]]], Any]
 Trainer = Callable[[Job], str | None]  # returns why the run failed, if it did
 
 
@@ -169,6 +169,9 @@ def _announce(study: Study, job: Job, waiting: int, seconds: list[float]) -> Non
 
 def _conclude(study: Study, quiet: bool) -> None:
     """Whichever process finds that no run is left writes the table and the figure."""
+    from scanrl._tools.paper import write_study
+
+    shown = [printable(str(study.folder))]
     budgets = {job.folder: job.budget for job in study.jobs}
     with manifest.locked(study.folder):
         left = sum(
@@ -179,8 +182,8 @@ def _conclude(study: Study, quiet: bool) -> None:
             log.info(f"{left} run(s) are left. The last to end writes the table and the figure.")
         else:
             try:
-                paper.write_study(study.folder, quiet=quiet)
+                shown.insert(0, write_study(study.folder))
             except InputError as error:  # the runs are safe, and `scanrl plot` can draw them later
                 log.warning(str(error))
     if not quiet:
-        emit(printable(str(study.folder)))
+        emit("\n".join(shown))
