@@ -48,7 +48,7 @@ ABOUT = scanrl.About(
 class ModelConfig(BaseConfig):
     hidden_sizes: tuple[int, ...] = option((120, 84), "Widths of the dense layers.", ge=1)
     activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("relu", "Nonlinearity.")
-    encoder: Literal["mlp", "cnn"] = option("mlp", "`cnn` starts with 16 filters of 3×3.")
+    encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
 
 
 @dataclass
@@ -91,7 +91,7 @@ Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 def needs(cfg: Cfg) -> scanrl.Needs:
     model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder == "cnn" else None
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
     return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
 
 
@@ -115,6 +115,8 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, obs: Obs) -> Array:
         activation = getattr(nn, self.model.activation)
+        if self.model.encoder == "nature":
+            obs = scanrl.NatureCNN()(obs)
         parts = []
         for x in jax.tree.leaves(obs):  # a dict observation has several
             x = x.astype(jnp.float32)

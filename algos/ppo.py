@@ -5,12 +5,12 @@
 Where this departs from the paper:
 - An episode that a time limit cuts is bootstrapped from its true last observation.
 - Advantages are normalised in each minibatch.
-- Actor and critic share no weights, and their gradients are clipped apart.
+- Actor and critic share no weights but the `nature` encoder's, and are clipped apart.
 - Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
 - The policy μ that acted can differ from π_old: it may be an epoch old, or explore with an ε.
   A sample and its GAE trace then weigh min(1, π_old / μ), as in V-trace (arXiv:1802.01561).
 
-Shapes: T steps of a rollout, N environments, B samples, A actions (or action dimensions).
+Shapes: T steps of a rollout, N environments, B samples, A actions (or dimensions), K choices.
 """
 
 from dataclasses import dataclass
@@ -29,6 +29,7 @@ import scanrl
 from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
 
 ABOUT = scanrl.About(
+    actions=("discrete", "multi_discrete", "continuous"),
     side_by_side=True,
     halves=True,
     default_config="ppo/cartpole",
@@ -44,7 +45,9 @@ EPSILON = {"type": ("EpsilonGreedy", "EpsilonSoft")}
 class ModelConfig(BaseConfig):
     hidden_sizes: tuple[int, ...] = option((64, 64), "Widths of the dense layers.", ge=1)
     activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("tanh", "Nonlinearity.")
-    encoder: Literal["mlp", "cnn"] = option("mlp", "`cnn` starts with 16 filters of 3×3.")
+    encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
+    actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
+    critic_obs: tuple[str, ...] | None = option(None, "Those for the critic. null: all.")
 
 
 @dataclass
@@ -90,14 +93,15 @@ Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 def needs(cfg: Cfg) -> scanrl.Needs:
     model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder == "cnn" else None
-    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
+    keys = {"actor_obs": model.actor_obs, "critic_obs": model.critic_obs}
+    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images, **keys)
 
 
 def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     """Settings that cannot work together, by key. `env` is None until it has been built."""
-    if env and not env.discrete and explores(cfg):
-        return {"policy.exploration_config.type": "epsilon exploration needs discrete actions."}
+    if env and explores(cfg) and (env.choices or not env.discrete):
+        return {"policy.exploration_config.type": "needs discrete actions, one a step. Remove it."}
     if cfg.policy.normalize_advantage and cfg.train.batch_size == 1:
         return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
     return {}
@@ -114,10 +118,10 @@ class Trunk(nn.Module):
     model: ModelConfig
 
     @nn.compact
-    def __call__(self, obs: Obs) -> Array:
+    def __call__(self, obs: Obs, keys: tuple[str, ...] | None) -> Array:
         activation, weights = getattr(nn, self.model.activation), orthogonal(2**0.5)
         parts = []
-        for x in jax.tree.leaves(obs):  # a dict observation has several
+        for x in jax.tree.leaves({key: obs[key] for key in keys} if keys else obs):
             x = x.astype(jnp.float32)
             if self.model.encoder == "cnn" and x.ndim == 4:
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=weights)(x))
@@ -135,12 +139,14 @@ class ActorCritic(nn.Module):
     @nn.compact
     def __call__(self, obs: Obs, mask: Mask) -> tuple[Policy, Array]:
         """π [B] and V [B]. To share a trunk, set `critic = actor`."""
-        actor = Trunk(self.model, name="actor")(obs)
-        critic = Trunk(self.model, name="critic")(obs)
+        if self.model.encoder == "nature":
+            obs = scanrl.NatureCNN(orthogonal(2**0.5), name="encoder")(obs)
+        actor = Trunk(self.model, name="actor")(obs, self.model.actor_obs)
+        critic = Trunk(self.model, name="critic")(obs, self.model.critic_obs)
         out = scanrl.Dense(self.env.num_actions, kernel_init=orthogonal(0.01), name="head")(actor)
         value = scanrl.Dense(1, kernel_init=orthogonal(1.0), name="critic_head")(critic)[:, 0]
         if self.env.discrete:
-            return scanrl.Categorical.masked(out, mask), value
+            return scanrl.Categorical.masked(out, mask, self.env.choices), value
         log_std = self.param("log_std", nn.initializers.zeros, (self.env.num_actions,))
         return scanrl.Gaussian(out, jnp.broadcast_to(log_std, out.shape)), value
 
@@ -177,7 +183,7 @@ class Rollout(NamedTuple):
 class Batch(NamedTuple):
     obs: Obs  # [B, ...], normalised
     mask: Mask  # [B, A]
-    action: Array  # [B] or [B, A]
+    action: Array  # [B], [B, K] or [B, A]
     log_prob: Array  # [B], under π_old
     weight: Array  # [B]: 1, unless μ differs from π_old
     advantage: Array  # [B]

@@ -14,7 +14,7 @@ Where this departs from the paper:
 - With asynchronous rollouts, the policy μ that acted is an epoch older than π_old. A sample and
   its GAE trace then weigh min(1, π_old / μ), as in V-trace (arXiv:1802.01561).
 
-Shapes: T steps of a rollout, N environments, A actions (or action dimensions), H units of a GRU.
+Shapes: T steps of a rollout, N environments, A actions (or dimensions), K choices, H GRU units.
 """
 
 from dataclasses import dataclass
@@ -31,6 +31,7 @@ import scanrl
 from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
 
 ABOUT = scanrl.About(
+    actions=("discrete", "multi_discrete", "continuous"),
     buffer="RolloutBuffer",
     halves=True,
     default_config="ppo_rnn/memory_chain",
@@ -49,7 +50,9 @@ class ModelConfig(BaseConfig):
     hidden_sizes: tuple[int, ...] = option((64,), "Widths of the layers before the GRU.", ge=1)
     memory_size: int = option(64, "Width of the GRU.", ge=1)
     activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("tanh", "Nonlinearity.")
-    encoder: Literal["mlp", "cnn"] = option("mlp", "`cnn` starts with 16 filters of 3×3.")
+    encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
+    actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
+    critic_obs: tuple[str, ...] | None = option(None, "Those for the critic. null: all.")
 
 
 @dataclass
@@ -81,9 +84,10 @@ Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 def needs(cfg: Cfg) -> scanrl.Needs:
     model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder == "cnn" else None
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
     width = max(*model.hidden_sizes, model.memory_size, 1)
-    return scanrl.Needs(width=width, images=images, sequence=cfg.train.max_rollout_steps)
+    keys = {"actor_obs": model.actor_obs, "critic_obs": model.critic_obs}
+    return scanrl.Needs(width=width, images=images, sequence=cfg.train.max_rollout_steps, **keys)
 
 
 def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
@@ -120,6 +124,7 @@ class Network(nn.Module):
     """`scanrl.Dense` and `scanrl.Conv` are flax's layers, arranged to run faster on a CPU."""
 
     model: ModelConfig
+    keys: tuple[str, ...] | None  # of a dict observation, that it sees; None for all
     outputs: int
     gain: float  # of the last layer's initial weights
 
@@ -131,6 +136,9 @@ class Network(nn.Module):
         """
         activation = getattr(nn, self.model.activation)
         hidden_init = nn.initializers.orthogonal(2**0.5)
+        obs = {key: obs[key] for key in self.keys} if self.keys else obs
+        if self.model.encoder == "nature":
+            obs = scanrl.NatureCNN(hidden_init, batch_axes=2)(obs)
         parts = []
         for x in jax.tree.leaves(obs):  # a dict observation has several
             x = x.astype(jnp.float32)
@@ -168,16 +176,17 @@ def actor(
     cfg: Cfg, env: Env, params: Params, memory: Array, obs: Obs, done: Array, mask: Mask
 ) -> tuple[Policy, Array]:
     """The policy [T, N], and the memories [T, N, H]."""
-    network: Any = Network(cfg.policy.model_cfg, env.num_actions, 0.01)
+    model = cfg.policy.model_cfg
+    network: Any = Network(model, model.actor_obs, env.num_actions, 0.01)
     out, memories = network.apply(params["actor"], memory, obs, done)
     if env.discrete:
-        return scanrl.Categorical.masked(out, mask), memories
+        return scanrl.Categorical.masked(out, mask, env.choices), memories
     return scanrl.Gaussian(out, jnp.broadcast_to(params["log_std"], out.shape)), memories
 
 
 def critic(cfg: Cfg, params: Params, memory: Array, obs: Obs, done: Array) -> tuple[Array, Array]:
     """The values [T, N], and the memories [T, N, H]."""
-    network: Any = Network(cfg.policy.model_cfg, 1, 1.0)
+    network: Any = Network(cfg.policy.model_cfg, cfg.policy.model_cfg.critic_obs, 1, 1.0)
     out, memories = network.apply(params["critic"], memory, obs, done)
     return out[..., 0], memories
 
@@ -215,7 +224,7 @@ class Batch(NamedTuple):
     obs: Obs  # [T, N, ...], normalised
     done: Array  # [T, N]
     mask: Mask  # [T, N, A]
-    action: Array  # [T, N] or [T, N, A]
+    action: Array  # [T, N], [T, N, K] or [T, N, A]
     log_prob: Array  # [T, N], under π_old
     weight: Array | None  # [T, N]; None if μ is π_old
     advantage: Array  # [T, N]
@@ -296,8 +305,8 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     example = (memory[:, ACTOR], *one_step(envs.obs))
     actor_key, critic_key = jax.random.split(agent_key)
     params: Params = {
-        "actor": Network(model, env.num_actions, 0.01).init(actor_key, *example),
-        "critic": Network(model, 1, 1.0).init(critic_key, *example),
+        "actor": Network(model, model.actor_obs, env.num_actions, 0.01).init(actor_key, *example),
+        "critic": Network(model, model.critic_obs, 1, 1.0).init(critic_key, *example),
     }
     if not env.discrete:
         params["log_std"] = jnp.zeros(env.num_actions)

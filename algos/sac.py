@@ -43,7 +43,9 @@ ABOUT = scanrl.About(
 class ModelConfig(BaseConfig):
     hidden_sizes: tuple[int, ...] = option((256, 256), "Widths of the dense layers.", ge=1)
     activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("relu", "Nonlinearity.")
-    encoder: Literal["mlp", "cnn"] = option("mlp", "`cnn` starts with 16 filters of 3×3.")
+    encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
+    actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
+    critic_obs: tuple[str, ...] | None = option(None, "Those for the critic. null: all.")
 
 
 @dataclass
@@ -77,8 +79,9 @@ Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 def needs(cfg: Cfg) -> scanrl.Needs:
     model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder == "cnn" else None
-    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
+    keys = {"actor_obs": model.actor_obs, "critic_obs": model.critic_obs}
+    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images, **keys)
 
 
 def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
@@ -109,6 +112,8 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, inputs: Obs) -> Array:
         activation = getattr(nn, self.model.activation)
+        if self.model.encoder == "nature":
+            inputs = scanrl.NatureCNN()(inputs)
         parts = []
         for x in jax.tree.leaves(inputs):  # an observation's parts, and a critic's action
             x = x.astype(jnp.float32)
@@ -121,17 +126,24 @@ class Network(nn.Module):
         return scanrl.Dense(self.outputs)(x)
 
 
+def seen(obs: Obs, keys: tuple[str, ...] | None) -> Obs:
+    """The parts of a dict observation that one network is given."""
+    return {key: obs[key] for key in keys} if keys else obs
+
+
 def actor(cfg: Cfg, env: Env, params: Params, obs: Obs) -> tuple[Array, Array]:
     """The mean and log deviation of the Gaussian before the tanh, each [B, A]."""
-    out: Any = Network(cfg.policy.model_cfg, 2 * env.num_actions).apply(params, obs)
+    model = cfg.policy.model_cfg
+    out: Any = Network(model, 2 * env.num_actions).apply(params, seen(obs, model.actor_obs))
     mean, log_std = jnp.split(out, 2, axis=1)
     return mean, log_std.clip(-20.0, 2.0)
 
 
 def critics(cfg: Cfg, twins: Params, obs: Obs, action: Array) -> Array:
     """Both Qs, [2, B]."""
-    network = Network(cfg.policy.model_cfg, 1)
-    return scanrl.map_ensemble(lambda twin: network.apply(twin, (obs, action)), twins)[..., 0]
+    model = cfg.policy.model_cfg
+    network, inputs = Network(model, 1), (seen(obs, model.critic_obs), action)
+    return scanrl.map_ensemble(lambda twin: network.apply(twin, inputs), twins)[..., 0]
 
 
 # ---- State ----
@@ -226,8 +238,9 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     envs, model = env.reset(worker_key), cfg.policy.model_cfg
     keys = jax.random.split(agent_key, 3)
     actions = jnp.zeros((env.num_envs, env.num_actions))
-    policy = Network(model, 2 * env.num_actions).init(keys[0], envs.obs)
-    twins = jax.lax.map(lambda key: Network(model, 1).init(key, (envs.obs, actions)), keys[1:])
+    policy = Network(model, 2 * env.num_actions).init(keys[0], seen(envs.obs, model.actor_obs))
+    inputs = (seen(envs.obs, model.critic_obs), actions)
+    twins = jax.lax.map(lambda key: Network(model, 1).init(key, inputs), keys[1:])
     alpha = cfg.policy.entropy_coeff if cfg.policy.learn_temperature else 1.0
     log_alpha = jnp.log(jnp.asarray(alpha, jnp.float32))
     start = optimiser(cfg, cfg.train.lr).init

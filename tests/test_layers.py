@@ -39,6 +39,7 @@ def test_dense(shape, width):
     [
         ((2, 5, 6, 3), {"kernel_size": (3, 2), "padding": "VALID"}),
         ((2, 5, 6, 3), {"kernel_size": (3, 3), "padding": "VALID", "strides": 2}),
+        ((2, 9, 14, 3), {"kernel_size": (4, 3), "padding": "VALID", "strides": (2, 3)}),
         ((2, 5, 6, 3), {"kernel_size": (3, 3)}),
         ((2, 5, 3), {"kernel_size": (3,), "padding": "VALID"}),
     ],

@@ -12,7 +12,8 @@ from scanrl._config.own_tasks import label
 from scanrl._config.problems import Problems
 from scanrl._config.schema import ClusterConfig, LogConfig, Settings
 from scanrl._config.sizes import split_problems
-from scanrl._core.contract import About
+from scanrl._core.contract import About, Needs
+from scanrl._core.env import Env, spaces_of
 from scanrl._core.options.problems import brief
 from scanrl._core.settings import RunConfig
 
@@ -61,14 +62,38 @@ def buffer_problems(settings: Settings, needs: About, name: str) -> dict[str, st
     return found
 
 
-def space_problems(cfg: RunConfig, env: Any, algorithm: Any, name: str) -> dict[str, str]:
-    handled = about(algorithm).actions
-    found = image_problems(needs_of(algorithm, cfg), env)
-    if (kind := "discrete" if env.discrete else "continuous") not in handled:
+def space_problems(cfg: RunConfig, env: Env, algorithm: Any, name: str) -> dict[str, str]:
+    handled, needs = about(algorithm).actions, needs_of(algorithm, cfg)
+    found = _key_problems(needs, spaces_of(env).observation) or image_problems(needs, cfg, env)
+    choices = spaces_of(env).choices
+    kind = "multi_discrete" if choices else "discrete" if env.discrete else "continuous"
+    if kind not in handled:
+        has = f"several discrete choices at once, {brief(str(list(choices)))}"
         found["env.task"] = (
-            f"has {kind} actions, and {name} handles only {' and '.join(handled)} ones. "
+            f"has {has if choices else f'{kind} actions'}, and {name} handles only "
+            f"{' and '.join(handled)} {'actions' if choices else 'ones'}. "
             f"Use {' or '.join(_shipped_for(kind)[:2])}."
         )
+        if choices and about(algorithm).buffer == "RolloutBuffer":
+            found["env.task"] += (
+                ' In a copy of those, add "multi_discrete" to About(actions=...), and make the '
+                "policy scanrl.Categorical.masked(logits, mask, env.choices)."
+            )
+    return found
+
+
+def _key_problems(needs: Needs, observation: Any) -> dict[str, str]:
+    """Whether the observation has the keys that the actor and the critic are to see."""
+    found = {}
+    for name, keys in (("actor_obs", needs.actor_obs), ("critic_obs", needs.critic_obs)):
+        if keys is None:
+            continue
+        key = f"policy.model_cfg.{name}"
+        if not isinstance(observation, dict):
+            found[key] = "this task's observation is not a dict, so it has no keys. Remove this."
+        elif (unknown := [x for x in keys if x not in observation]) or not keys:
+            why = f"the observation has no '{brief(unknown[0])}'" if unknown else "is empty"
+            found[key] = f"{why}. Choose from {', '.join(observation)}, or use null for all."
     return found
 
 

@@ -49,6 +49,7 @@ class Needs:
     images: str | None = None  # the key of an option that needs an image to observe
     sequence: int = 1  # consecutive steps that a minibatch keeps together
     actor_obs: tuple[str, ...] | None = None  # the keys of a dict observation that `act` reads
+    critic_obs: tuple[str, ...] | None = None  # and those that its critic reads; None is all
 
 
 class State(NamedTuple, Generic[_Agent, _Worker]):

@@ -3,6 +3,7 @@
 Results are lax's own, up to rounding. On any other backend, so is the program.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -53,9 +54,38 @@ def dot(x: Array, w: Array, axes: Any, precision: Any = None) -> Array:
 def convolve(x: Array, w: Array, strides: Any, padding: Any, **options: Any) -> Array:
     """As one product with all the patches, whose gradient is far faster than a convolution's."""
     dilations = (*options["lhs_dilation"], *options["rhs_dilation"])
-    is_plain = padding == "VALID" and {*strides, *dilations, options["feature_group_count"]} == {1}
+    is_plain = padding == "VALID" and {*dilations, options["feature_group_count"]} == {1}
+    is_plain &= all(size % stride == 0 for size, stride in zip(w.shape, strides, strict=False))
     if not (_is_for_cpu(x) and x.ndim == 4 and is_plain and options["precision"] is None):
         return lax.conv_general_dilated(x, w, strides, padding, **options)
+    return _by_patches(x, w) if set(strides) == {1} else _strided(tuple(strides), x, w)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _strided(strides: tuple[int, int], x: Array, w: Array) -> Array:
+    """Without a gradient, XLA's own is faster, and needs no memory for patches."""
+    return lax.conv_general_dilated(x, w, strides, "VALID", None, None, ("NHWC", "HWIO", "NHWC"))
+
+
+@_strided.defjvp
+def _strided_jvp(strides: tuple[int, int], primals: Any, tangents: Any) -> Any:
+    """With each block of pixels that a stride spans as one pixel, the stride is 1."""
+    down, across = strides
+
+    def folded(images: Array) -> Array:
+        rows, columns = images.shape[1] // down, images.shape[2] // across
+        whole = images[:, : rows * down, : columns * across]
+        blocks = whole.reshape(len(images), rows, down, columns, -1).swapaxes(2, 3)
+        return blocks.reshape(len(images), rows, columns, -1)
+
+    def product(x: Array, w: Array) -> Array:
+        filters = jnp.moveaxis(folded(jnp.moveaxis(w, 3, 0)), 0, 3)
+        return _by_patches(folded(x), filters)
+
+    return jax.jvp(product, primals, tangents)
+
+
+def _by_patches(x: Array, w: Array) -> Array:
     rows, columns = x.shape[1] - w.shape[0] + 1, x.shape[2] - w.shape[1] + 1
     shifts = [(i, j) for i in range(w.shape[0]) for j in range(w.shape[1])]
     patches = jnp.concatenate([x[:, i : i + rows, j : j + columns] for i, j in shifts], axis=3)
