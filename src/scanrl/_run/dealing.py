@@ -1,5 +1,6 @@
 """Handing arrays between the devices that act for a member and those that learn for it."""
 
+import math
 from typing import Any
 
 import jax
@@ -10,6 +11,41 @@ from scanrl._core.contract import DATA, MEMBER, Mean, Total
 from scanrl._core.errors import InputError
 from scanrl._core.halves import Arrays, Parcel, named
 from scanrl._run.executor import Executor
+
+Packed = list[jax.Array]
+_SMALL = 2**16  # elements; copying so many costs less than handing over one more array
+_WORDS = ("float32", "int32", "uint32", "bool")
+
+
+def pack(tree: Any) -> Packed:
+    """Arrays [slots, data, ...], with the bits of all the small ones in the first."""
+    rows, others = [], []
+    for x in jax.tree.leaves(tree):
+        if _is_small(x.shape[2:], x.dtype):
+            bits = x.astype(jnp.uint32) if x.dtype == bool else x.view(jnp.uint32)
+            rows.append(bits.reshape(*x.shape[:2], math.prod(x.shape[2:])))
+        else:
+            others.append(x)
+    return [jnp.concatenate(rows, axis=2), *others] if rows else others
+
+
+def unpack(packed: Packed, like: Any) -> Any:
+    """`like` has the shapes without the two leading axes."""
+    sizes = [x.size for x in jax.tree.leaves(like) if _is_small(x.shape, x.dtype)]
+    rows = iter(jax.lax.split(packed[0], sizes, axis=2) if sizes else ())
+    others = iter(packed[bool(sizes) :])
+
+    def take(x: Any) -> jax.Array:
+        if not _is_small(x.shape, x.dtype):
+            return next(others)
+        bits = next(rows).reshape(packed[0].shape[:2] + x.shape)
+        return bits > 0 if x.dtype == bool else bits.view(x.dtype)
+
+    return jax.tree.map(take, like)
+
+
+def _is_small(shape: tuple[int, ...], dtype: Any) -> bool:
+    return str(dtype) in _WORDS and math.prod(shape) <= _SMALL
 
 
 class Deal:

@@ -15,6 +15,7 @@ from scanrl._config.suites import make_env
 from scanrl._core.contract import DATA, MEMBER
 from scanrl._core.env import is_hosted
 from scanrl._core.errors import InputError
+from scanrl._core.log import log
 from scanrl._core.settings import RunConfig
 from scanrl._cpu.cores import PAIR_WORTHY
 from scanrl._run import devices
@@ -111,6 +112,11 @@ def _two_meshes(
         )
     learning = mesh_of(usable[: most * split])
     acting = np.array(usable[learning.size :][: learning.shape[MEMBER] * workers])
+    if usable[0].platform == "cpu" and min(learning.size, acting.size) > 1:
+        log.warning(
+            "acting and learning will take turns: each has several devices, and on a CPU XLA runs "
+            "only one such program at a time. policy.rollout_mode=sync is faster here."
+        )
     return learning, Mesh(acting.reshape(-1, workers), (MEMBER, DATA))
 
 
