@@ -119,7 +119,7 @@ class _Transfer:
         self._check_spaces()
         self._check_options()
         if scaling := [x for x in self.changes if _SCALES_REWARD.match(x.path[-1])]:
-            names -= _moments(self.like) - acts
+            names = names.difference(*(x for x in _moments(self.like) if not x & acts))
             _warn(f"{_told(scaling)}, so the critic must learn the rewards' new scale.")
         taken = {name: _plain(self.old[name], self.new[name]) for name in names}
         if not scaling:
@@ -240,15 +240,18 @@ def _plain(x: jax.Array, like: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(x)) if arrays.is_key(x) else np.asarray(x, like.dtype)
 
 
-def _within(agent: Any, is_wanted: Any) -> Iterator[tuple[str, Any]]:
-    """The name of each array inside a node for which `is_wanted` holds, and its path in that."""
-    for path, node in jax.tree.leaves_with_path(agent, is_wanted):
-        for inner, _ in jax.tree.leaves_with_path(node) if is_wanted(node) else ():
+def _in_optax_states(agent: Any) -> Iterator[tuple[str, str]]:
+    """The name of each array in one, and its name within that."""
+    for path, node in jax.tree.leaves_with_path(agent, _is_optax_state):
+        for inner, _ in jax.tree.leaves_with_path(node) if _is_optax_state(node) else ():
             yield arrays.name_of((*path, *inner)), arrays.name_of(inner)
 
 
-def _moments(agent: Any) -> set[str]:
-    return {name for name, _ in _within(agent, lambda node: isinstance(node, Moments))}
+def _moments(agent: Any) -> Iterator[set[str]]:
+    """The names of each normaliser's arrays."""
+    for path, node in jax.tree.leaves_with_path(agent, lambda node: isinstance(node, Moments)):
+        if isinstance(node, Moments):
+            yield {arrays.name_of((*path, *inner)) for inner, _ in jax.tree.leaves_with_path(node)}
 
 
 def _is_optax_state(node: Any) -> bool:
@@ -257,7 +260,7 @@ def _is_optax_state(node: Any) -> bool:
 
 def _restarted(agent: Any) -> set[str]:
     """The arrays that belong to the course of a run: its optimisers' states, counters and keys."""
-    states, named = dict(_within(agent, _is_optax_state)), _named(agent)
+    states, named = dict(_in_optax_states(agent)), _named(agent)
     found = {name for name, inner in states.items() if inner.split(".")[0] not in _FIRST_WEIGHTS}
     averaged = {name.rpartition("mean")[0] for name in named if "mean" in name.split(".")}
     for name in named.keys() - states.keys():
