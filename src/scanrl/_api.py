@@ -1,62 +1,101 @@
 """Training and building from Python."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeAlias
 
 from scanrl._config.code.entries import one_run
 from scanrl._config.code.modules import algorithm_path
-from scanrl._config.experiment import Experiment
+from scanrl._config.overrides import Override
+from scanrl._config.sweeps import IsStudy
 from scanrl._core.env import Env
 from scanrl._core.errors import InputError
+from scanrl._core.log import log
+from scanrl._core.options.nodes import Node
 from scanrl._core.settings import RunConfig
 from scanrl._run.callbacks import Callback
 from scanrl._store.loading import load_experiment
 from scanrl._store.policy import env_of
 
+Config: TypeAlias = str | Path | Mapping[str, Any] | None
+Overrides: TypeAlias = Sequence[str] | Mapping[str, Any]
+Algorithm: TypeAlias = str | Path | ModuleType | None
 
-def _load(
-    config: str | Path | None, overrides: Sequence[str], file: str | Path | None, resume: bool
-) -> Experiment:
-    items = list(overrides or ())
-    if isinstance(overrides, str) or not all(isinstance(item, str) for item in items):
-        raise InputError('overrides must be a list of strings, such as ["train.lr=1e-3"].')
-    return load_experiment(config, items, algorithm_path(file) if file else None, resume=resume)
+
+def _readable(
+    config: Any, overrides: Any, algorithm: Any
+) -> tuple[str | Path | Node | None, list[str | Override], Path | None]:
+    """The arguments as the command line would give them, with a file for each class and module."""
+    from scanrl._config.code.live import module_file
+    from scanrl._config.given import config_tree, override_list
+
+    if not isinstance(config, str | os.PathLike | Mapping | None):
+        raise InputError(f"config is a {type(config).__name__}. Give a name, a path or a dict.")
+    if not isinstance(algorithm, str | os.PathLike | ModuleType | None):
+        raise InputError(
+            f"algorithm is a {type(algorithm).__name__}. Give a name, a path or a module."
+        )
+    algorithm = module_file(algorithm) if isinstance(algorithm, ModuleType) else algorithm
+    return (
+        config_tree(config) if isinstance(config, Mapping) else config,
+        override_list(overrides),
+        algorithm_path(os.fspath(algorithm)) if algorithm else None,
+    )
 
 
 def train(
-    config: str | Path | None = None,
-    overrides: Sequence[str] = (),
+    config: Config = None,
+    overrides: Overrides = (),
     *,
-    algorithm: str | Path | None = None,
+    algorithm: Algorithm = None,
     resume: bool = False,
     callback: Callback | None = None,
 ) -> Path:
-    """Run a config, as `scanrl train` does, and return the run directory.
+    """Run a config, as `scanrl train` does, and return the run's or the study's directory.
 
     Args:
-        config: A YAML file, or a shipped config's name such as "ppo/cartpole".
-        overrides: Strings of the form "key=value".
-        algorithm: A name or a file to use, whatever `policy.type` says.
+        config: A YAML file, a shipped config's name such as "ppo/cartpole", or a dict.
+        overrides: Strings of the form "key=value", or a dict, nested or with dotted keys.
+            In a dict, `env.task` may be a class, and `policy.type` a module.
+        algorithm: A name, a file or a module to use, whatever `policy.type` says.
         resume: Continue the run that `log.name` names, if there is one.
+        callback: Called with each logging point's rows, one for each member. If it returns False
+            the run is saved and ends. If it raises, the run is saved first.
     """
     from scanrl._run import devices
     from scanrl._run.launch import launch
     from scanrl._tools.plot import write_curves
 
-    with one_run():
+    if not (callback is None or callable(callback)):
+        raise InputError(f"callback is a {type(callback).__name__}. Give a function of the rows.")
+    with contextlib.suppress(IsStudy), one_run():
         with devices.ready_for_any_run():
-            experiment = _load(config, overrides, algorithm, resume)
+            given = _readable(config, overrides, algorithm)
+            experiment = load_experiment(*given, resume=resume)
         return launch(experiment, resume, own_process=False, finish=write_curves, callback=callback)
+    from scanrl._study.run import train_here
+
+    return train_here(*given, resume, callback)
 
 
 def build(
-    config: str | Path | None = None,
-    overrides: Sequence[str] = (),
-    *,
-    algorithm: str | Path | None = None,
+    config: Config = None, overrides: Overrides = (), *, algorithm: Algorithm = None
 ) -> tuple[RunConfig, Env]:
     """The `cfg` and `env` to call an algorithm's functions with, without the runner."""
     with one_run():
-        experiment = _load(config, overrides, algorithm, resume=False)
+        experiment = load_experiment(*_readable(config, overrides, algorithm))
+        if experiment.acting.rollout_mode == "async":
+            log.warning(
+                "policy.rollout_mode=async: an algorithm's own `train` collects and learns in "
+                "turn, with fresh weights. Only scanrl.train and the command overlap the two."
+            )
+        if experiment.settings.train.init_from:
+            log.warning(
+                "train.init_from: an algorithm's own `init` starts afresh. "
+                "scanrl.load_policy(run).agent has a run's weights."
+            )
         env = env_of(experiment)
         return experiment.run_config(env), env

@@ -5,7 +5,7 @@ import importlib.metadata
 import platform
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from scanrl._config import suites
 from scanrl._config.experiment import Experiment
-from scanrl._core.contract import DATA, MEMBER, Mean, Metrics, Total
+from scanrl._core.contract import Mean, Metrics, Total
 from scanrl._core.env import copies_of, spaces_of
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.log import log
@@ -54,10 +54,8 @@ def refuse_reserved(names: Iterable[str], file: str | Path) -> None:
 
 def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[str, Any]:
     settings, cfg, pbt = experiment.settings, executor.cfg, experiment.pbt
-    packages = (
-        *_PACKAGES,
-        *sorted({p for env in settings.env for p in suites.packages(env.backend)}),
-    )
+    envs = (*settings.env, *settings.eval_env)
+    packages = (*_PACKAGES, *sorted({p for env in envs for p in suites.packages(env.backend)}))
     save_dir = settings.train.save_dir
     epochs = pbt["workflow_steps_per_iter"] if pbt else 0
     hyper = {name: number(x) for name, x in options_of(cfg).items()}
@@ -87,16 +85,21 @@ def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[s
         "timing": dict.fromkeys(
             ("compile_s", "train_s", "steps_per_s", "eval_s", "log_s", "save_s"), 0.0
         ),
-        "mesh": {axis: executor.mesh.shape[axis] for axis in (MEMBER, DATA)},
+        "mesh": executor.sizes,
         "checkpoint_dir": str(Path(save_dir).expanduser().resolve() / name)
         if save_dir
         else "checkpoints",
         "spaces": spaces_of(executor.env).to_json(),
         "max_episode_steps": [batch.task.max_episode_steps for batch in copies_of(executor.env)],
-        "versions": {"python": platform.python_version()}
-        | {package: importlib.metadata.version(package) for package in packages},
-        "devices": [f"{d.device_kind} {d.id}" for d in executor.mesh.devices.flat],
+        "versions": {"python": platform.python_version(), **dict(_versions(packages))},
+        "devices": [f"{d.device_kind} {d.id}" for d in executor.devices],
     }
+
+
+def _versions(packages: Iterable[str]) -> Iterator[tuple[str, str]]:
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # an optional one
+            yield package, importlib.metadata.version(package)
 
 
 class Recorder:

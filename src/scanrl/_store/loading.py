@@ -15,11 +15,13 @@ from scanrl._config.code.releases import Release
 from scanrl._config.compose import find_config
 from scanrl._config.experiment import Experiment
 from scanrl._config.files import standing_in
+from scanrl._config.overrides import Override
 from scanrl._config.resolve import load
 from scanrl._config.stored import is_run
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
 from scanrl._core.options.hints import default_of, walk
+from scanrl._core.options.nodes import Node
 from scanrl._store import provenance, records
 from scanrl._store.differences import flat, key_differences, stored_experiment
 from scanrl._store.directory import named_run
@@ -31,17 +33,18 @@ _METHOD = ("algorithm", "workflow")
 
 
 def load_experiment(
-    config: str | Path | None,
-    overrides: Sequence[str] = (),
+    config: str | Path | Node | None,
+    overrides: Sequence[str | Override] = (),
     file: Path | None = None,
     *,
     resume: bool = False,
     check_tasks: bool = True,
 ) -> Experiment:
     """As `resolve.load`, but what a run has stored is taken from the run."""
-    path = None if config is None else find_config(config)
-    read = partial(_read, path, overrides, file, check_tasks=check_tasks, resume=resume)
-    if not resume or (path and not os.path.isfile(path)):  # a pipe can be read only once
+    source = config if config is None or isinstance(config, Node) else find_config(config)
+    read = partial(_read, source, overrides, file, check_tasks=check_tasks, resume=resume)
+    is_pipe = isinstance(source, Path) and not os.path.isfile(source)
+    if not resume or is_pipe:  # which can be read only once
         return read()
     try:
         given = read()
@@ -55,12 +58,13 @@ def load_experiment(
 
 
 def _read(
-    path: Path | None, overrides: Sequence[str], file: Path | None, **how: bool
+    source: Path | Node | None, overrides: Sequence[str | Override], file: Path | None, **how: bool
 ) -> Experiment:
+    path = source if isinstance(source, Path) else None
     is_stored = path and path.name == "config.yaml" and is_run(path.parent)
     project = StoredProject(path.resolve().parent) if path and is_stored else None
     try:
-        experiment = load(path, overrides, file, **how)
+        experiment = load(source, overrides, file, **how)
     except InputError as error:
         if project and "cannot be loaded" in str(error) and (advice := project.advice(str(error))):
             raise InputError(f"{error}{advice}") from error
