@@ -10,10 +10,15 @@ and any of these that it needs:
     base_class()     What a user's own class must subclass.
     view(config)     A `Scene` or a `Page` for `scanrl render`, or None.
     has_task(name)   Asked about a name that `tasks()` lacks, before that is refused.
+    OFFERS           Which of the keys `wrappers` and `num_workers` it takes. Others are refused.
+    HOSTED           True if Python steps its tasks: `make` gives a `HostTask` of `_core/hosting`.
     REFUSED          Why a name cannot be run, by name.
     KIND             What to call a task in messages.
     PACKAGES         The packages whose versions a run records.
     EXTRA            The extra of scanrl that installs them.
+
+The harness repeats actions. For `env.info`, a `Task` fills `Outcome.info`, and for `env.randomize`
+it gives `parameters` and `with_parameters`. Without them, those keys are refused.
 
 Importing the file and calling `tasks()` must not start JAX, so import the suite's library inside
 the other functions. A file without `make` is a helper, not a suite.

@@ -1,6 +1,7 @@
 """brax's tasks, and users' subclasses of its `Env`."""
 
 import contextlib
+import copy
 import dataclasses
 import importlib
 import io
@@ -54,6 +55,8 @@ def make(config: EnvConfig, user_class: type | None) -> Task:
 
 
 class BraxTask(Task):
+    _drawn: Any = None  # the physics system of one episode
+
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self.is_own = env, not type(env).__module__.startswith("brax.")
         self.max_episode_steps = config.max_episode_steps or _TIME_LIMIT
@@ -97,10 +100,32 @@ class BraxTask(Task):
                     )
         return box_spaces(leaves, -1.0, 1.0, (int(env.action_size),))
 
+    def parameters(self) -> Mapping[str, Any]:
+        env = self.env.unwrapped
+        return _numeric_fields(env.sys, "") if hasattr(env, "sys") else {}
+
+    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Task:
+        task = copy.copy(self)
+        task._drawn = _changed(self.env.unwrapped.sys, drawn)
+        return task
+
+    @contextlib.contextmanager
+    def _physics(self) -> Iterator[None]:
+        """An environment reads its system from `self`, however deep in wrappers it lies."""
+        if self._drawn is None:
+            yield
+            return
+        env = self.env.unwrapped
+        usual, env.sys = env.sys, self._drawn
+        try:
+            yield
+        finally:
+            env.sys = usual
+
     def _run(self, method: str, *args: Any) -> Any:
         # By default an accelerator multiplies matrices with 10 bits or fewer, which is enough for
         # networks, but changes the physics.
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("highest"), self._physics():
             state = getattr(self.env, method)(*args)
         if not all(hasattr(state, name) for name in ("obs", "reward", "done")):
             kind = type(state).__name__
@@ -120,10 +145,15 @@ class BraxTask(Task):
                 reward = jnp.where(sound, reward, jnp.nan)
         moment, info = Snapshot(state, state.obs, None), getattr(state, "info", None)
         cut = info.get("truncation") if isinstance(info, Mapping) else None
+        info = {
+            name: x
+            for part in (info, getattr(state, "metrics", None))
+            for name, x in (part.items() if isinstance(part, Mapping) else ())
+        }
         if cut is None:
-            return Outcome(moment, reward, state.done)
+            return Outcome(moment, reward, state.done, info=info)
         truncated = jnp.logical_and(state.done, cut)  # how brax marks a `done` that is only a cut
-        return Outcome(moment, reward, jnp.logical_and(state.done, ~truncated), truncated)
+        return Outcome(moment, reward, jnp.logical_and(state.done, ~truncated), truncated, info)
 
 
 def _wrappers(env: Any) -> Iterator[Any]:
@@ -140,10 +170,13 @@ def _set_params(env: Any, overrides: dict[str, Any]) -> None:
     """Override fields of the physics system, by dotted name: `gravity`, `opt.timestep`."""
     if not hasattr(env, "sys"):
         raise InputError("it has no physics system for init_params to change. Use env_kwargs.")
-    values = converted_params(overrides, _numeric_fields(env.sys, ""))
+    env.sys = _changed(env.sys, converted_params(overrides, _numeric_fields(env.sys, "")))
+
+
+def _changed(system: Any, values: Mapping[str, Any]) -> Any:
     if "gravity" in values:
-        values["opt.gravity"] = values["gravity"]  # where the mjx pipeline reads it
-    env.sys = env.sys.tree_replace(values)
+        values = {**values, "opt.gravity": values["gravity"]}  # where the mjx pipeline reads it
+    return system.tree_replace(values)
 
 
 def _numeric_fields(node: Any, prefix: str) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """gymnax's tasks, and users' subclasses of its `Environment`."""
 
 import copy
-import dataclasses
 import functools
 import importlib
 import inspect
 import math
 import sys
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -14,10 +14,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._core.adapting import Scene, construct, converted_params, unpacked
+from scanrl._core.adapting import (
+    Scene,
+    as_mask,
+    construct,
+    converted_params,
+    fields_of,
+    replaced,
+    traceable_fields,
+    unpacked,
+)
+from scanrl._core.declaring import DeclaringTask
 from scanrl._core.errors import InputError, suggest
+from scanrl._core.info import flat
 from scanrl._core.settings import MAX_INT32, EnvConfig
-from scanrl._core.spaces import Bounds, Leaf, Spaces, box_spaces, leaves_of, plain
+from scanrl._core.spaces import plain
 from scanrl._core.task import Outcome, Snapshot, Task
 from scanrl._core.tracing import Once
 
@@ -75,94 +86,59 @@ def make(config: EnvConfig, user_class: type | None) -> Task:
     return GymnaxTask(env, config) if is_builtin else OwnTask(env, config)
 
 
-class GymnaxTask(Task):
+class GymnaxTask(DeclaringTask):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self.methods = env, {"reset": "reset_env", "step": "step_env"}
-        params = env.default_params
+        self.binary = type(env).__module__.startswith("gymnax.environments.minatar.")
+        self._config, params = config, env.default_params
         params = params() if inspect.ismethod(params) else params
         if config.init_params:
-            params = _replace(params, converted_params(config.init_params, _fields(params)))
+            params = replaced(params, converted_params(config.init_params, fields_of(params)))
         limit = config.max_episode_steps or getattr(params, _LIMIT, None)
         if limit is None:
             raise InputError("its parameters have no time limit. Set env.max_episode_steps.")
         if limit < 1:
             raise InputError(f"its max_steps_in_episode is {limit}. Give 1 or more.")
         self.params, self.max_episode_steps = params, int(min(limit, MAX_INT32))
+        for name, value in self._derived(params, config.init_params).items():
+            if not math.isclose(value, getattr(params, name), rel_tol=1e-6):
+                self.warn(
+                    f"gymnax does not work out {name} again. Set init_params.{name}={value:g}."
+                )
+
+    def parameters(self) -> Mapping[str, Any]:
+        return {name: x for name, x in traceable_fields(self.params).items() if name != _LIMIT}
+
+    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> "GymnaxTask":
+        task, params = copy.copy(self), replaced(self.params, drawn)
+        task.params = replaced(params, self._derived(params, drawn))
+        return task
+
+    def _derived(self, params: Any, changed: Mapping[str, Any]) -> dict[str, Any]:
+        """The parameters that follow from `changed` ones, unless the config gives them itself."""
+        homes = [cls.__module__ for cls in type(params).__mro__]
+        if "gymnax.environments.classic_control.cartpole" not in homes:
+            return {}
+        found = {}
+        if changed.keys() & {"masscart", "masspole"}:
+            found["total_mass"] = params.masscart + params.masspole
+        if changed.keys() & {"masspole", "length"}:
+            found["polemass_length"] = params.masspole * params.length
+        given = (*self._config.init_params, *self._config.randomize)
+        return {name: x for name, x in found.items() if name not in given}
 
     def reset(self, key: jax.Array) -> Snapshot:
         obs, state = self.env.reset_env(key, self.params)
         return Snapshot(state, obs, None)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
-        obs, state, reward, terminated, _ = self.env.step_env(key, state, action, self.params)
-        return Outcome(Snapshot(state, obs, None), reward, terminated)
+        obs, state, reward, terminated, info = self.env.step_env(key, state, action, self.params)
+        return Outcome(Snapshot(state, obs, None), reward, terminated, info=info)
 
-    def find_spaces(self, first: Snapshot) -> Spaces:
-        """Shapes and dtypes come from a real observation, as several tasks declare wrong ones."""
-        binary = type(self.env).__module__.startswith("gymnax.environments.minatar.")
-
-        def describe(leaf: Leaf, space: Any) -> Leaf:
-            if not (_is(space, "Discrete") and leaf.shape == ()):
-                return dataclasses.replace(leaf, binary=binary)
-            return dataclasses.replace(leaf, categories=int(space.n), start=_start(space))
-
-        leaves = leaves_of(first.obs)
-        observation = jax.tree.map(describe, leaves, _declared(leaves, self.observation_space))
-        action, origin = self._space("action_space"), self.origin("action_space")
-        if _is(action, "Discrete"):
-            masked = first.mask is not None
-            return Spaces(observation, int(action.n), masked, action_start=_start(action))
-        if not _is(action, "Box"):
-            kind = f"{type(action).__module__.split('.')[0]}'s {type(action).__name__}"
-            raise InputError(
-                f"{origin} gives {'None' if action is None else kind}. "
-                "Use a Discrete or a Box, of gymnax or Gymnasium."
-            )
-        is_whole = np.dtype(action.dtype or float).kind in "iub"
-        dtype = jax.dtypes.canonicalize_dtype(action.dtype).name if is_whole else "float32"
-        return box_spaces(observation, *self._box(action), dtype)
-
-    def declared_bounds(self) -> Any:
-        def bounds(leaf: Leaf, space: Any) -> Bounds | None:
-            if _is(space, "Box") and _fits(space, leaf.shape):
-                return Bounds(np.asarray(space.low), np.asarray(space.high))
-            return None
-
-        leaves = self.spaces.observation
-        return jax.tree.map(bounds, leaves, _declared(leaves, self.observation_space))
-
-    @functools.cached_property
-    def observation_space(self) -> Any:
-        try:
-            return self._space("observation_space")
-        except NotImplementedError:
-            return None
-        except Exception as error:  # gymnax itself never asks for it
-            self.warn(
-                f"{self.origin('observation_space')} raised {error!r}, so it is left unread: "
-                "an index is not shown one-hot."
-            )
-            return None
-
-    def _space(self, name: str) -> Any:
-        space = getattr(self.env, name)
-        if not callable(space):
-            return space
-        return space(self.params) if inspect.signature(space).parameters else space()
-
-    def _box(self, box: Any) -> tuple[Any, Any, tuple[int, ...]]:
-        """An action Box's low, high and shape. Bounds that contradict the shape overrule it."""
-        shape = _shape(box)
-        if shape is not None and _fits(box, shape):
-            return box.low, box.high, shape
-        low, high = np.broadcast_arrays(box.low, box.high)
-        if shape is not None and low.size == math.prod(shape):
-            return low.reshape(shape), high.reshape(shape), shape
-        self.warn(
-            f"{self.origin('action_space')} declares shape {shape}, but bounds of shape "
-            f"{low.shape}. Actions take the shape of the bounds."
-        )
-        return low, high, low.shape
+    def _is(self, space: Any, kind: str) -> bool:
+        """Whether a space is gymnax's or Gymnasium's class of that name. gymnax imports both."""
+        homes = (_gymnax().environments.spaces, importlib.import_module("gymnasium.spaces"))
+        return isinstance(space, tuple(getattr(x, kind) for x in homes if hasattr(x, kind)))
 
 
 class OwnTask(GymnaxTask):
@@ -183,7 +159,7 @@ class OwnTask(GymnaxTask):
         self.limit: Any = None  # the one in its parameters, if that can ever be reached
         if own_limit is not None and own_limit < MAX_INT32:
             self.limit = max(own_limit, self.max_episode_steps)
-            self.params = _replace(self.params, {_LIMIT: self.limit})
+            self.params = replaced(self.params, {_LIMIT: self.limit})
         self._traced_step = Once(self._step_with)
 
         if self._defines("is_terminal") and not self._has("is_terminated"):
@@ -197,6 +173,11 @@ class OwnTask(GymnaxTask):
                     f"else {role} does is lost: do that in {inner}."
                 )
 
+    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> GymnaxTask:
+        task: Any = super().with_parameters(drawn)
+        task._traced_step = Once(task._step_with)
+        return task
+
     def _defines(self, name: str) -> bool:
         """Whether the class has its own version of a method, rather than one of gymnax's tasks'."""
         owner = next((cls for cls in type(self.env).__mro__ if name in vars(cls)), None)
@@ -208,7 +189,7 @@ class OwnTask(GymnaxTask):
 
     def _snapshot(self, state: Any, obs: Any) -> Snapshot:
         has_mask = hasattr(self.env, "action_mask")
-        mask = jnp.asarray(self.env.action_mask(state, self.params)) if has_mask else None
+        mask = as_mask(self.env.action_mask(state, self.params)) if has_mask else None
         return Snapshot(state, plain(obs), mask)
 
     def reset(self, key: jax.Array) -> Snapshot:
@@ -219,7 +200,7 @@ class OwnTask(GymnaxTask):
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         if self.methods["step"] == "step":
             return self._whole_step(state, action, key)
-        (obs, following, reward, done), outlasts = self._step_twice(state, action, key)
+        (obs, following, reward, done, info), outlasts = self._step_twice(state, action, key)
         terminated, truncated = done, jnp.zeros((), bool)
         if outlasts is not None and all(getattr(x, "size", 0) == 1 for x in (done, outlasts)):
             # In the style of gymnax 0.0.x, the time limit is folded into `done`. That is an end
@@ -228,7 +209,7 @@ class OwnTask(GymnaxTask):
             terminated = jnp.where(truncated, jnp.zeros_like(done), done)
         if self._defines("is_truncated"):
             truncated = jnp.logical_or(truncated, self.env.is_truncated(following, self.params))
-        return Outcome(self._snapshot(following, obs), reward, terminated, truncated)
+        return Outcome(self._snapshot(following, obs), reward, terminated, truncated, info)
 
     def _step_twice(self, *args: Any) -> tuple[Any, Any]:
         """A step, and its `done` with a later limit, or None. XLA merges what the two share."""
@@ -247,11 +228,11 @@ class OwnTask(GymnaxTask):
             return result, None
 
     def _step_with(self, limit: Any, state: Any, action: jax.Array, key: jax.Array) -> Any:
-        params = self.params if limit is None else _replace(self.params, {_LIMIT: limit})
+        params = self.params if limit is None else replaced(self.params, {_LIMIT: limit})
         result = self.env.step_env(key, state, action, params)
         names = ("obs", "state", "reward", "done", "info")
-        obs, state, reward, done, _ = unpacked(result, self.origin("step"), *names)
-        return plain(obs), state, reward, done
+        obs, state, reward, done, info = unpacked(result, self.origin("step"), *names)
+        return plain(obs), state, reward, done, flat(info) if self._config.info else None
 
     def _whole_step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         """For a class with no `step_env`, whose `step` may restart the episode as gymnax's does."""
@@ -266,40 +247,7 @@ class OwnTask(GymnaxTask):
                 f"{origin} gives no info['final_observation']. If it restarts episodes, a "
                 "truncated one is valued from the next one's start. Define step_env instead."
             )
-        return Outcome(self._snapshot(state, obs), reward, terminated, truncated)
-
-    def find_spaces(self, first: Snapshot) -> Spaces:
-        leaves, origin = leaves_of(first.obs), self.origin("observation_space")
-
-        def compare(path: Any, leaf: Leaf, space: Any) -> None:
-            if self.observation_space is None or _shape(space) == leaf.shape:
-                return
-            said = "no such array" if _shape(space) is None else f"shape {_shape(space)}"
-            self.warn(
-                f"observation{jax.tree_util.keystr(path)} has shape {leaf.shape}, but {origin} "
-                f"declares {said}. What is returned is used."
-            )
-
-        jax.tree.map_with_path(compare, leaves, _declared(leaves, self.observation_space))
-        return super().find_spaces(first)
-
-
-def _fields(params: Any) -> dict[str, Any]:
-    if dataclasses.is_dataclass(params):
-        return {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
-    if hasattr(params, "_asdict"):
-        return params._asdict()
-    return dict(params) if isinstance(params, dict) else getattr(params, "__dict__", {})
-
-
-def _replace(params: Any, changes: dict[str, Any]) -> Any:
-    if dataclasses.is_dataclass(params) and changes.keys() <= _fields(params).keys():
-        return dataclasses.replace(params, **changes)  # type: ignore[type-var]
-    if hasattr(params, "_replace"):
-        return params._replace(**changes)
-    changed = copy.copy(params)
-    (changed if isinstance(changed, dict) else vars(changed)).update(changes)
-    return changed
+        return Outcome(self._snapshot(state, obs), reward, terminated, truncated, info)
 
 
 def _inherits_limit(params: Any) -> bool:
@@ -319,42 +267,6 @@ def _has_reached(state: Any, limit: Any) -> jax.Array:
     if getattr(time, "size", 0) == 1 and jnp.issubdtype(time.dtype, jnp.integer):
         return jnp.where(time > 0, time >= limit - 1, by_any)  # gymnax's field may be left unused
     return by_any
-
-
-def _is(space: Any, kind: str) -> bool:
-    """Whether a space is gymnax's or Gymnasium's class of that name. gymnax imports both."""
-    homes = (_gymnax().environments.spaces, importlib.import_module("gymnasium.spaces"))
-    return isinstance(space, tuple(getattr(home, kind) for home in homes))
-
-
-def _start(space: Any) -> int:
-    return int(getattr(space, "start", 0))
-
-
-def _shape(space: Any) -> tuple[int, ...] | None:
-    try:
-        return tuple(int(n) for n in np.atleast_1d(space.shape))
-    except (AttributeError, TypeError, ValueError):  # it declares none that can be read
-        return None
-
-
-def _fits(box: Any, shape: tuple[int, ...]) -> bool:
-    try:
-        return np.broadcast_shapes(np.shape(box.low), np.shape(box.high), shape) == shape
-    except ValueError:
-        return False
-
-
-def _declared(leaves: Any, space: Any) -> Any:
-    """A tree like `leaves`, with the space that is declared for each, or None."""
-    children: Any = getattr(space, "spaces", space)
-    if isinstance(leaves, dict):
-        named = {str(k): x for k, x in children.items()} if hasattr(children, "items") else {}
-        return {name: _declared(x, named.get(name)) for name, x in leaves.items()}
-    if isinstance(leaves, tuple):
-        listed = dict(enumerate(children if isinstance(children, list | tuple) else ()))
-        return tuple(_declared(x, listed.get(index)) for index, x in enumerate(leaves))
-    return space
 
 
 def view(config: EnvConfig) -> Scene | None:

@@ -64,7 +64,7 @@ class PgxTask(Task):
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         state = self.env.step(state, action, key)
         moment = Snapshot(state, state.observation, state.legal_action_mask)
-        return Outcome(moment, state.rewards, state.terminated, state.truncated)
+        return Outcome(moment, state.rewards, state.terminated, state.truncated, state)
 
 
 def view(config: EnvConfig) -> Scene | None:

@@ -183,7 +183,7 @@ def test_what_can_run_does_so_with_one_warning(name, message, warned):
         ("OneValue", "returns 1 value. Return 2"),
         ("brax:GymLike", "returns a tuple. Return brax's State"),
         ("Reversed", "lower bound first"),
-        ("Several", "gymnasium's MultiDiscrete"),
+        ("Worded", "gymnasium's Text"),
         ("NoChoice", "no actions"),
         ("Branching", r"(?s)Line \d+: .*jnp.where"),
         ("Undefined", r"(?s)Line \d+: NotImplementedError.*Define is_terminated"),

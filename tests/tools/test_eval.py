@@ -30,8 +30,8 @@ def test_the_best_member_gets_a_t_interval_for_each_task(mix, capsys):
 
 
 def test_many_episodes_of_all_members_share_one_small_program(mix, capsys, monkeypatch):
-    traced, evaluate = [], eval_tool.evaluate
-    monkeypatch.setattr(eval_tool, "evaluate", lambda *a: traced.append(a[5]) or evaluate(*a))
+    traced, begin = [], eval_tool.begin
+    monkeypatch.setattr(eval_tool, "begin", lambda *a: traced.append(a[4]) or begin(*a))
     first, second = evaluated(capsys, mix, "--member", "all", "--episodes", 601, "--sample")
     assert traced == [201]
     assert (first["member"], second["member"], len(first["returns"])) == (0, 1, 601)

@@ -149,7 +149,8 @@ def masks(player: Player) -> None:
         _flags(
             "mask", step.mask, step, "it holds logits or indices. Anything but 0 reads as legal."
         )
-        if (stuck := ~step.mask.any(axis=1) & ~step.done).any():
+        parts = np.split(step.mask, np.cumsum(player.task.spaces.choices[:-1], dtype=int), axis=1)
+        if (stuck := ~np.all([x.any(axis=1) for x in parts], axis=0) & ~step.done).any():
             raise Failure(
                 "a legal action until the episode ends",
                 f"none {step.when(int(stuck.argmax()))}",

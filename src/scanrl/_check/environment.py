@@ -106,7 +106,9 @@ def _suite_of(node: Node) -> str:
             raise InputError(f"env.task {task}: {error}") from error
         found = _extended_by(cls)
     else:
-        found = next((s for s in suites.names() if task in suites.adapter(s).tasks()), None)
+        found = next(
+            (s for s in suites.in_guessing_order() if task in suites.adapter(s).tasks()), None
+        )
     if found is None:
         why = "extends no suite's environment class" if own else "is in no suite's list of tasks"
         raise InputError(
@@ -118,8 +120,12 @@ def _suite_of(node: Node) -> str:
 
 def _extended_by(cls: type) -> str | None:
     packages = {base.__module__.partition(".")[0] for base in inspect.getmro(cls)}
-    # The likely suite is asked first, as importing another can take seconds.
-    for suite in sorted(suites.names(), key=lambda suite: suite not in packages):
+
+    def is_dear(suite: str) -> bool:
+        """Asking it would import a library that the class does not use, which can take seconds."""
+        return bool(suites.packages(suite)) and suite not in packages
+
+    for suite in sorted(suites.names(), key=is_dear):
         base_class = getattr(suites.adapter(suite), "base_class", None)
         with suppress(InputError):  # a suite that is not installed
             if base_class and issubclass(cls, base_class()):

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from scanrl._config.own_tasks import is_own, user_task
-from scanrl._config.suites import adapter, make_env
+from scanrl._config.suites import adapter, copies_for, make_env
 from scanrl._core.copies import Copies
+from scanrl._core.door import best_choices
 from scanrl._core.env import copies_of
 from scanrl._core.log import log
 from scanrl._core.settings import EnvConfig
@@ -66,7 +67,7 @@ class Player:
             return strong(state), shaped(obs), mask
 
         def step(state: Any, action: jax.Array, key: jax.Array, count: jax.Array) -> Any:
-            action = copies.task.spaces.scale(action)
+            action = copies.task.spaces.scale_flat(action)
             (state, obs, mask), *rest, _ = jax.vmap(copies.step_one)(
                 state, action, keys(key, count)
             )
@@ -79,7 +80,7 @@ class Player:
         jax.clear_caches()
         instance = self.task.env
         task = adapter(self._config.backend).make(self._config, lambda **_: instance)
-        self._use(Copies(self.name, task, EPISODES))
+        self._use(copies_for(self._config, task))
 
     def rebuild(self) -> None:
         """Make the environment again, as a resume or `scanrl eval` would."""
@@ -114,7 +115,7 @@ class Player:
         if not self.task.spaces.discrete:  # some lie on a bound, as a policy's often do
             return np.clip(2.4 * noise - 1.2, -1, 1)
         legal = True if mask is None else np.asarray(mask, bool)
-        return (noise + legal).argmax(axis=1).astype(np.int32)
+        return best_choices(self.task.spaces, noise + legal).astype(np.int32)
 
 
 def _rows(tree: Any, which: np.ndarray) -> Any:

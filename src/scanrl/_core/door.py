@@ -5,7 +5,7 @@ The checks read the shapes of the programs that training will run, so they cost 
 
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanrl._core.errors import InputError
+from scanrl._core.info import picked
 from scanrl._core.spaces import Leaf, Spaces, plain
 from scanrl._core.task import Outcome, Snapshot, Task
 from scanrl._core.tracing import Once
@@ -24,22 +25,26 @@ _AS_BEFORE = "This run goes on as it was trained, but a new one would"
 
 class Admitted(NamedTuple):
     reset: Callable[[jax.Array], Snapshot]
-    step: Callable[[Any, jax.Array, jax.Array], Outcome]
+    step: Callable[[Any, jax.Array, jax.Array], Outcome]  # of an action from `Spaces.scale_flat`
     state: Any  # the shapes and dtypes that hold the states of both
+    door: "_Door"
 
 
-def admit(task: Task, stored: Spaces | None = None) -> Admitted:
+def admit(task: Task, stored: Spaces | None = None, info: Collection[str] = ()) -> Admitted:
     """Settle `task.spaces` and add to `task.warnings`, or raise `InputError`.
 
     With the spaces of a `stored` run, whatever once ran is let in, and read as that run read it.
+    Of a step's info, only the names in `info` are kept.
     """
     before = _python_state(task.env) if task.is_own else {}
     try:
-        admitted = _Door(task, stored, lambda key: key).admit()
+        admitted = _Door(task, stored, info, lambda key: key).admit()
     except Exception as error:
         try:  # it may be written for `jax.random.PRNGKey`, whose keys are pairs of integers
-            admitted = _Door(task, stored, jax.random.key_data).admit()
-        except Exception:
+            admitted = _Door(task, stored, info, jax.random.key_data).admit()
+        except Exception as other:
+            if isinstance(other, InputError) and not isinstance(error, InputError):
+                raise  # it got further with those
             raise error from error.__cause__
     for name, now in _python_state(task.env).items() if task.is_own else ():
         if before.get(name, now) != now:
@@ -54,23 +59,41 @@ def admit(task: Task, stored: Spaces | None = None) -> Admitted:
 
 
 class _Door:
-    def __init__(self, task: Task, stored: Spaces | None, keyed: Callable[[Any], Any]) -> None:
-        self.task, self.stored = task, stored
+    spaces: Spaces | None = None  # once they are found
+    action: jax.ShapeDtypeStruct
+
+    def __init__(
+        self, task: Task, stored: Spaces | None, info: Collection[str], keyed: Callable[[Any], Any]
+    ) -> None:
+        self.task, self.stored, self.info, self.keyed = task, stored, info, keyed
         self.unchecked = stored is not None and not stored.checked
-        self.reset = Once(lambda key: _plain(task.reset(keyed(key))))
+        self.reset = Once(lambda key: self.reset_of(task, key))
+        self.step = Once(lambda *args: self.step_of(task, *args))
 
-        def step(state: Any, action: jax.Array, key: jax.Array) -> Outcome:
-            outcome = task.step(state, action, keyed(key))
-            return outcome._replace(moment=_plain(outcome.moment), info=None)
+    def reset_of(self, task: Task, key: jax.Array) -> Snapshot:
+        """The reset of this task, or of one like it with other parameters."""
+        return self._plain(task.reset(self.keyed(key)))
 
-        self.step = Once(step)
+    def step_of(self, task: Task, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
+        assert self.spaces
+        outcome = task.step(state, self.spaces.nested(action), self.keyed(key))
+        info = picked(outcome.info, self.info, task.origin("step")) if self.info else {}
+        return outcome._replace(moment=self._plain(outcome.moment), info=info)
+
+    def _plain(self, moment: Snapshot) -> Snapshot:
+        mask = self.spaces.flat_mask(moment.mask) if self.spaces else moment.mask
+        return Snapshot(moment.state, plain(moment.obs), mask)
 
     def admit(self) -> Admitted:
         task, key = self.task, jax.eval_shape(jax.random.key, 0)
         first = self.reset.shapes(key)
         self._check_observation(first.obs, "reset")
-        found = task.find_spaces(first)
+        self.spaces = found = task.find_spaces(first)
         self._check_actions(found)
+        if found.choices and first.mask is not None:  # only now can its parts be laid out
+            nested = self.reset
+            self.reset = Once(lambda key: self._plain(nested(key)))
+            first = self.reset.shapes(key)
         self._check_mask(found, first.mask, "reset")
         self._compare("observation", found.observation, first.obs, "its spaces", "reset")
         earlier = self._as_stored(found)
@@ -91,7 +114,7 @@ class _Door:
             )
         if self.unchecked:
             task.max_episode_steps = task.unchecked_limit or task.max_episode_steps
-        return Admitted(self.reset, self.step, state)
+        return Admitted(self.reset, self.step, state, self)
 
     def _settle_state(self, spaces: Spaces, first: Snapshot, key: Any) -> tuple[Any, Outcome]:
         """The shapes of a state that can go round a loop, and of a step from it.
@@ -100,10 +123,11 @@ class _Door:
         another's.
         """
         dtype = "int32" if spaces.discrete else spaces.action_dtype
-        action = jax.ShapeDtypeStruct(spaces.action_shape, dtype)
+        shape = (len(spaces.choices),) if spaces.choices else spaces.action_shape
+        self.action = jax.ShapeDtypeStruct(shape, dtype)
 
         def step(state: Any) -> Outcome:
-            outcome = self.step.shapes(state, action, key)
+            outcome = self.step.shapes(state, self.action, key)
             self._check_outcome(spaces, first, outcome)
             return outcome
 
@@ -225,10 +249,6 @@ def _refuse_unless(stored: Spaces | None, task: Task, why: str) -> None:
     task.warn(f"{why} {_AS_BEFORE} be refused.")
 
 
-def _plain(moment: Snapshot) -> Snapshot:
-    return moment._replace(obs=plain(moment.obs))
-
-
 def _is_key(x: Any) -> bool:
     return not isinstance(x, Leaf) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
@@ -311,12 +331,21 @@ def _ends_at_once(spaces: Spaces, task: Admitted) -> bool:
         state, _, mask = task.reset(reset_key)
         action = jax.random.uniform(act_key, (spaces.num_actions,), jnp.float32, -1, 1)
         if spaces.discrete:
-            action = (action if mask is None else jnp.where(mask, action, -2)).argmax()
+            action = best_choices(spaces, action if mask is None else jnp.where(mask, action, -2))
         state = jax.tree.map(cast, task.state, state)
-        return task.step(state, spaces.scale(action), step_key).terminated
+        return task.step(state, spaces.scale_flat(action), step_key).terminated
 
     keys = jax.random.split(jax.random.key(0), _TRIALS)
     return bool(jax.jit(jax.vmap(ends))(keys).all())
+
+
+def best_choices(spaces: Spaces, scores: Any) -> Any:
+    """The discrete actions with the highest scores [..., num_actions], in NumPy or JAX."""
+    if not spaces.choices:
+        return scores.argmax(axis=-1)
+    xp = jnp if isinstance(scores, jax.Array) else np
+    parts = xp.split(scores, np.cumsum(spaces.choices)[:-1].tolist(), axis=-1)
+    return xp.stack([x.argmax(axis=-1) for x in parts], axis=-1)
 
 
 def cast(like: Any, x: Any) -> jax.Array:

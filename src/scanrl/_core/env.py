@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from scanrl._core.contract import Mean, Metrics, Total, device_count
 from scanrl._core.copies import Copies, Hosted
+from scanrl._core.info import Log
 from scanrl._core.spaces import Spaces
 from scanrl._core.task import Snapshot
 from scanrl._core.trees import where
@@ -42,6 +43,7 @@ class _Running(NamedTuple):
     episode_return: jax.Array  # [N]
     tally: jax.Array  # [N, 4]: episodes ended, their returns, their lengths, how many went NaN
     strays: jax.Array | None  # [N], indices out of range; None if no observation is an index
+    info: Log | None = None
 
 
 class Env:
@@ -53,13 +55,15 @@ class Env:
         discrete: Whether an action is an integer choice.
         num_actions: The number of choices, or the size of a continuous action.
         choices: Where an action is several choices at once, [N, K], the count of each; else ().
+        info_names: The names that `info` gives: in a mix, those that every task has.
     """
 
-    def __init__(self, tasks: Sequence[Copies]) -> None:
-        self._tasks = tuple(tasks)
+    def __init__(self, tasks: Sequence[Copies], held_out: Sequence[Copies] = ()) -> None:
+        self._tasks, self._held_out = tuple(tasks), tuple(held_out)
         spaces = spaces_of(self)
         self.discrete, self.num_actions = spaces.discrete, spaces.num_actions
         self.choices = spaces.choices
+        self.info_names = tuple(x for x in tasks[0].info if all(x in each.info for each in tasks))
 
     @property
     def num_envs(self) -> int:
@@ -85,6 +89,7 @@ class Env:
                 episode_return=jnp.zeros(count, jnp.float32),
                 tally=jnp.zeros((count, 4), jnp.float32),
                 strays=None if stray is None else jnp.zeros(count, jnp.float32),
+                info=Log.empty(copies.info, count) if copies.info else None,
             )
             parts.append(((first.obs, first.mask), running))
         seen, hidden = zip(*parts, strict=True)
@@ -105,8 +110,18 @@ class Env:
         obs, mask = _join(seen)
         return EnvState(obs, mask, hidden), _join(transitions)
 
+    def info(self, state: EnvState) -> dict[str, jax.Array]:
+        """The values [N] that the config's `env.info` names, from the step that led to `state`.
+
+        That step may have ended an episode. They are 0 after `reset`, and where not finite.
+        """
+        return {
+            name: jnp.concatenate([running.info.latest[name] for running in state.hidden])
+            for name in self.info_names
+        }
+
     def episode_metrics(self, state: EnvState) -> tuple[EnvState, Metrics]:
-        """Take out the returns and lengths of the episodes that ended since the last call."""
+        """Take out the returns, lengths and info of the episodes that ended since the last call."""
         tallies = [running.tally.sum(axis=0) for running in state.hidden]
         episodes, returns, lengths, broken = functools.reduce(jnp.add, tallies)
         metrics = {
@@ -119,11 +134,34 @@ class Env:
         if len(tallies) > 1:
             for copies, tally in zip(self._tasks, tallies, strict=True):
                 metrics[f"episode_return/{copies.name}"] = Mean(tally[1], tally[0])
+        metrics |= _info_metrics(self._tasks, state.hidden)
         hidden = tuple(
-            x._replace(tally=jnp.zeros_like(x.tally), strays=jax.tree.map(jnp.zeros_like, x.strays))
+            x._replace(
+                tally=jnp.zeros_like(x.tally),
+                strays=jax.tree.map(jnp.zeros_like, x.strays),
+                info=x.info and x.info.taken(),
+            )
             for x in state.hidden
         )
         return state._replace(hidden=hidden), metrics
+
+
+def _info_metrics(tasks: Sequence[Copies], hidden: Sequence[_Running]) -> Metrics:
+    metrics: Metrics = {}
+
+    def add(name: str, part: Mean | Total) -> None:
+        metrics[name] = jax.tree.map(jnp.add, metrics[name], part) if name in metrics else part
+
+    for copies, log in zip(tasks, (running.info for running in hidden), strict=True):
+        if log is None:
+            continue
+        for name in copies.info:
+            mean = Mean(log.total[name].sum(), log.episodes[name].sum())
+            add(f"episode_info/{name}", mean)
+            if len(tasks) > 1:
+                add(f"episode_info/{name}/{copies.name}", mean)
+        add("nan_info", Total(log.books.skipped.sum()))
+    return metrics
 
 
 def copies_of(env: Env) -> tuple[Copies, ...]:
@@ -131,9 +169,14 @@ def copies_of(env: Env) -> tuple[Copies, ...]:
     return env._tasks
 
 
+def held_out_of(env: Env) -> tuple[Copies, ...]:
+    """The tasks that are only evaluated on."""
+    return env._held_out
+
+
 def is_hosted(env: Env) -> bool:
     """Whether Python steps any of them, which must then be asked for no step that is not used."""
-    return any(isinstance(copies, Hosted) for copies in env._tasks)
+    return any(isinstance(copies, Hosted) for copies in (*env._tasks, *env._held_out))
 
 
 def spaces_of(env: Env) -> Spaces:
@@ -164,7 +207,7 @@ def _advance(
         stepped, following = copies.advance(now, action, step_key)
     else:
         stepped = copies.step(now, action, step_key)
-    moment, reward, terminated, truncated, broken, _, lost = stepped
+    moment, reward, terminated, truncated, broken, info, lost = stepped
     length, episode_return = running.length + 1, running.episode_return + reward
     truncated = (truncated | (length >= copies.task.max_episode_steps)) & ~terminated
     done = terminated | truncated
@@ -181,6 +224,9 @@ def _advance(
 
     ended = jnp.stack([jnp.ones_like(reward), episode_return, length, broken], axis=1)
     counts = done if lost is None else done & ~lost
+    if running.info:
+        is_real = ~broken if lost is None else ~(broken | lost)
+        running = running._replace(info=running.info.add(copies.info, info, is_real, done, counts))
     running = running._replace(
         state=following.state,
         length=jnp.where(done, 0, length),

@@ -1,12 +1,14 @@
 """Playing whole episodes with a policy, at once or a stretch at a time."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from scanrl._core.copies import Copies
-from scanrl._core.env import Env, copies_of, has_stray_index
+from scanrl._core.env import Env, copies_of, has_stray_index, held_out_of
+from scanrl._core.info import Books
 from scanrl._core.scan import scan
 from scanrl._core.settings import MAX_INT32
 from scanrl._core.task import Snapshot
@@ -32,6 +34,12 @@ class Play(NamedTuple):
     memory: Any
     time: jax.Array
     episodes: Episodes
+    info: Books | None
+
+
+class Plays(NamedTuple):
+    trained: list[Play]
+    held_out: list[Play]
 
 
 def first_memory(algorithm: Any, cfg: Any, count: int) -> Any:
@@ -54,26 +62,61 @@ def evaluate(
     return episodes_of(proceed(algorithm, cfg, env, agent, key, plays, greedy=greedy))
 
 
-def episodes_of(plays: list[Play]) -> Episodes:
-    return jax.tree.map(lambda *xs: jnp.stack(xs), *(play.episodes for play in plays))
+def time_limit(env: Env) -> int:
+    """The most steps that an evaluation can take."""
+    return max(copies.task.max_episode_steps for copies in _all_tasks(env))
 
 
-def extras(env: Env, plays: list[Play]) -> dict[str, jax.Array]:
+def _all_tasks(env: Env) -> tuple[Copies, ...]:
+    """Held-out tasks come last, so that they change no other task's keys."""
+    return (*copies_of(env), *held_out_of(env))
+
+
+def _split(env: Env, plays: list[Play]) -> Plays:
+    count = len(copies_of(env))
+    return Plays(plays[:count], plays[count:])
+
+
+def episodes_of(plays: Plays) -> Episodes:
+    """Held-out tasks have no rows in `returns` and `lengths`, as they never count in a score."""
+    every = [play.episodes for play in (*plays.trained, *plays.held_out)]
+    stacked, count = jax.tree.map(lambda *xs: jnp.stack(xs), *every), len(plays.trained)
+    return stacked._replace(returns=stacked.returns[:count], lengths=stacked.lengths[:count])
+
+
+def extras(env: Env, plays: Plays) -> dict[str, jax.Array]:
     """An evaluation's further columns, by name: `eval_info/...`, and held-out tasks' returns."""
-    return {}
+    columns, shared, skipped = {}, defaultdict(list), []
+    for index, play in enumerate((*plays.trained, *plays.held_out)):
+        copies, is_held_out = _all_tasks(env)[index], index >= len(plays.trained)
+        if is_held_out:
+            columns[f"eval_return/{copies.name}"] = play.episodes.returns.mean()
+        if play.info is None:
+            continue
+        skipped.append(play.info.skipped.sum())
+        for name, values in play.info.reduced(copies.info).items():
+            if is_held_out or len(plays.trained) > 1:
+                columns[f"eval_info/{name}/{copies.name}"] = jnp.nanmean(values)
+            if not is_held_out:
+                shared[f"eval_info/{name}"].append(jnp.nanmean(values))
+    if skipped:
+        columns["eval_nan_info"] = jnp.stack(skipped).sum()
+    return columns | {name: jnp.stack(means).mean() for name, means in shared.items()}
 
 
-def begin(algorithm: Any, cfg: Any, env: Env, key: jax.Array, count: int) -> list[Play]:
+def begin(algorithm: Any, cfg: Any, env: Env, key: jax.Array, count: int) -> Plays:
     zeros, no = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
-    return [
+    plays = [
         Play(
             copies.reset(jax.random.fold_in(jax.random.fold_in(key, index), 0), count),
             first_memory(algorithm, cfg, count),
             jnp.zeros((), jnp.int32),
             Episodes(jnp.zeros(count, jnp.float32), zeros, ~no, no, zeros),
+            Books.empty(copies.info, count) if copies.info else None,
         )
-        for index, copies in enumerate(copies_of(env))
+        for index, copies in enumerate(_all_tasks(env))
     ]
+    return _split(env, plays)
 
 
 def proceed(
@@ -82,10 +125,10 @@ def proceed(
     env: Env,
     agent: Any,
     key: jax.Array,
-    plays: list[Play],
+    plays: Plays,
     until: Any = MAX_INT32,
     greedy: bool = True,
-) -> list[Play]:
+) -> Plays:
     """Play on until the episodes have ended, or have had about `until` steps."""
 
     def play(copies: Copies, key: jax.Array, first: Play) -> Play:
@@ -98,7 +141,7 @@ def proceed(
             action, memory = algorithm.act(
                 cfg, env, agent, obs, mask, now.memory, None if greedy else act_key
             )
-            snapshot, reward, terminated, truncated, broken, *_ = copies.step(
+            snapshot, reward, terminated, truncated, broken, info, _ = copies.step(
                 now.snapshot, action, step_key
             )
             is_stray = has_stray_index(copies, obs)
@@ -111,7 +154,8 @@ def proceed(
                 nan | (playing & broken),
                 strays if is_stray is None else strays + (playing & is_stray),
             )
-            return Play(snapshot, memory, now.time + 1, episodes), None
+            books = now.info and now.info.add(copies.info, info, playing & ~broken)
+            return Play(snapshot, memory, now.time + 1, episodes, books), None
 
         def stretch(now: Play) -> Play:
             if switch.is_on():
@@ -123,5 +167,5 @@ def proceed(
 
         return jax.lax.while_loop(goes_on, stretch, first)
 
-    tasks = enumerate(zip(copies_of(env), plays, strict=True))
-    return [play(copies, jax.random.fold_in(key, i), first) for i, (copies, first) in tasks]
+    tasks = enumerate(zip(_all_tasks(env), (*plays.trained, *plays.held_out), strict=True))
+    return _split(env, [play(task, jax.random.fold_in(key, i), x) for i, (task, x) in tasks])

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -47,7 +47,8 @@ class Task(ABC):
     def reset(self, key: jax.Array) -> Snapshot: ...
 
     @abstractmethod
-    def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome: ...
+    def step(self, state: Any, action: Any, key: jax.Array) -> Outcome:
+        """The action is in the task's own form, as `Spaces.scale` gives it."""
 
     def find_spaces(self, first: Snapshot) -> Spaces:
         """Its spaces, given the shapes that `reset` returns."""
@@ -82,8 +83,9 @@ class Task(ABC):
 class Blank(Task):
     """A task with the given spaces and no dynamics: enough to rebuild a saved policy."""
 
-    def __init__(self, spaces: Spaces, max_episode_steps: int) -> None:
+    def __init__(self, spaces: Spaces, max_episode_steps: int, info: Iterable[str] = ()) -> None:
         self.spaces, self.max_episode_steps = spaces, max_episode_steps
+        self._info = dict.fromkeys(info, 0.0)
 
     def reset(self, key: jax.Array) -> Snapshot:
         obs = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.spaces.observation)
@@ -91,4 +93,4 @@ class Blank(Task):
         return Snapshot(None, obs, mask)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
-        return Outcome(self.reset(key), 0.0, False)
+        return Outcome(self.reset(key), 0.0, False, info=self._info)

@@ -1,22 +1,23 @@
-"""`scanrl eval`: a run's returns on new episodes."""
+"""`scanrl eval`: a run's returns on new episodes, of its own tasks or of changed ones."""
 
 import argparse
 import json
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from scanrl._core.env import Env, copies_of
+from scanrl._config.changed_envs import with_changed_envs
+from scanrl._core.env import Env, copies_of, held_out_of
 from scanrl._core.errors import InputError, ScanrlError
-from scanrl._core.evaluation import Episodes, evaluate
+from scanrl._core.evaluation import begin, proceed
 from scanrl._store import counts, records
 from scanrl._store.policy import SavedRun
 from scanrl._tools.formats import Cell, Table, as_text, emit
-from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
+from scanrl._tools.saved import add_policy_arguments, live_env, open_run, other_env, sound_member
 from scanrl._tools.statistics import Estimate, t_estimate
 
 AT_ONCE = 256  # episodes played together, which bounds the memory
@@ -26,8 +27,18 @@ _STREAM = 2**31  # not one of training's, so these episodes did not pick the bes
 Result = dict[str, Any]
 
 
+class Played(NamedTuple):
+    """Of one task. Arrays are [episodes]."""
+
+    returns: np.ndarray
+    info: dict[str, np.ndarray]  # NaN where an episode gave no value
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_policy_arguments(parser, allow_all=True)
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="change a key of env or eval_env"
+    )
     parser.add_argument(
         "--episodes", type=int, default=100, metavar="N",
         help="for each member and task (default: 100)",
@@ -44,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--seed is {args.seed}. Give 0 to {2**32 - 1}.")
     saved, everyone = open_run(args), args.member == "all"
     indices = range(len(saved.summary["members"])) if everyone else [saved.index(args.member)]
-    env = live_env(saved)
+    env = _env(saved, args.overrides)
     play, results = _player(saved, env, args), []
     for index in indices:
         try:
@@ -54,8 +65,7 @@ def run(args: argparse.Namespace) -> int:
                 raise
             print(f"warning: {error}", file=sys.stderr)
             member = None
-        returns = play(*member) if member else np.zeros((len(copies_of(env)), 0))
-        results.append(_result(saved, index, returns, args))
+        results.append(_result(env, index, play(*member) if member else _unplayed(env), args))
     if args.json:
         print(json.dumps(results if everyone else results[0], allow_nan=False))
     else:
@@ -63,50 +73,103 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[..., np.ndarray]:
-    """From `cfg` and `agent` to returns [tasks, episodes]. One program serves every member."""
+def _env(saved: SavedRun, overrides: list[str]) -> Env:
+    own = saved.experiment.settings
+    settings = with_changed_envs(own, overrides) if overrides else own
+    env = live_env(saved) if settings.env == own.env else other_env(saved, settings.env)
+    held_out = copies_of(other_env(saved, settings.eval_env)) if settings.eval_env else ()
+    return Env(copies_of(env), held_out)
+
+
+def _unplayed(env: Env) -> list[Played]:
+    tasks = (*copies_of(env), *held_out_of(env))
+    return [Played(np.zeros(0), dict.fromkeys(x.info, np.zeros(0))) for x in tasks]
+
+
+def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[..., list[Played]]:
+    """From `cfg` and `agent` to each task's episodes. One program serves every member."""
     rounds = math.ceil(args.episodes / AT_ONCE)
     count = math.ceil(args.episodes / rounds)
 
     @jax.jit
-    def one_round(cfg: Any, agent: Any, seed: Any, number: Any) -> Episodes:
+    def one_round(cfg: Any, agent: Any, seed: Any, number: Any) -> Any:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _STREAM), number)
-        return evaluate(saved.algorithm, cfg, env, agent, key, count, not args.sample)
+        plays = begin(saved.algorithm, cfg, env, key, count)
+        plays = proceed(saved.algorithm, cfg, env, agent, key, plays, greedy=not args.sample)
+        tasks = (*copies_of(env), *held_out_of(env))
+        return [
+            (x.episodes, x.info.reduced(task.info), x.info.skipped)
+            if x.info
+            else (x.episodes, {}, None)
+            for task, x in zip(tasks, (*plays.trained, *plays.held_out), strict=True)
+        ]
 
-    def play(cfg: Any, agent: Any) -> np.ndarray:
+    def play(cfg: Any, agent: Any) -> list[Played]:
         seed = np.uint32(args.seed)
         parts = [jax.device_get(one_round(cfg, agent, seed, n)) for n in range(rounds)]
-        played = jax.tree.map(lambda *xs: np.concatenate(xs, axis=1)[:, : args.episodes], *parts)
-        faults = {"eval_nan_episodes": played.nan, "eval_stray_indices": played.strays}
-        for line in counts.describe({name: int(x.sum()) for name, x in faults.items()}):
+        played = jax.tree.map(lambda *xs: np.concatenate(xs)[: args.episodes], *parts)
+        episodes, info, skipped = zip(*played, strict=True)
+        faults = {
+            "eval_nan_episodes": sum(int(x.nan.sum()) for x in episodes),
+            "eval_stray_indices": sum(int(x.strays.sum()) for x in episodes),
+        }
+        lines = list(counts.describe(faults))
+        if left_out := sum(int(x.sum()) for x in skipped if x is not None):
+            lines.append(f"{left_out:,} values of env.info were not finite, and are left out.")
+        for line in lines:
             print(f"warning: {line}", file=sys.stderr)
-        returns = played.returns.astype(float)
+        returns = [x.returns.astype(float) for x in episodes]
         if not np.isfinite(returns).all():
             raise ScanrlError("an episode's return overflows float32. Scale the rewards down.")
-        return returns
+        return list(map(Played, returns, info))
 
     return play
 
 
-def _scores(returns: np.ndarray) -> Result:
-    mean, low, high = t_estimate(returns) if len(returns) else (None, None, None)
-    interval = None if low is None else [low, high]
-    return {"mean": mean, "interval": interval, "returns": returns.tolist()}
+def _estimate(values: np.ndarray) -> Result:
+    values = values[np.isfinite(values)].astype(float)
+    mean, low, high = t_estimate(values) if len(values) else (None, None, None)
+    return {"mean": mean, "interval": None if low is None else [low, high]}
 
 
-def _result(saved: SavedRun, index: int, returns: np.ndarray, args: argparse.Namespace) -> Result:
+def _scores(*tasks: Played) -> Result:
+    """In a mix, each task weighs the same."""
+    returns = np.mean([task.returns for task in tasks], axis=0)
+    info = {
+        name: _estimate(np.mean([x.info[name] for x in tasks if name in x.info], axis=0))
+        for name in dict.fromkeys(name for task in tasks for name in task.info)
+    }
+    return _estimate(returns) | {"returns": returns.tolist()} | ({"info": info} if info else {})
+
+
+def _result(env: Env, index: int, played: list[Played], args: argparse.Namespace) -> Result:
+    trained, held_out = played[: len(copies_of(env))], played[len(copies_of(env)) :]
     result = {
         "member": index,
         "checkpoint": args.checkpoint,
         "sample": args.sample,
         "seed": args.seed,
-        "episodes": returns.shape[1],
-        **_scores(returns.mean(axis=0)),  # in a mix, each task weighs the same
+        "episodes": len(played[0].returns),
+        **_scores(*trained),
     }
-    if len(returns) > 1:
-        names = (batch.name for batch in copies_of(saved.env))
-        result["tasks"] = dict(zip(names, map(_scores, returns), strict=True))
+    if args.overrides:
+        result["overrides"] = args.overrides
+    if len(trained) > 1:
+        result["tasks"] = {x.name: _scores(y) for x, y in zip(copies_of(env), trained, strict=True)}
+    if held_out:
+        pairs = zip(held_out_of(env), held_out, strict=True)
+        result["held_out"] = {x.name: _scores(y) for x, y in pairs}
     return result
+
+
+def _columns(result: Result) -> list[tuple[str, Result]]:
+    columns = [("return", result), *result.get("info", {}).items()]
+    for task, scores in (*result.get("tasks", {}).items(), *result.get("held_out", {}).items()):
+        columns += [
+            (task, scores),
+            *((f"{k}/{task}", x) for k, x in scores.get("info", {}).items()),
+        ]
+    return columns
 
 
 def _table(saved: SavedRun, results: list[Result], args: argparse.Namespace) -> Table:
@@ -116,7 +179,7 @@ def _table(saved: SavedRun, results: list[Result], args: argparse.Namespace) -> 
         member = saved.summary["members"][result["member"]]
         scores = [
             None if x["mean"] is None else Estimate(x["mean"], *x["interval"] or ())
-            for x in (result, *result.get("tasks", {}).values())
+            for _, x in _columns(result)
         ]
         return [result["member"], member["seed"], *(member["hyper"][x] for x in varied), *scores]
 
@@ -124,5 +187,5 @@ def _table(saved: SavedRun, results: list[Result], args: argparse.Namespace) -> 
         f"Mean return [95% interval] of {args.episodes} {'sampled' if args.sample else 'greedy'} "
         f"episode(s), {args.checkpoint} checkpoint"
     )
-    head = ["member", "seed", *varied, "return", *results[0].get("tasks", {})]
+    head = ["member", "seed", *varied, *(name for name, _ in _columns(results[0]))]
     return Table(title, head, [row(result) for result in results])

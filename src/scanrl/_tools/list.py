@@ -1,7 +1,7 @@
 """`scanrl list`: the shipped algorithms and configs, and each suite's tasks."""
 
 import argparse
-import importlib.util
+import importlib.metadata
 import textwrap
 
 from scanrl._config.code.modules import shipped_algorithms
@@ -22,10 +22,14 @@ def run(args: argparse.Namespace) -> int:
         except InputError as error:
             sections[f"{suite} tasks"] = [str(error)]
             continue
-        is_missing = extra and not all(map(importlib.util.find_spec, packages(suite)))
+        is_missing = extra and not all(map(_is_installed, packages(suite)))
         missing = f" (needs the extra '{extra}')" if is_missing else ""
-        sections[f"{suite} tasks{missing}"] = adapter(suite).tasks()
+        sections[f"{suite} tasks{missing}"] = adapter(suite).tasks() or ["(your own classes)"]
     for title, items in sections.items():
         lines = textwrap.wrap("  ".join(items), 96, break_on_hyphens=False)
         print(f"{title}:", *(f"  {line}" for line in lines), sep="\n")
     return 0
+
+
+def _is_installed(package: str) -> bool:
+    return any(importlib.metadata.distributions(name=package))

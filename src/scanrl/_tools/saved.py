@@ -1,13 +1,15 @@
 """What `eval`, `render` and `export` share: choosing a run's policy, and rebuilding its task."""
 
 import argparse
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from scanrl._config.code.entries import one_run
-from scanrl._core.env import Env, spaces_of
+from scanrl._core.env import Env, copies_of, spaces_of
 from scanrl._core.errors import InputError
-from scanrl._core.settings import RunConfig
+from scanrl._core.settings import EnvConfig, RunConfig
 from scanrl._run import cache
 from scanrl._store.policy import SavedRun, env_of
 
@@ -35,6 +37,19 @@ def open_run(args: argparse.Namespace) -> SavedRun:
 def sound_member(saved: SavedRun, index: int, checkpoint: str) -> tuple[RunConfig, Any]:
     """A member's `cfg` and `agent`, unless it diverged and its last are asked for."""
     return saved.member(index, or_earlier=checkpoint != "last")
+
+
+def other_env(saved: SavedRun, configs: Sequence[EnvConfig]) -> Env:
+    """Tasks that the run's policy was not trained on, but can play."""
+    settings = saved.experiment.settings.replace(env=tuple(configs))
+    with one_run():
+        env = env_of(dataclasses.replace(saved.experiment, settings=settings), saved.summary)
+    if spaces_of(env) != saved.spaces:
+        raise InputError(
+            f"the run's policy cannot play '{copies_of(env)[0].name}', as their spaces differ in "
+            f"{saved.spaces.difference(spaces_of(env))}. Keep those as they were."
+        )
+    return env
 
 
 def live_env(saved: SavedRun) -> Env:
