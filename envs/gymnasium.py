@@ -14,13 +14,13 @@ import numpy as np
 from scanrl._core.actions import kind_of, spaces_for
 from scanrl._core.adapting import Scene, construct, converted_params, unpacked
 from scanrl._core.errors import InputError, import_extra, suggest
-from scanrl._core.hosting.task import DEFAULT_LIMIT, HostTask, Trial
+from scanrl._core.hosting.task import DEFAULT_LIMIT, HostTask, Trial, flattened
 from scanrl._core.settings import EnvConfig
 from scanrl._core.spaces import Bounds, Leaf, Spaces
 from scanrl._core.task import Outcome, Snapshot
 
 PACKAGES, HOSTED = ("gymnasium", "mujoco", "ale_py", "Box2D"), True
-OFFERS = ("info", "randomize", "wrappers", "num_workers")
+KEYS = ("wrappers", "num_workers")
 _EXTRAS = {  # by the module that a task is in: what it imports, and the extra that installs that
     "gymnasium.envs.box2d": ("Box2D", "box2d"),
     "gymnasium.envs.mujoco": ("mujoco", "mujoco"),
@@ -69,7 +69,10 @@ def view(config: EnvConfig) -> Scene:
     def draw(canvas: Any, moment: Snapshot, task: HostTask) -> None:
         canvas.picture(task.shown.picture())
 
-    return Scene(draw, 1000 // _FPS)
+    def pace(task: HostTask) -> float:
+        return 1000 * config.action_repeat / (task.env.metadata.get("render_fps") or _FPS)
+
+    return Scene(draw, pace)
 
 
 class GymnasiumTask(HostTask):
@@ -161,13 +164,13 @@ class GymnasiumTask(HostTask):
         self.own_limit = int(self.config.max_episode_steps or min(stated, default=DEFAULT_LIMIT))
 
     def _check_drawn(self) -> None:
-        floats = [
-            name for name, x in self._parameters.items() if isinstance(x, float | np.floating)
-        ]
-        for name in self.config.randomize.keys() - set(floats):
-            raise InputError(
-                f"randomize: it has no attribute '{name}' that holds a float. {suggest(name, floats)}"
-            )
+        floats = [k for k, x in self._parameters.items() if isinstance(x, float | np.floating)]
+        for name, span in self.config.randomize.items():
+            if name not in floats:
+                why = f"it has no attribute '{name}' that holds a float. {suggest(name, floats)}"
+                raise InputError(f"randomize: {why}")
+            if np.ndim(span.low) or np.ndim(span.high):
+                raise InputError(f"randomize.{name}: it is one number, so low and high must be.")
 
     def _trial(self, instance: "_Instance") -> Trial:
         env, drawn = instance.env, self.drawn(0)
@@ -190,7 +193,7 @@ class GymnasiumTask(HostTask):
                 "info['action_mask']. Give it from both."
             )
         self._check_info(instance, moment, info, bool(np.any(flags[1]) or np.any(flags[2])))
-        return Trial(first, Outcome(moment, *flags, dict.fromkeys(self.config.info, 0.0)))
+        return Trial(first, Outcome(moment, *flags))
 
     def _snapshot(self, instance: Any, role: str, obs: Any, info: Any, ended: bool = False) -> Any:
         if not isinstance(info, Mapping):
@@ -212,9 +215,8 @@ class GymnasiumTask(HostTask):
     def _numbers(self, value: Any, name: str, role: str) -> np.ndarray:
         array = np.array(value)  # a copy, as many environments fill one array again and again
         if array.dtype.kind not in "biuf":
-            raise InputError(
-                f"{self.origin(role)} gives {array.tolist()!r:.60} as its {name}. Give real numbers."
-            )
+            shown = f"{array.tolist()!r:.60}"
+            raise InputError(f"{self.origin(role)} gives {shown} as its {name}. Give real numbers.")
         return array
 
     def _any_action(self, moment: Snapshot, rng: np.random.Generator | None = None) -> Any:
@@ -232,13 +234,13 @@ class GymnasiumTask(HostTask):
 
     def _check_info(self, instance: "_Instance", moment: Snapshot, info: Any, done: bool) -> None:
         """Many tasks report a success only at the episode's end."""
-        seen, rng = dict(info), np.random.default_rng(0)
+        seen, rng = flattened(info), np.random.default_rng(0)
         for _ in range(min(self.own_limit, _SOUGHT_STEPS)):
             if done or seen.keys() >= self.config.info.keys():
                 break
             obs, mask, _, *ends, info = instance.step(self._any_action(moment, rng))
             moment, done = Snapshot(None, obs, self.spaces.flat_mask(mask)), any(ends)
-            seen |= info
+            seen |= flattened(info)
         for name in self.config.info:
             if name not in seen:
                 raise InputError(

@@ -44,7 +44,8 @@ def edit(diff, file):
 
 
 def short_train(real, config, overrides=(), **options):
-    return real(config, [*overrides, *SMALL], **options)
+    given = [overrides] if isinstance(overrides, dict) else overrides
+    return real(config, [*given, *SMALL], **options)
 
 
 @pytest.mark.parametrize("page", [TUTORIAL, *slow(*filter(blocks, OTHERS))], ids=lambda p: p.name)

@@ -13,6 +13,7 @@ LAYERS = [
     ["algos", "__main__"],
     ["scanrl"],
     ["_api", "_cli"],
+    ["_study"],
     ["_tools"],
     ["_check"],
     ["_run"],
@@ -22,7 +23,7 @@ LAYERS = [
     ["_core"],
     ["_cpu"],
 ]
-SUITES = ("gymnax", "brax", "pgx")
+SUITES = ("gymnax", "brax", "pgx", "gymnasium", "playground", "jumanji", "craftax")
 
 
 def modules():

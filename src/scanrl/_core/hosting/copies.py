@@ -46,11 +46,13 @@ class HostCopies(Hosted):
     ) -> None:
         """`opener` can be pickled, and gives a context in which a worker has its own `task`."""
         self.name, self.task, self.num_envs = name, task, task.config.num_envs
-        self.config = task.config
+        self.info = task.config.info
         assert task.trial
-        task.max_episode_steps = math.ceil(task.own_limit / task.config.action_repeat)
+        task.max_episode_steps = task.own_limit
         admit(task, stored)
-        self._rows = Rows(task.spaces, [*task.config.info])
+        if not task.spaces.masked:  # where a repeat ends as soon as its action is illegal
+            task.max_episode_steps = math.ceil(task.own_limit / task.config.action_repeat)
+        self._rows = Rows(task.spaces, task.config)
         self.stable = Stable(name, task, self._rows, opener)
         weakref.finalize(self, self.stable.close)
 

@@ -11,7 +11,8 @@ import numpy as np
 from scanrl._core.errors import ScanrlError
 from scanrl._core.hosting import rows
 from scanrl._core.hosting.rows import AT_LIMIT, BROKEN, DONE, LOST, TERMINATED, TRUNCATED, Rows
-from scanrl._core.hosting.task import HostTask
+from scanrl._core.hosting.task import HostTask, flattened
+from scanrl._core.info import STEPS
 
 _REDUCE: dict[str, Callable[[list[float]], float]] = {
     "last": lambda values: values[-1],
@@ -129,16 +130,26 @@ class _Slot:
             if flags or self._elapsed >= self._limit:
                 flags = flags or TRUNCATED | AT_LIMIT
                 break
+            if mask is not None and self._repeat > 1 and not self._is_legal(sent, mask):
+                break
         if not (self._seen.write(obs, mask, "step") and abs(total) < 3e38):
             return BROKEN | TRUNCATED
         self._floats[rows.REWARD] = total
         for place, name in self._info:
-            self._floats[place] = _REDUCE[self._task.config.info[name]]([x[name] for x in infos])
+            rule = self._task.config.info.get(name, "sum")
+            self._floats[place] = _REDUCE[rule]([x[name] for x in infos])
         self.digest = crc32(self._outcome, crc32(sent, self.digest))
         return flags
 
     def _picked(self, info: Mapping[str, Any]) -> dict[str, float]:
-        return {name: self._number(info.get(name, 0), f"info['{name}']") for _, name in self._info}
+        """A step that lacks a name counts as 0 for it."""
+        given = flattened(info) | {STEPS: 1}
+        return {name: self._number(given.get(name, 0), f"info['{name}']") for _, name in self._info}
+
+    def _is_legal(self, sent: np.ndarray, mask: Any) -> bool:
+        spaces = self._task.spaces
+        places = sent.view(np.int32) - spaces.action_start + np.cumsum([0, *spaces.choices[:-1]])
+        return bool(np.ravel(spaces.flat_mask(mask))[places].all())
 
     def _number(self, value: Any, name: str) -> float:
         array = np.asarray(value)

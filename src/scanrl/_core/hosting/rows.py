@@ -4,13 +4,14 @@ Each array that crosses to the host costs more than a cheap environment's step, 
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanrl._core.info import STEPS
+from scanrl._core.settings import EnvConfig
 from scanrl._core.spaces import Spaces
 
 # A request's words. Its action, as `Spaces.scale_flat` gives it, comes after them.
@@ -24,9 +25,10 @@ DONE = TERMINATED | TRUNCATED
 class Rows:
     """Where a reply holds each array."""
 
-    def __init__(self, spaces: Spaces, info: Sequence[str]) -> None:
+    def __init__(self, spaces: Spaces, config: EnvConfig) -> None:
         leaves, self._structure = jax.tree.flatten(spaces.observation)
-        self._masked, self.info = spaces.masked, tuple(info)
+        self._masked = spaces.masked
+        self.info = (*config.info, *[STEPS] * (bool(config.info) and config.action_repeat > 1))
         self.parts = [(leaf.shape, np.dtype(leaf.dtype)) for leaf in leaves]
         self.parts += [((spaces.num_actions,), np.dtype(bool))] * spaces.masked
         sizes = [-(-math.prod(shape) * dtype.itemsize // 4) for shape, dtype in self.parts]

@@ -20,6 +20,7 @@ from scanrl._core.hosting.task import HostTask, explained
 from scanrl._core.hosting.workers import Crew, Failure, RemoteGroup, recipe_of
 from scanrl._core.log import log
 
+TIMEOUT_S = 120.0  # for a worker's answer, outside a run
 _UNWATCHED = 32  # states that are kept live when no run says how many it has
 Pool = Group | RemoteGroup
 
@@ -49,7 +50,7 @@ class Stable:
         self._threads: ThreadPoolExecutor | None = None
         self._lock = threading.Lock()
         self._said: set[str] = set()
-        self._states, self._devices, self._timeout_s = _UNWATCHED, 1, 120.0
+        self._states, self._devices, self._timeout_s = _UNWATCHED, 1, TIMEOUT_S
         self._is_watched = False
         self.failure: Failure | None = None
 
@@ -62,10 +63,17 @@ class Stable:
         self._states, self._devices, self._timeout_s = members * devices, devices, timeout_s
         self._is_watched = True
         try:
-            yield
+            with self._in_project():
+                yield
         finally:
             self.close()
             self._states, self._is_watched, self.failure = _UNWATCHED, False, None
+
+    def _in_project(self) -> contextlib.ExitStack:
+        inside = contextlib.ExitStack()
+        for context in self._task.contexts:
+            inside.enter_context(context())
+        return inside
 
     def close(self) -> None:
         for each in (*self._training.all, *self._playing.all, *self._crews):
@@ -78,9 +86,7 @@ class Stable:
         """Fill `reply`. Under `vmap`, all arrays have leading axes for the members."""
         try:
             if not self._is_watched:
-                with contextlib.ExitStack() as inside:
-                    for context in self._task.contexts:
-                        inside.enter_context(context())
+                with self._in_project():
                     return self._fill(method, reply, given)
             if not self.failure:
                 return self._fill(method, reply, given)

@@ -103,6 +103,15 @@ class HostTask(Task):
         return {name: float(rng.uniform(span.low, span.high)) for name, span in ranges}
 
 
+def flattened(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """With `outer/inner` for what is nested."""
+    found = {}
+    for key, x in info.items():
+        name = f"{prefix}{key}"
+        found |= flattened(x, f"{name}/") if isinstance(x, dict) else {name: x}
+    return found
+
+
 def explained(error: BaseException) -> str:
     """An exception, with its traceback from the user's code on."""
     if isinstance(error, ScanrlError):

@@ -165,7 +165,7 @@ def serve(descriptor: int) -> None:
             try:
                 task = task or _task(recipe, undo)
                 if number not in groups:
-                    groups[number] = Group(task, Rows(task.spaces, [*task.config.info]), count)
+                    groups[number] = Group(task, Rows(task.spaces, task.config), count)
                     undo.callback(groups[number].close)
                 given = (np.frombuffer(x, np.uint32).reshape(count, -1) for x in arrays)
                 reply = getattr(groups[number], method)(*given).tobytes()

@@ -1,0 +1,37 @@
+"""What the tests of Gymnasium's environments share."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+from runs import PPO, ROOT
+
+import scanrl
+
+FILE = ROOT / "tests" / "hosted" / "gym_tasks.py"
+KEY = jax.random.key(0)
+
+
+def gym(name, limit=5, **kwargs):
+    """Overrides that choose a class of gym_tasks.py."""
+    return [
+        "env.backend=gymnasium",
+        f"env.task={FILE}:{name}",
+        f"env.max_episode_steps={limit or 'null'}",
+        f"env.env_kwargs={json.dumps(kwargs, default=str)}",
+    ]
+
+
+def built(*overrides):
+    return scanrl.build(PPO, ["env.num_envs=2", "train.batch_size=2", *overrides])[1]
+
+
+def played(env, steps, action=0):
+    """The last state, and the transitions [steps, N, ...], of repeating one action."""
+    action = jnp.broadcast_to(jnp.asarray(action), (env.num_envs, *jnp.shape(action)))
+
+    def play():
+        step = lambda state, key: env.step(state, action, key)  # noqa: E731
+        return jax.lax.scan(step, env.reset(KEY), jax.random.split(KEY, steps))
+
+    return jax.block_until_ready(jax.jit(play)())
