@@ -76,6 +76,11 @@ class RunDirectory:
         # Unlike pathlib, os.path does not raise on a folder that cannot be entered.
         if blocker := next(filter(os.path.isfile, (self.path, *self.path.parents)), None):
             raise InputError(f"{blocker} is a file. Choose another log.name or log.log_dir.")
+        if os.path.exists(self.path / records.STUDY):
+            raise InputError(
+                f"{self.path} holds a study, and this config is a single run. Give the study's "
+                "sweep with --resume to continue it, or choose another log.name."
+            )
         if not any(os.path.exists(self.path / name) for name in _OURS):
             return None
         if not self._resume:
