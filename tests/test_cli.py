@@ -140,8 +140,7 @@ def test_hydras_flags_are_read(words, seed, lab):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--config c.yaml -m seed=1,2", "num_seeds"),
-        ("--multirun --config c.yaml", "sweep"),
+        ("--multirun --config c.yaml train.lr=interval(0,1)", "List the values"),
         ("--config c.yaml --cfg hydra", "--print-config"),
         ("--config c.yaml --config-name c", "either"),
         ("--config-path nowhere --config-name c", "no such file in nowhere"),
