@@ -20,7 +20,7 @@ from scanrl._core.spaces import Bounds, Leaf, Spaces
 from scanrl._core.task import Outcome, Snapshot
 
 PACKAGES, HOSTED = ("gymnasium", "mujoco", "ale_py", "Box2D"), True
-KEYS = ("wrappers", "num_workers")
+OFFERS = ("wrappers", "num_workers")
 _EXTRAS = {  # by the module that a task is in: what it imports, and the extra that installs that
     "gymnasium.envs.box2d": ("Box2D", "box2d"),
     "gymnasium.envs.mujoco": ("mujoco", "mujoco"),
@@ -418,4 +418,6 @@ def _typed(space: Any, action: Any) -> Any:
     if kind == "Discrete":
         return int(action)
     typed = np.array(action, space.dtype)
-    return typed.clip(space.low, space.high) if kind == "Box" else typed  # float32 may round past
+    if kind == "Box":  # float32 may have rounded past a bound
+        typed.clip(space.low, space.high, out=typed)
+    return typed

@@ -4,6 +4,7 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from runs import PPO, ROOT
 
 import scanrl
@@ -28,7 +29,7 @@ def built(*overrides):
 
 def played(env, steps, action=0):
     """The last state, and the transitions [steps, N, ...], of repeating one action."""
-    action = jnp.broadcast_to(jnp.asarray(action), (env.num_envs, *jnp.shape(action)))
+    action = jnp.broadcast_to(jnp.asarray(action), (env.num_envs, *np.shape(action)))
 
     def play():
         step = lambda state, key: env.step(state, action, key)  # noqa: E731

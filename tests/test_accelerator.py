@@ -152,7 +152,7 @@ def test_each_kind_of_write_to_a_cell_gives_what_jax_gives(cell):
 
 
 def test_a_state_that_changes_its_form_is_refused(tmp_path):
-    line = "    return state, metrics | stats |"
+    line = "    return state, metrics | stats\n"
     more = "    state = state._replace(agent=state.agent._replace(since_sync=jnp.float32(0.5)))\n"
     with pytest.raises(scanrl.InputError, match=r"agent.since_sync is int32\[\] .* but float32"):
         train(tmp_path / "run", "dqn", file=edited(tmp_path, "dqn", (line, more + line)))

@@ -30,6 +30,7 @@ def shrunk(words):
     assert words[0] == "scanrl"
     if words[1] != "train" or "--help" in words:
         return words[1:]
+    words = [re.sub(r"^(sweep\.config=\[[^,]*),.*\]$", r"\1]", word) for word in words]
     if any("pbt" in word for word in words):
         return [*words[1:], "num_iters=2", "workflow_steps_per_iter=1", "pop_size=2"]
     return [*words[1:], *SMALL]

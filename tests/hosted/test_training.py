@@ -74,7 +74,7 @@ def test_the_best_action_is_reachable_in_lopsided_bounds(kit, tmp_path):
 def test_ppo_learns_several_masked_choices(tmp_path):
     run = train(tmp_path / "run", "ppo", *gym("Dials"), *LEARNING)
     assert rows(run)[-1]["eval_return"] == 4
-    with pytest.raises(scanrl.InputError, match="multi_discrete|several"):
+    with pytest.raises(scanrl.InputError, match=r"multi_discrete|several"):
         train(tmp_path / "old", "ppo", *gym("Dials"), file=RELEASED / "ppo.py")
 
 
@@ -219,7 +219,8 @@ def test_a_registered_task_and_a_wrapper_of_the_users_are_stored_with_the_run(tm
     (lab := tmp_path / "project" / "lab").mkdir(parents=True)
     shutil.copy(FILE, lab / "tasks.py")
     (lab / "__init__.py").write_text(
-        "import gymnasium\ngymnasium.register('Lab/Clock-v0', 'lab.tasks:Clock', max_episode_steps=4)\n"
+        "import gymnasium\n"
+        "gymnasium.register('Lab/Clock-v0', 'lab.tasks:Clock', max_episode_steps=4)\n"
     )
     (lab.parent / "extra.py").write_text(FILE.read_text())
     words = ["env.backend=gymnasium", "env.task=lab:Lab/Clock-v0", "env.wrappers=[extra:Bonus]"]
