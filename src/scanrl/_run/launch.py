@@ -18,6 +18,7 @@ from scanrl._core.settings import InitFrom
 from scanrl._run import devices, hosts, memory, signals
 from scanrl._run.callbacks import FAILED, STOP, Callback, Watcher
 from scanrl._run.executor import Executor
+from scanrl._run.guard import Guard
 from scanrl._run.layout import build_executor, build_programs
 from scanrl._run.loggers import check_loggers
 from scanrl._run.programs import Carry, Programs
@@ -66,6 +67,11 @@ def launch(
     memory.check_fits(programs.shapes, executor.size, executor.mesh, 0, has_saved)
     with contextlib.ExitStack() as undo:
         undo.callback(directory.release)
+        cluster = settings.cluster
+        acting = cluster.eval_worker_num or executor.mesh.devices.shape[1]
+        guard = undo.enter_context(
+            Guard(executor.env).watching(executor.size, acting, cluster.timeout_s)
+        )
         programs.compile()
         scratch = programs.scratch_bytes()
         memory.check_fits(programs.shapes, executor.size, executor.mesh, scratch, has_saved)
@@ -87,7 +93,7 @@ def launch(
         watcher, signal = Watcher(callback), 0
         try:
             with contextlib.closing(recorder):
-                runner = Runner(experiment, executor, programs, recorder, folder, watcher)
+                runner = Runner(experiment, executor, programs, recorder, folder, watcher, guard)
                 signal = runner.run(carry or _first(programs, source), stop, bool(source))
         except Diverged:
             _conclude(recorder, directory.path, "diverged", finish)

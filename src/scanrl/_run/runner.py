@@ -20,6 +20,7 @@ from scanrl._core.settings import MAX_INT32
 from scanrl._run import debug, hosts
 from scanrl._run.callbacks import GO_ON, STOP, Watcher
 from scanrl._run.executor import Executor
+from scanrl._run.guard import Guard
 from scanrl._run.population import LONGEST_SCORED
 from scanrl._run.programs import LONG_EPISODE, Carry, Programs
 from scanrl._run.recorder import Columns, Recorder
@@ -45,6 +46,7 @@ class Runner:
         recorder: Recorder,
         folder: Path,
         watcher: Watcher,
+        guard: Guard,
     ) -> None:
         self._experiment, self._executor, self._programs = experiment, executor, programs
         self._recorder, self._summary = recorder, recorder.summary
@@ -61,7 +63,7 @@ class Runner:
         self._stop: Request
         self._folder, self._is_provisional = folder, self._summary.get(_UNEVALUATED, False)
         self._unwritten: Callable[[], Columns] | None = None
-        self._watcher = watcher
+        self._watcher, self._guard = watcher, guard
         self._is_watched = bool(hosts.gather(watcher.is_watching).any())
 
     def run(self, carry: Carry, stop: Request, save_first: bool) -> int:
@@ -71,6 +73,7 @@ class Runner:
         would not give again.
         """
         self._carry, self._stop = jax.block_until_ready(carry), stop
+        self._guard.check()
         if self._round and self._programs.time_limit > LONGEST_SCORED:
             log.warning(f"rounds score only an episode's first {LONGEST_SCORED:,} steps.")
         self._recorder.start_clock()
@@ -130,7 +133,7 @@ class Runner:
         before = jax.tree.map(jnp.copy, self._carry) if debugging else self._carry
         start, evaluating = self._epoch, self._is_due(stop, self._eval_every)
         ends_row = evaluating or self._is_due(stop, self._row_every)
-        self._carry, (metrics, flags) = self._programs.train(self._carry, start, stop, ends_row)
+        ((metrics, flags),) = self._guarded(self._programs.train, start, stop, ends_row)
         self._write_rows()  # those of the last chunk, while the devices are busy with this one
         self._epoch = stop
         if debugging:
@@ -147,6 +150,28 @@ class Runner:
             )
             if stop == self._last or self._is_watched:
                 self._write_rows()
+
+    def _guarded(
+        self,
+        program: Callable[..., Any],
+        *args: Any,
+        unlogged: Metrics | None = None,
+        saves: bool = True,
+    ) -> list[Any]:
+        """Run a program on the carry. If an environment fails in it, save what was there before."""
+        spare = self._guard.spare(self._carry) if saves else None
+        self._carry, *results = program(self._carry, *args)
+        try:
+            self._guard.check((self._carry, results))
+        except ScanrlError as error:
+            self._write_rows()
+            if spare is not None:
+                self._carry = spare
+                self._save(unlogged)
+            steps = self._saved * self._executor.cfg.steps_per_epoch
+            kept = f"The run is saved at step {steps:,}: go on with --resume."
+            raise ScanrlError(f"{error}\n{kept if steps else 'No step had been saved.'}") from None
+        return results
 
     def _finite(self, flags: jax.Array) -> np.ndarray:
         return hosts.fetch(flags)[: self._size].all(axis=1)
@@ -165,7 +190,7 @@ class Runner:
         index, used = self._epoch // self._round, hosts.fetch(self._carry.options)
         debugging = self._experiment.settings.debug
         before = jax.tree.map(jnp.copy, self._carry) if debugging else self._carry
-        self._carry, outcome = self._programs.round(self._carry, index)
+        (outcome,) = self._guarded(self._programs.round, index)
         (scores, parent, *extras), metrics, options = hosts.fetch(
             (outcome, self._carry.metrics, self._carry.options)
         )
@@ -186,9 +211,8 @@ class Runner:
         if not (settings.eval_env or any(env.info for env in settings.env)):
             return {}
         with self._timed("eval_s"):
-            self._carry, _, outcome = self._programs.evaluate(
-                self._carry, None, Stream.RESCORE, self._epoch, LONGEST_SCORED
-            )
+            given = None, Stream.RESCORE, self._epoch, LONGEST_SCORED
+            _, outcome = self._guarded(self._programs.evaluate, *given, saves=False)
             extras, is_kept = hosts.fetch(outcome.extras), parent == np.arange(self._size)
         return {name: np.where(is_kept, x[: self._size, 0], np.nan) for name, x in extras.items()}
 
@@ -210,8 +234,8 @@ class Runner:
         while True:
             with self._timed("eval_s"):
                 started = time.perf_counter()
-                self._carry, plays, outcome = self._programs.evaluate(
-                    self._carry, plays, stream, self._epoch, until
+                plays, outcome = self._guarded(
+                    self._programs.evaluate, plays, stream, self._epoch, until, unlogged=metrics
                 )
                 outcome = jax.tree.map(lambda x: x[: self._size, 0], hosts.fetch(outcome))
             if not outcome.playing.any():
