@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from scanrl._core.contract import device_index
 from scanrl._core.copies import Hosted, Stepped
 from scanrl._core.door import admit
 from scanrl._core.hosting import rows
@@ -57,8 +58,11 @@ class HostCopies(Hosted):
         weakref.finalize(self, self.stable.close)
 
     def reset(self, key: jax.Array, count: int) -> Snapshot:
-        reply = self._call(self.stable.reset, self._request(key, count))
-        state = _Played(reply[:, rows.DIGEST], jnp.zeros(count, bool))
+        """A member's devices would all play the same episodes, so only its first does."""
+        idle = jnp.full(count, device_index() != 0)
+        request = self._request(key, count).at[:, rows.SKIP].set(idle.astype(jnp.uint32))
+        reply = self._call(self.stable.reset, request)
+        state = _Played(reply[:, rows.DIGEST], idle)
         return Snapshot(state, *self._seen(reply, self._rows.start))
 
     def step(self, now: Snapshot, action: jax.Array, key: jax.Array) -> Stepped:

@@ -138,6 +138,8 @@ class Stable:
         return reply
 
     def reset(self, request: np.ndarray) -> np.ndarray:
+        if request[:, rows.SKIP].all():
+            return self._flagged(request, 0)
         return self._served(self._playing, self._pool(self._playing, request), "reset", request)
 
     def step(self, request: np.ndarray) -> np.ndarray:
