@@ -47,12 +47,16 @@ class CustomTask(DeclaringTask):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env = env
         self._check_arguments()
-        if config.init_params:
-            self.env = _with_params(
-                env, converted_params(config.init_params, fields_of(env.params))
+        asked = next((key for key in ("init_params", "randomize") if config[key]), None)
+        if asked and not fields_of(env.params):
+            raise InputError(
+                f"{asked}: it has no parameters. Give it params = {{{next(iter(config[asked]))!r}: "
+                "...}, and read self.params in reset and step."
             )
-        self.params = self.env.params
-        limit = config.max_episode_steps or self.env.max_episode_steps
+        if config.init_params:
+            _set_params(env, converted_params(config.init_params, fields_of(env.params)))
+        self.params = env.params
+        limit = config.max_episode_steps or env.max_episode_steps
         if limit is None:
             raise InputError(
                 "it has no time limit. Set max_episode_steps in its class, or under env."
@@ -79,7 +83,8 @@ class CustomTask(DeclaringTask):
 
     def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Task:
         task = copy.copy(self)
-        task.env = _with_params(self.env, drawn)
+        task.env = copy.copy(self.env)
+        _set_params(task.env, drawn)
         return task
 
     def _snapshot(self, state: Any, obs: Any) -> Snapshot:
@@ -106,12 +111,10 @@ class CustomTask(DeclaringTask):
         return Outcome(self._snapshot(state, obs), reward, terminated, truncated, info)
 
 
-def _with_params(env: Any, changes: Mapping[str, Any]) -> Any:
+def _set_params(env: Any, changes: Mapping[str, Any]) -> None:
     if isinstance(inspect.getattr_static(env, "params"), property):
         raise InputError("its params is a property, which cannot be set. Make it an attribute.")
-    changed = copy.copy(env)
-    vars(changed)["params"] = replaced(env.params, changes)  # also in a frozen dataclass
-    return changed
+    vars(env)["params"] = replaced(env.params, changes)  # also in a frozen dataclass
 
 
 def view(config: EnvConfig) -> Scene:

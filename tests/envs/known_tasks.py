@@ -138,6 +138,10 @@ class Actionless(Meter):
     action_space = None
 
 
+class Fixed(Meter):
+    params = None
+
+
 class Stepless(scanrl.Task):
     action_space, max_episode_steps, reset, params = spaces.Discrete(2), 5, Meter.reset, {"pay": 1}
 

@@ -17,6 +17,11 @@ def test_truncated_and_info_may_each_be_left_out(name, length):
     assert metrics["episode_return"] == 2 * length
 
 
+def test_the_manual_shows_the_example_whole():
+    source = (runs.ROOT / "examples" / "lander.py").read_text().split("\n", 2)[2]
+    assert source in (runs.ROOT / "docs" / "environments.md").read_text()
+
+
 def test_several_choices_reach_the_task_in_its_own_form():
     env = build("Levers")
     assert (env.discrete, env.choices, env.num_actions) == (True, (3, 2, 2), 7)

@@ -14,7 +14,8 @@ INFO = {"success": "last", "paid/now": "sum"}
 VARIED = chosen("Meter", info=INFO, randomize={"pay": {"low": 2, "high": 3}}, action_repeat=2)
 HELD_OUT = (
     "eval_env=[{name: rich, init_params: {pay: 10}}, "
-    "{name: long, randomize: {}, max_episode_steps: 20001, init_params: {ends_at: 30000}, info: {}}]"
+    "{name: long, randomize: {}, max_episode_steps: 20001, "
+    "init_params: {ends_at: 30000}, info: {}}]"
 )
 
 
@@ -37,7 +38,7 @@ def test_held_out_tasks_and_info_are_logged_and_never_scored(run):
     assert 10 < row["eval_return"] < 15 and row["episode_length"] == 3
     assert row["eval_info/paid/now"] == pytest.approx(row["eval_return"])
     assert row["episode_info/paid/now"] == pytest.approx(row["episode_return"])
-    assert runs.summary(run)["best_eval_return"] == row["eval_return"]
+    assert runs.summary(run)["members"][0]["eval_return"] == row["eval_return"]
 
 
 @pytest.mark.slow

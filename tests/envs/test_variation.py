@@ -47,6 +47,7 @@ def test_cartpoles_derived_parameters_follow_the_drawn_ones(caplog):
         ("Meter", "pay", 2, "env.randomize.pay: low 2.0 is above high 1.0"),
         ("Meter", "idle", 0, "neither reset nor step reads it"),
         ("Meter", "push", 0, r"has shape \(2,\). Give low and high like \[0.0, 0.0\]"),
+        ("Fixed", "pay", 0, "no parameters. Give it params = {'pay'"),
         ("Branching", "pay", 0, "needs pay as a fixed Python number"),
         ("Gymnax", "size", 0, "no such parameter that can be drawn"),
         ("Gymnax", "max_steps_in_episode", 0, "no such parameter that can be drawn"),
