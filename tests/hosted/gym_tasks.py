@@ -198,8 +198,8 @@ class Fragile(Drift):
         self.steps += 1
         with open(self.folder / f"{os.getpid()}.steps", "a") as file:
             file.write(".")
-        if self.steps > self.after and (self.folder / "fail").exists():
-            self.fail((self.folder / "fail").read_text())
+        if self.steps > self.after and (self.folder / ".fail").exists():
+            self.fail((self.folder / ".fail").read_text())
         return super().step(action)
 
     def fail(self, how):

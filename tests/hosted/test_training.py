@@ -188,13 +188,13 @@ def processes(folder):
     ],
 )
 def test_a_failure_ends_the_run_with_a_good_checkpoint(how, workers, message, tmp_path):
-    (tmp_path / "fail").write_text(how)
+    (tmp_path / ".fail").write_text(how)
     words = [*gym("Fragile", 13, folder=tmp_path, after=45), "cluster.timeout_s=5"]
     result = cli(*command(tmp_path / "run", "ppo", *words, f"env.num_workers={workers}"))
     assert result.returncode == 1 and message in result.stderr and "jax" not in result.stderr
     assert not processes(tmp_path)
     assert summary(tmp_path / "run")["steps"] == 5 * 32
-    (tmp_path / "fail").unlink()
+    (tmp_path / ".fail").unlink()
     run = train(tmp_path / "run", "ppo", *words, resume=True)
     whole = train(tmp_path / "whole", "ppo", *words)
     assert same(arrays(run), arrays(whole)) and timeless(run) == timeless(whole)
