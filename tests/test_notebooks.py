@@ -267,3 +267,13 @@ def test_the_tour_runs_and_leaves_runs_that_outlive_its_kernel(tmp_path):
     first, tuned = sorted((tmp_path / "runs").iterdir())
     assert scanrl.load_policy(first)([[-0.8], [0.8]]).tolist() == [2, 0]
     assert runs.summary(tuned)["status"] == "stopped" and labs.evaluated(tuned) > -10
+
+
+@pytest.mark.slow
+def test_a_study_takes_classes_and_a_callback(lab):
+    main = notebook(*CELLS, "class Twin(Job):\n    pass")
+    seen, sweep = [], {"env.backend": "gymnax", "sweep": {"env.task": [main.Job, main.Twin]}}
+    study = scanrl.train(CONFIG, sweep, callback=seen.extend)
+    ends = {row["run"]: row["eval_return"] for row in seen if "eval_return" in row}
+    assert list(ends.values()) == [7.5, 7.5]
+    assert [runs.summary(study / name)["task"] for name in ends] == ["Job", "Twin"]

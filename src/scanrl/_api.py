@@ -21,7 +21,7 @@ from scanrl._store.loading import load_experiment
 from scanrl._store.policy import env_of
 
 Config: TypeAlias = str | Path | Mapping[str, Any] | None
-Overrides: TypeAlias = Sequence[str] | Mapping[str, Any]
+Overrides: TypeAlias = Sequence[str | Mapping[str, Any]] | Mapping[str, Any]
 Algorithm: TypeAlias = str | Path | ModuleType | None
 
 
@@ -39,6 +39,7 @@ def _readable(
             f"algorithm is a {type(algorithm).__name__}. Give a name, a path or a module."
         )
     algorithm = module_file(algorithm) if isinstance(algorithm, ModuleType) else algorithm
+    config = os.fspath(config) if isinstance(config, os.PathLike) else config
     return (
         config_tree(config) if isinstance(config, Mapping) else config,
         override_list(overrides),

@@ -6,7 +6,19 @@ from unittest import mock
 import labs
 import numpy as np
 import pytest
-from runs import QUIET, ROOT, arrays, command, edited, own, same, scanrl_command, summary, train
+from runs import (
+    QUIET,
+    ROOT,
+    arrays,
+    command,
+    edited,
+    own,
+    rows,
+    same,
+    scanrl_command,
+    summary,
+    train,
+)
 
 import scanrl
 
@@ -155,3 +167,14 @@ def test_a_file_that_reads_the_weights_another_way_is_warned_of(source, tmp_path
     file = edited(tmp_path, "ppo", ("getattr(nn, self.model.activation)", "nn.relu"))
     train(tmp_path / "new", "ppo", f"train.init_from={source}", file=file)
     assert "mine.py gives other actions or values" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_asynchronous_actors_begin_with_the_sources_weights(source, tmp_path):
+    """With no learning, they then play what a synchronous run does."""
+    words = [f"train.init_from={source}", "train.lr=0", "num_seeds=2"]
+    turns = train(tmp_path / "sync", "ppo", *words)
+    apart = train(tmp_path / "async", "ppo", *words, "policy.rollout_mode=async")
+    lengths = [[row["episode_length"] for row in rows(run)] for run in (turns, apart)]
+    assert lengths[0] == lengths[1] and any(lengths[0])
+    assert same(*(scanrl.load_policy(run).value(OBS) for run in (source, apart)))

@@ -51,7 +51,7 @@ def override_list(overrides: Any) -> list[str | Override]:
 def _overrides(mapping: Mapping[Any, Any], above: Key) -> Iterator[Override]:
     for name, value in _entries(mapping, above):
         key = (*above, *name.split("."))
-        if isinstance(value, Mapping) and key[-1] in GROUPS and len(key) <= MAX_DEPTH:
+        if isinstance(value, Mapping) and set(key) <= set(GROUPS) and len(key) <= MAX_DEPTH:
             yield from _overrides(value, key)
             continue
         problems, dotted = Problems(), ".".join(key)

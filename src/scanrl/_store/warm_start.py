@@ -207,8 +207,9 @@ class _Transfer:
 
     def _warn_of_starting_values(self) -> None:
         then, now = options_of(self.old_cfg), options_of(self.cfg)
+        began = ask(self.saved.experiment.algorithm, "fixed_options", self.old_cfg).keys() & then
         for name in ask(self.experiment.algorithm, "fixed_options", self.cfg).keys() & now.keys():
-            is_same = name in then and np.float32(then[name]) == np.float32(now[name])
+            is_same = name in began and np.float32(then[name]) == np.float32(now[name])
             if name in self.experiment.settings.sweep or not is_same:
                 _warn(f"{name} only sets a starting value, and the source's own is taken.")
 

@@ -6,6 +6,7 @@ Only what they use is written: definitions from their source, and data as it is 
 import __future__
 
 import ast
+import builtins
 import contextlib
 import dataclasses
 import dis
@@ -106,10 +107,10 @@ class ModuleText:
             self._add_global(name, scope)
 
     def _add_global(self, name: str, scope: Scope) -> None:
-        if name not in scope:  # a built-in, or one that a function around the code imported
-            self._imports |= _imports_of(name, scope)
-        elif name != "__name__":
+        if name in scope and name != "__name__":
             self.add(name, scope[name], scope)
+        elif not hasattr(builtins, name):  # a function around the code may have imported it
+            self._imports |= _imports_of(name, scope)
 
     def _expression(self, value: Any, scope: Scope) -> str:
         def each(items: Any) -> list[str]:
@@ -227,7 +228,8 @@ def _imports_of(name: str, scope: Scope, *value: Any) -> set[str]:
             continue
         for line in lines:
             with contextlib.suppress(ImportError):
-                exec(line, names := {})
+                names: dict[str, Any] = {}
+                exec(line, names)
                 found |= {line} if all(names[name] is x for x in value) else set()
     return found
 
