@@ -122,8 +122,9 @@ class CraftaxTask(Task):
         return Spaces(leaves_of(first.obs), int(self.env.action_space(self.params).n))
 
     def parameters(self) -> Mapping[str, Any]:
-        values = vars(self.params).items()
-        return {name: x for name, x in values if type(x) in (int, float) and name != _LIMIT}
+        # These two are declared as integers, but are only divided by and compared with.
+        lengths = {"day_length", "mob_despawn_distance"}
+        return {name: float(x) if name in lengths else x for name, x in vars(self.params).items()}
 
     def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Task:
         task = copy.copy(self)

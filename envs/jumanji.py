@@ -128,6 +128,8 @@ class JumanjiTask(Task):
                     f"scanrl batches and restarts episodes, so take off its {type(layer).__name__}."
                 )
         own = getattr(env, "time_limit", None)
+        if own is not None and not 1 <= own <= MAX_INT32:
+            raise InputError(f"its time_limit is {own}. Give a number of steps from 1 up.")
         self.max_episode_steps = config.max_episode_steps or int(own or _TIME_LIMIT)
         self.env = _with_limit(env, max(own, self.max_episode_steps)) if own else env
         # Jumanji reports its time limit as a true end, so true ends are read without that limit.

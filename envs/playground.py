@@ -252,19 +252,8 @@ class PlaygroundTask(Task):
                 reward = jnp.where(jnp.isfinite(getattr(state.data, name)).all(), reward, jnp.nan)
         truncated = jnp.logical_and(state.done, state.info.get("truncation", False))
         terminated = jnp.logical_and(state.done, ~truncated)
-        numbers = {name: x for name, x in state.info.items() if _is_number(x)}
         moment = Snapshot(state, state.obs, None)
-        return Outcome(moment, reward, terminated, truncated, numbers | dict(state.metrics))
-
-    @functools.cached_property
-    def camera(self) -> "_Camera":
-        if not hasattr(self.env.mj_model, "ngeom"):
-            raise NotImplementedError
-        return _Camera(self.env.mj_model)
-
-
-def _is_number(x: Any) -> bool:
-    return getattr(x, "shape", None) == () and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return Outcome(moment, reward, terminated, truncated, {**state.info, **state.metrics})
 
 
 def view(config: EnvConfig) -> Scene:
@@ -272,7 +261,14 @@ def view(config: EnvConfig) -> Scene:
 
 
 def _draw(canvas: Any, moment: Snapshot, task: PlaygroundTask) -> None:
-    canvas.picture(task.camera.shoot(moment.state.data))
+    if not hasattr(task.env.mj_model, "ngeom"):
+        raise NotImplementedError
+    canvas.picture(_camera(task.env.mj_model).shoot(moment.state.data))
+
+
+@functools.lru_cache(maxsize=1)
+def _camera(model: Any) -> "_Camera":
+    return _Camera(model)
 
 
 class _Camera:

@@ -1,0 +1,63 @@
+"""Users' subclasses of MuJoCo Playground's environments."""
+
+import jax.numpy as jnp
+import mujoco
+from ml_collections import config_dict
+from mujoco import mjx
+from mujoco_playground import MjxEnv, State
+from mujoco_playground._src.dm_control_suite import cartpole
+
+XML = """
+<mujoco>
+  <option timestep="0.1"/>
+  <worldbody>
+    <body name="ball">
+      <joint name="lift" type="slide" axis="0 0 1"/>
+      <geom size="0.1" mass="2" rgba="1 0 0 1" contype="0"/>
+    </body>
+    <camera pos="0 -1 0" zaxis="0 -1 0"/>
+  </worldbody>
+  <actuator><motor name="push" joint="lift" gear="4"/></actuator>
+</mujoco>
+"""
+
+
+def default_config():
+    ends = config_dict.create(floor=-100.0)
+    return config_dict.create(ctrl_dt=0.1, sim_dt=0.1, episode_length=4, impl="warp", ends=ends)
+
+
+class Ball(MjxEnv):
+    """Its speed changes by 0.1 × (4 × action / 2 - 9.81) a step. It ends below the floor."""
+
+    xml_path, action_size = "", 1
+    mj_model = property(lambda self: self._mj_model)
+    mjx_model = property(lambda self: self._mjx_model)
+
+    def __init__(self, config, config_overrides=None, explodes=False):
+        super().__init__(config, config_overrides)
+        self._mj_model, self.explodes = mujoco.MjModel.from_xml_string(XML), explodes
+        self._mjx_model = mjx.put_model(self._mj_model, impl=config.impl)
+
+    def _state(self, data, done):
+        obs = {"state": data.qvel, "privileged_state": self.mjx_model.body_mass[1:]}
+        return State(data, obs, jnp.float32(1), done, {"reward/speed": -data.qvel[0]}, {})
+
+    def reset(self, rng):
+        return self._state(mjx.make_data(self.mj_model, impl="jax"), jnp.float32(0))
+
+    def step(self, state, action):
+        data = mjx.step(self.mjx_model, state.data.replace(ctrl=action))
+        if self.explodes:
+            data = data.replace(qpos=data.qpos * jnp.nan)
+        return self._state(data, jnp.float32(~(data.qpos[0] > self._config.ends.floor)))
+
+
+class Fixed(cartpole.Balance):
+    def __init__(self):
+        super().__init__(swing_up=True, sparse=False)
+
+
+class Passing(cartpole.Balance):
+    def __init__(self, **kwargs):
+        super().__init__(swing_up=True, **kwargs)
