@@ -17,7 +17,9 @@ ADAPTER = importlib.import_module("scanrl.envs.jumanji")
 OWN = Path(__file__).with_name("jumanji_tasks.py")
 QUICK = ("Snake-v1", "Minesweeper-v0")
 JOINT = {"BinPack": 800, "FlatPack": 8100, "Minesweeper": 100, "Sudoku": 729, "Tetris": 40}
-LIMITED = "Cleaner MMST Maze PacMan RobotWarehouse RubiksCube SlidingTilePuzzle Snake Sokoban Tetris"
+LIMITED = (
+    "Cleaner MMST Maze PacMan RobotWarehouse RubiksCube SlidingTilePuzzle Snake Sokoban Tetris"
+)
 
 
 def test_every_task_is_listed_or_refused():
@@ -37,7 +39,10 @@ def test_steps_are_jumanjis_own_but_its_time_limit_is_no_true_end(name):
     kwargs = {"time_limit": 2} if kind in LIMITED.split() else {}
     ours, theirs = ({"generator": x} if kind == "Sokoban" else {} for x in ("ToyGenerator", None))
     env = build("jumanji", name, env_kwargs=kwargs | ours)
-    task, suite = task_of(env), jumanji.make(name, **kwargs, **dict.fromkeys(theirs, ToyGenerator()))
+    task, suite = (
+        task_of(env),
+        jumanji.make(name, **kwargs, **dict.fromkeys(theirs, ToyGenerator())),
+    )
     assert hasattr(suite, "time_limit") == bool(kwargs) and not task.warnings
     assert task.max_episode_steps == (2 if kwargs else 10_000)
     if kind in JOINT:

@@ -13,6 +13,7 @@ from policy_runs import tool, trained
 
 import scanrl
 from scanrl._config.suites import view
+from scanrl._core.adapting import Scene
 from scanrl._core.env import copies_of
 from scanrl._core.settings import EnvConfig
 from scanrl._tools import render
@@ -83,3 +84,14 @@ def test_brax_gets_its_viewer_with_every_pose():
     assert len(poses) == last.step + 1 > 1
     assert np.allclose(poses[-1]["pos"], jax.device_get(last.moment.state.pipeline_state.x.pos))
     assert system["opt"]["timestep"] == pytest.approx(float(batch.task.env.dt))
+
+
+def test_short_steps_are_shown_a_few_at_a_time_in_real_time():
+    batch, frames, _ = frames_of("gymnax", "Pendulum-v1", 10)
+    scene = Scene(
+        lambda canvas, *_: canvas.picture(np.full((8, 99, 4), (255, 0, 0, 9))), lambda _: 10
+    )
+    gif = Image.open(io.BytesIO(render.as_gif(batch, frames, scene)[0]))
+    assert gif.convert("RGB").getpixel((5, 5)) == (255, 0, 0)
+    waits = [x.info["duration"] for x in ImageSequence.Iterator(gif)]
+    assert waits == [40, 40, 40, 1000]  # steps 0, 4, 8 and the last

@@ -16,7 +16,9 @@ from scanrl._core.copies import Copies
 from scanrl._core.env import copies_of
 from scanrl._core.errors import InputError
 from scanrl._core.evaluation import first_memory
+from scanrl._core.hosting.task import HostTask
 from scanrl._core.task import Snapshot
+from scanrl._run import guard
 from scanrl._tools.formats import emit, printable, show, write_file
 from scanrl._tools.saved import add_policy_arguments, live_env, open_run, sound_member
 
@@ -52,16 +54,19 @@ def run(args: argparse.Namespace) -> int:
     cfg, agent = sound_member(saved, index, args.checkpoint)
     env = live_env(saved)
     batch = copies_of(env)[place]
+    if isinstance(batch.task, HostTask):
+        batch.task.draws = True  # from the live environment, so no frame can be drawn later
 
     def act(agent: Any, moment: Snapshot, memory: Any) -> Any:
         return saved.algorithm.act(cfg, env, agent, moment.obs, moment.mask, memory, None)
 
     frames = episode(batch, act, agent, first_memory(saved.algorithm, cfg, 1))
-    if isinstance(shown, Page):
-        data, last = as_html(batch, frames, shown)
-        print(shown.note, file=sys.stderr)
-    else:
-        data, last = as_gif(batch, frames, shown)
+    with guard.unattended(env):
+        if isinstance(shown, Page):
+            data, last = as_html(batch, frames, shown)
+            print(shown.note, file=sys.stderr)
+        else:
+            data, last = as_gif(batch, frames, shown)
     write_file(out, data)
     cut = "" if last.ended else " (cut short there)"
     about = f"Member {index} on {batch.name}: return {show(last.total)} in {last.step} steps{cut}."
