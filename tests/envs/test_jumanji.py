@@ -127,7 +127,7 @@ def test_a_generator_is_made_from_the_config():
         ("Snake", {}, "Did you mean 'Snake-v1'"),
         ("Snake-v1", {"init_params": {"num_rows": 3}}, "Use env_kwargs"),
         ("Snake-v1", {"env_kwargs": {"num_row": 3}}, "Did you mean 'num_rows'"),
-        ("Snake-v1", {"env_kwargs": {"time_limit": 0}}, "time_limit"),
+        ("Maze-v0", {"env_kwargs": {"time_limit": -1}}, "time_limit is -1"),
         ("TSP-v1", {"env_kwargs": {"generator": {"cities": 3}}}, "takes num_cities"),
         ("TSP-v1", {"env_kwargs": {"reward_fn": "Sparse"}}, "Did you mean 'SparseReward'"),
         ("TSP-v1", {"randomize": {"num_cities": {"low": 3, "high": 5}}}, "no such parameter"),
