@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from scanrl._check import behaviour
+from scanrl._check import behaviour, hosted
 from scanrl._check.player import Player
 from scanrl._check.verdicts import Verdict, judge, report
 from scanrl._config import references, spellings, suites
@@ -20,6 +20,7 @@ from scanrl._config.envs import read_envs
 from scanrl._config.own_tasks import is_own, located, task_class
 from scanrl._config.problems import Problems
 from scanrl._config.shorthands import without_shorthands
+from scanrl._core.copies import Hosted
 from scanrl._core.env import copies_of
 from scanrl._core.errors import InputError
 from scanrl._core.log import set_level
@@ -55,7 +56,10 @@ def check(
         if options.debug:
             traceback.print_exc()
         raise
-    players = [Player(*each, options.seed) for each in zip(configs, copies_of(env), strict=True)]
+    players = [
+        (hosted.HostPlayer if isinstance(copies, Hosted) else Player)(config, copies, options.seed)
+        for config, copies in zip(configs, copies_of(env), strict=True)
+    ]
     print(f"Checking {', '.join(p.name for p in players)}, with random actions.", file=sys.stderr)
 
     def cause(error: Exception) -> str:
@@ -65,8 +69,10 @@ def check(
 
     def verdicts() -> Iterator[tuple[str, Verdict]]:
         for player in players:
-            for name in (name for name in CHECKS if name in only or not only):
-                verdict = judge(partial(CHECKS[name], player), player.file, cause)
+            is_hosted = isinstance(player, hosted.HostPlayer)
+            checks = CHECKS | ({"repeatability": hosted.repeatability} if is_hosted else {})
+            for name in (name for name in checks if name in only or not only):
+                verdict = judge(partial(checks[name], player), player.file, cause)
                 yield f"{name} ({player.name})", verdict
 
     return report(verdicts())
@@ -103,7 +109,8 @@ def _suite_of(node: Node) -> str:
         try:
             cls = task_class(located(task, node), object)
         except InputError as error:
-            raise InputError(f"env.task {task}: {error}") from error
+            hint = " For an id that it registers, set env.backend." * ("no class" in str(error))
+            raise InputError(f"env.task {task}: {error}{hint}") from error
         found = _extended_by(cls)
     else:
         found = next(

@@ -14,6 +14,7 @@ from scanrl._config.changed_envs import with_changed_envs
 from scanrl._core.env import Env, copies_of, held_out_of
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.evaluation import begin, proceed
+from scanrl._run.guard import unattended
 from scanrl._store import counts, records
 from scanrl._store.policy import SavedRun
 from scanrl._tools.formats import Cell, Table, as_text, emit
@@ -106,7 +107,8 @@ def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[...
 
     def play(cfg: Any, agent: Any) -> list[Played]:
         seed = np.uint32(args.seed)
-        parts = [jax.device_get(one_round(cfg, agent, seed, n)) for n in range(rounds)]
+        with unattended(env):
+            parts = [jax.device_get(one_round(cfg, agent, seed, n)) for n in range(rounds)]
         played = jax.tree.map(lambda *xs: np.concatenate(xs)[: args.episodes], *parts)
         episodes, info, skipped = zip(*played, strict=True)
         faults = {
