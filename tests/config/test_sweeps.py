@@ -59,29 +59,57 @@ def each(study, key):
         (f"{PPO} 'sweep={{train.batch_size: [32, 1.28e2]}}'", "train.batch_size", [32, 128]),
         (f"{PPO} sweep.batch_size=[32,64] train.batch_size=7", "train.batch_size", [32, 64]),
         (f"{PPO} sweep.hidden_sizes=[[8,8],4]", "policy.model_cfg.hidden_sizes", [[8, 8], [4]]),
-        (f"{PPO} -m policy.model_cfg.hidden_sizes=[8,8],[4]", "policy.model_cfg.hidden_sizes.0", [8, 4]),
-        (f"{PPO} 'sweep.model_cfg=[{{activation: relu}}, {{activation: tanh}}]'", "policy.model_cfg.activation", ["relu", "tanh"]),
+        (
+            f"{PPO} -m policy.model_cfg.hidden_sizes=[8,8],[4]",
+            "policy.model_cfg.hidden_sizes.0",
+            [8, 4],
+        ),
+        (
+            f"{PPO} 'sweep.model_cfg=[{{activation: relu}}, {{activation: tanh}}]'",
+            "policy.model_cfg.activation",
+            ["relu", "tanh"],
+        ),
         (f"{PPO} -m 'env.task=choice(CartPole-v1, Acrobot-v1)'", "env.task", TASKS),
         (f"{PPO} sweep.init_params.gravity=[5,-5]", "env.init_params.gravity", [5, -5]),
         (f"{PPO} -m env={BOTH}", "env.task", TASKS),
         (f"{PPO} sweep.env=[{BOTH}] sweep.env.num_envs=[4,8]", "env.num_envs", [4, 8, 4, 8]),
         (f"{PPO} sweep.env.num_envs=[4,8] sweep.env=[{BOTH}]", "env.task", sorted(TASKS * 2)[::-1]),
-        (f"{PPO} sweep.env=[{BOTH}] sweep.env.num_envs=[4,8] sweep.env=null", "env.num_envs", [4, 8]),
-        (f"{PPO} env=gymnax/acrobot 'sweep.env=[{{num_envs: 1}}, {{num_envs: 2}}]'", "env.num_envs", [1, 2]),
+        (
+            f"{PPO} sweep.env=[{BOTH}] sweep.env.num_envs=[4,8] sweep.env=null",
+            "env.num_envs",
+            [4, 8],
+        ),
+        (
+            f"{PPO} env=gymnax/acrobot 'sweep.env=[{{num_envs: 1}}, {{num_envs: 2}}]'",
+            "env.num_envs",
+            [1, 2],
+        ),
         (f"{PPO} sweep.lr=[1,2] sweep.normalize_obs=[yes,no]", "sweep.lr", [[1, 2], [1, 2]]),
         (f"{DQN} sweep.max_grad_norm=[null,5]", "policy.optim_cfg.max_grad_norm", [None, 5]),
-        ("-m agent=ppo,dqn env=gymnax/cartpole train.max_epochs=999", "policy.type", ["ppo", "dqn"]),
-        ("--config conf/main.yaml sweep.width=[4,16]", "policy.model_cfg.hidden_sizes", [[4], [16]]),
+        (
+            "-m agent=ppo,dqn env=gymnax/cartpole train.max_epochs=999",
+            "policy.type",
+            ["ppo", "dqn"],
+        ),
+        (
+            "--config conf/main.yaml sweep.width=[4,16]",
+            "policy.model_cfg.hidden_sizes",
+            [[4], [16]],
+        ),
         ("--config conf/main.yaml sweep.exp=[long,short,null]", "train.eval_episodes", [9, 2, 32]),
         ("--config conf/main.yaml sweep.extra=[null,calm]", "debug", [False, True]),
         ("--config conf/main.yaml +extra=calm sweep.extra=[null,calm]", "debug", [False, True]),
         (f"--config conf/asks.yaml seed=1 sweep.env=[{BOTH}]", "env.task", TASKS),
         (f"{PBT} sweep.gamma=[0.5,0.9]", "target_workflow.policy.gamma", [0.5, 0.9]),
-        (f"{PBT} -m target_workflow.train.batch_size=32,64", "target_workflow.train.batch_size", [32, 64]),
+        (
+            f"{PBT} -m target_workflow.train.batch_size=32,64",
+            "target_workflow.train.batch_size",
+            [32, 64],
+        ),
         (f"{PBT} -m pop_size=4,6 seed=0,100", "seed", [0, 100, 0, 100]),
         (f"{PBT} sweep.search_space.lr.high=[0.1,1]", "search_space.lr.high", [0.1, 1]),
     ],
-)  # fmt: skip
+)
 def test_any_key_makes_runs(words, key, values):
     assert each(shown(words), key) == values
 
@@ -151,7 +179,10 @@ def test_floats_and_seeds_stay_one_run(words, expected, write):
         (f"{PPO} sweep.log.name=[a,b]", "cannot be swept"),
         (f"{PPO} sweep.num_seeds=[1,2]", "cannot be swept"),
         (f"{PPO} sweep.seed=[0,1] num_seeds=2", "that far apart"),
-        (f"{PPO} -m 'update_epochs=range(1,99)' 'batch_size=range(1,99)'", "limit for a study is 1,000"),
+        (
+            f"{PPO} -m 'update_epochs=range(1,99)' 'batch_size=range(1,99)'",
+            "limit for a study is 1,000",
+        ),
         (f"{PPO} -m 'env=glob(*)'", "List the values"),
         (f"{PPO} -m batch_size=32,64 'log.name=b${{train.batch_size}}'", "give one log.name"),
         (f"{PPO} -m batch_size=32,64 log.name=a cluster.coordinator_address=auto", "--array"),
@@ -161,7 +192,7 @@ def test_floats_and_seeds_stay_one_run(words, expected, write):
         (f"{DQN} -m sampler.type=uniform,batch alpha=0.1,0.2", "has no effect"),
         (f"--config {os.devnull} sweep.config=[ppo/cartpole]", "Save it as a file"),
     ],
-)  # fmt: skip
+)
 def test_a_study_that_cannot_be_is_refused(words, message, monkeypatch):
     monkeypatch.delenv("SLURM_ARRAY_TASK_ID", raising=False)
     done = scanrl_command("train", "--print-config", *shlex.split(words))

@@ -29,7 +29,7 @@ class Source(NamedTuple):
     """What the user gave."""
 
     config: str | Path | Node | None
-    overrides: Sequence[str]
+    overrides: Sequence[str | Override]
     file: Path | None
 
     def load(self, more: Sequence[str | Override], resume: bool = False) -> Experiment:

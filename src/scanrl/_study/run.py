@@ -14,6 +14,7 @@ import jax
 
 from scanrl._config.code.entries import one_run
 from scanrl._config.experiment import Experiment
+from scanrl._config.overrides import Override
 from scanrl._core.errors import InputError, ScanrlError, describe
 from scanrl._core.log import log, set_level
 from scanrl._core.options.nodes import Node
@@ -37,7 +38,7 @@ class _Stopped(Exception):
 
 def train_here(
     config: str | Path | Node | None,
-    overrides: Sequence[str],
+    overrides: Sequence[str | Override],
     file: Path | None,
     resume: bool,
     callback: Callback | None = None,
