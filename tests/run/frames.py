@@ -35,3 +35,13 @@ class Frames(environment.Environment):
 
     def observation_space(self, params):
         return spaces.Box(0, 255, SHAPE, jnp.uint8)
+
+
+class Small(Frames):
+    """The smallest frames that replay stores once."""
+
+    def see(self, key):
+        return jax.random.bits(key, (16, 16, 4), jnp.uint8)
+
+    def observation_space(self, params):
+        return spaces.Box(0, 255, (16, 16, 4), jnp.uint8)

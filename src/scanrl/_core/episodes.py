@@ -5,8 +5,10 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from scanrl._core import frames, offload
 from scanrl._core.errors import InputError
-from scanrl._core.replay import BufferState, Ring, fields, require_count, settings, take
+from scanrl._core.offload import put, take
+from scanrl._core.replay import BufferState, Ring, fields, require_count, settings
 from scanrl._core.settings import BufferConfig
 from scanrl._core.trees import where
 
@@ -64,17 +66,20 @@ class EpisodeBuffer(Ring):
     @classmethod
     def from_config(cls, config: BufferConfig, num_envs: int, max_length: int) -> Self:
         """This device's buffer, as `cfg.buffer` describes it."""
-        return cls(
+        buffer = cls(
             max_length=max_length,
             num_envs=num_envs,
             auto_truncate_episode=config.auto_truncate_episode,
             **settings(config, "episode"),
         )
+        buffer._on_host = offload.is_wanted(config)
+        return buffer
 
     def init(self, example: Any) -> BufferState:
         """An empty buffer for steps with the shapes and dtypes of `example`, which is one step."""
         count = self._slots + self._num_envs * self._devices
-        state = self._empty(example, (count, self._max_length))
+        shapes = frames.stacked(jax.eval_shape(lambda x: x, example), count, self._max_length)
+        state = self._empty(shapes, count * self._max_length)
         closed, writing = jnp.split(jnp.arange(count, dtype=jnp.int32), [self._slots])
         rows = _Rows(closed, jnp.zeros_like(closed), writing, jnp.zeros_like(writing))
         return state._replace(episodes=rows)
@@ -84,17 +89,14 @@ class EpisodeBuffer(Ring):
 
         def step(state: BufferState, item: Any) -> tuple[BufferState, None]:
             rows = state.episodes
-            at = (rows.open, rows.open_length)
-            stored = jax.tree.map(
-                lambda old, x: old.at[at].set(x, unique_indices=True), state.items, item
-            )
+            stored = put(state.items, (rows.open, rows.open_length), item)
             rows = rows._replace(open_length=rows.open_length + 1)
             done = rows.open_length == self._max_length
             if self._auto_truncate:
                 done |= jnp.logical_or(*fields(item, "terminated", "truncated"))
             return self._close(state._replace(items=stored, episodes=rows), done), None
 
-        return jax.lax.scan(step, state, self._incoming(state, items, row_axes=2))[0]
+        return jax.lax.scan(step, state, self._incoming(state.items, items, row_axes=2))[0]
 
     def close(self, state: BufferState, done: Any = True) -> BufferState:
         """Close the open episodes where `done` [num_envs] is true, so that they can be sampled."""

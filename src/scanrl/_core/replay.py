@@ -1,14 +1,17 @@
 """The replay buffer: pure functions over any pytree, which XLA updates in place."""
 
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
+from scanrl._core import frames, offload
 from scanrl._core.contract import DATA, device_count, device_gather
 from scanrl._core.errors import InputError, suggest
+from scanrl._core.offload import put, take
 from scanrl._core.sampling import (
     PRIORITY_FLOOR,
     importance,
@@ -17,7 +20,8 @@ from scanrl._core.sampling import (
     tree_draw,
     tree_set,
 )
-from scanrl._core.settings import REPLAY_CAPACITY, BufferConfig
+from scanrl._core.settings import REPLAY_CAPACITY, BufferConfig, WholeItems
+from scanrl._core.trees import where
 
 _MAX_SLOTS = 2**29  # so that every index, the sum tree's too, fits in an int32
 
@@ -30,6 +34,42 @@ class BufferState(NamedTuple):
     size: jax.Array  # how many slots are filled
     sampler: Any  # the buffer's own
     episodes: Any = None  # an EpisodeBuffer's own
+
+
+class SharingState(BufferState):
+    """That of a buffer which stores each observation once. Its first field is a `frames.Shared`.
+
+    It holds the `size` slots before `head`. An older slot has lost its frames and reads as one of
+    those, so that every index names a true item.
+    """
+
+    @property
+    def items(self) -> Any:  # type: ignore[override]
+        """Whole items, as any other state has them. Outside `jit`, this takes their full memory."""
+        build = _whole_items
+        for _ in self.head.shape:
+            build = jax.vmap(build)
+        if isinstance(self.head, jax.ShapeDtypeStruct):
+            return jax.eval_shape(build, self)
+        items = build(self)
+        given = jax.tree.leaves(frames.split(items, self[0].frames)[1:])
+        vars(self).setdefault("given", []).append(list(map(weakref.ref, given)))
+        return items
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
+        if "items" in changes and not isinstance(changes["items"], frames.Shared):
+            rest, *both = frames.split(changes["items"], self[0].frames)
+            ids = [[id(x()) for x in given] for given in vars(self).get("given", [])]
+            if list(map(id, jax.tree.leaves(both))) not in ids:
+                raise InputError(
+                    "this buffer stores each observation once, so those in its `items` cannot be "
+                    "replaced. Build it with ReplayBuffer.from_config(..., compact=False)."
+                )
+            changes["items"] = self[0]._replace(rest=rest)
+        return super()._replace(**changes)
+
+    def __getstate__(self) -> None:
+        """What `items` gave out is no part of the state."""
 
 
 class Sample(NamedTuple):
@@ -50,6 +90,7 @@ class _Pass(NamedTuple):
     cursor: jax.Array
     length: jax.Array  # the buffer's size when this pass began
     order: jax.Array  # uint32: the shuffle's seed, or the slot that was then the oldest
+    first: Any = None  # where the shuffled slots begin, if that is not always slot 0
 
 
 class _Priorities(NamedTuple):
@@ -59,6 +100,8 @@ class _Priorities(NamedTuple):
 
 class Ring:
     """What both buffers share: a ring of slots, and the samplers that draw from it."""
+
+    _on_host = False  # whether `init` puts the items in host memory
 
     def __init__(
         self,
@@ -82,7 +125,8 @@ class Ring:
             return state
         tree, largest = state.sampler
         index, error = self._shared((jnp.asarray(index), jnp.abs(jnp.asarray(error, jnp.float32))))
-        keep = jnp.isfinite(error) & (index < state.size)  # one NaN would spoil every sum above it
+        # One NaN would spoil every sum above it.
+        keep = jnp.isfinite(error) & (_position(state, index) < state.size)
         tree = tree_set(tree, index, self._priority(error), keep)
         largest = jnp.maximum(largest, jnp.where(keep, error, 0.0).max())
         return state._replace(sampler=_Priorities(tree, largest))
@@ -98,11 +142,13 @@ class Ring:
     def _priority(self, error: jax.Array) -> jax.Array:
         return (error + PRIORITY_FLOOR) ** self._alpha
 
-    def _empty(self, example: Any, rows: tuple[int, ...]) -> BufferState:
-        example = jax.eval_shape(lambda x: x, example)
-        item_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(example))
-        tree_bytes = 8 << (self._slots - 1).bit_length() if self._sampler == "prioritized" else 0
-        _require_memory(math.prod(rows), item_bytes, tree_bytes)
+    @property
+    def _tree_bytes(self) -> int:
+        return 8 << (self._slots - 1).bit_length() if self._sampler == "prioritized" else 0
+
+    def _empty(self, shapes: Any, count: int) -> BufferState:
+        """A state that stores `count` items in arrays of these `shapes`."""
+        _require_memory(count, frames.size_of(shapes), self._tree_bytes, self._on_host)
         if self._slots > _MAX_SLOTS:
             raise InputError(f"buffer.capacity: a device holds at most {_MAX_SLOTS:,}. Lower it.")
         sampler: Any = None
@@ -110,12 +156,19 @@ class Ring:
             sampler = _Priorities(sum_tree(self._slots), jnp.ones((), jnp.float32))
         elif self._sampler != "uniform":
             sampler = _Pass(*(jnp.zeros((), kind) for kind in (jnp.int32, jnp.int32, jnp.uint32)))
-        items = jax.tree.map(lambda x: jnp.zeros((*rows, *x.shape), x.dtype), example)
+
+        def zeros(x: Any) -> jax.Array:
+            is_small = isinstance(shapes, frames.Shared) and (x is shapes.tails or not x.shape)
+            return (offload.zeros if self._on_host and not is_small else jnp.zeros)(
+                x.shape, x.dtype
+            )
+
+        items = jax.tree.map(zeros, shapes)
         return BufferState(items, jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32), sampler)
 
-    def _incoming(self, state: BufferState, items: Any, row_axes: int) -> Any:
-        """Check items [T, num_envs, ...] against the example, and give them its dtypes."""
-        wanted: Any = jax.tree.structure(state.items)
+    def _incoming(self, like: Any, items: Any, row_axes: int) -> Any:
+        """Check items [T, num_envs, ...] against those stored, and give them their dtypes."""
+        wanted: Any = jax.tree.structure(like)
         given = jax.tree.structure(items)
         if wanted != given:
             raise InputError(f"add got a {given}. Give a {wanted}, like the example.")
@@ -130,7 +183,7 @@ class Ring:
                 )
             return jnp.asarray(x, stored.dtype)
 
-        return self._shared(jax.tree.map_with_path(cast, state.items, items), axis=1)
+        return self._shared(jax.tree.map_with_path(cast, like, items), axis=1)
 
     def _claim(self, state: BufferState, rank: Any, count: Any) -> tuple[BufferState, jax.Array]:
         """Make room for `count` arrivals, and give each its slot by its `rank` among them.
@@ -160,9 +213,11 @@ class Ring:
         elif self._sampler == "uniform":  # one draw, where `randint` makes three
             bits = jax.random.bits(key, (size,), jnp.uint32)
             index = (bits % jnp.maximum(state.size, 1).astype(jnp.uint32)).astype(jnp.int32)
+            if isinstance(state, SharingState):
+                index = (state.head - state.size + index) % self._slots
         else:
             state, index = self._walk(state, key, size)
-        return state, index, jnp.where(state.size > 0, weight, 0.0)
+        return state, _held(state, index), jnp.where(state.size > 0, weight, 0.0)
 
     def _walk(self, state: BufferState, key: jax.Array, size: int) -> tuple[BufferState, jax.Array]:
         """The next `size` slots of this pass, running on into new passes if it ends."""
@@ -171,17 +226,22 @@ class Ring:
         beyond = position - now.length
         position = jnp.where(beyond < 0, position, beyond % filled)
         length = jnp.where(beyond < 0, now.length, filled)
+        first = None
         if self._sampler == "all":
             seed = self._shared(jax.random.bits(key, (1,), jnp.uint32))[0]
             order = jnp.where(beyond < 0, now.order, seed + (beyond // filled).astype(jnp.uint32))
             index = shuffled(position, length, order)
+            if now.first is not None:
+                starts = jnp.where(beyond < 0, now.first, (state.head - state.size) % self._slots)
+                index, first = (starts + index) % self._slots, starts[-1]
         else:
             oldest = (state.head - state.size) % self._slots
             order = jnp.where(beyond < 0, now.order, oldest.astype(jnp.uint32))
             index = (order.astype(jnp.int32) + position) % self._slots
         if self._devices > 1:  # they all walk one pass, and each keeps its share
             index = index.reshape(self._devices, size)[jax.lax.axis_index(DATA)]
-        return state._replace(sampler=_Pass(position[-1] + 1, length[-1], order[-1])), index
+        now = _Pass(position[-1] + 1, length[-1], order[-1], first)
+        return state._replace(sampler=now), index
 
 
 class ReplayBuffer(Ring):
@@ -194,6 +254,9 @@ class ReplayBuffer(Ring):
         mode: When full, overwrite the oldest (`circular`) or stop accepting (`fixed`).
         alpha, beta: The exponents on priorities and on importance weights. They may be traced.
         unified: Whether to hold the items of all of a member's devices.
+        compact: Whether to store a large observation once, where it is both one item's `next_obs`
+            and the next one's `obs`. That halves the memory, but an item that does not go on from
+            its environment's last one takes the room of two.
     """
 
     def __init__(
@@ -206,35 +269,57 @@ class ReplayBuffer(Ring):
         alpha: Any = 0.6,
         beta: Any = 0.4,
         unified: bool = False,
+        compact: bool = False,
     ) -> None:
         require_count("capacity", capacity)
         super().__init__(capacity, num_envs, sampler, mode, alpha, beta, unified)
+        self._compact = compact
 
     @classmethod
-    def from_config(cls, config: BufferConfig, num_envs: int) -> Self:
+    def from_config(cls, config: BufferConfig, num_envs: int, *, compact: bool = True) -> Self:
         """This device's buffer, as `cfg.buffer` describes it."""
-        return cls(num_envs=num_envs, **settings(config, "transition"))
+        buffer = cls(num_envs=num_envs, **settings(config, "transition"))
+        buffer._compact = compact and not isinstance(config, WholeItems)
+        buffer._on_host = offload.is_wanted(config)
+        return buffer
 
     def init(self, example: Any) -> BufferState:
         """An empty buffer for items with the shapes and dtypes of `example`, which is one item."""
-        return self._empty(example, (self._slots,))
+        example, slots = jax.eval_shape(lambda x: x, example), self._slots
+        stride = self._num_envs * self._devices
+        if not (self._compact and (names := frames.worth_sharing(example, slots, stride))):
+            return self._empty(frames.stacked(example, slots), slots)
+        state = self._empty(frames.plan(example, names, slots, stride, self._tree_bytes), slots)
+        if self._sampler == "all":
+            state = state._replace(sampler=state.sampler._replace(first=jnp.zeros((), jnp.int32)))
+        return SharingState(*state)
 
     def add(self, state: BufferState, items: Any) -> BufferState:
         """Store the next T steps of every environment, [T, num_envs, ...]."""
-        items = self._incoming(state, items, row_axes=1)
+        if isinstance(state, SharingState):
+            like = frames.joined(state[0].rest, state[0].frames, state[0].frames)
+            return jax.lax.scan(self._add_step, state, self._incoming(like, items, row_axes=1))[0]
+        items = self._incoming(state.items, items, row_axes=1)
         count = math.prod(jax.tree.leaves(items)[0].shape[:2])
         state, slot = self._claim(state, jnp.arange(count, dtype=jnp.int32), count)
+        rows = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), items)
+        return state._replace(items=put(state.items, (slot,), rows))
 
-        def write(stored: jax.Array, x: jax.Array) -> jax.Array:
-            rows = x.reshape(count, *x.shape[2:])
-            return stored.at[slot].set(rows, mode="drop", unique_indices=True)
-
-        return state._replace(items=jax.tree.map(write, state.items, items))
+    def _add_step(self, state: BufferState, step: Any) -> tuple[BufferState, None]:
+        wraps, stride = self._mode == "circular", len(state[0].tails)
+        store, count, lost = frames.append(state[0], step, state.head, state.size, wraps)
+        if self._sampler == "prioritized" and wraps:
+            age = jnp.arange(frames.at_risk(stride), dtype=jnp.int32)
+            slot = (state.head - state.size + age) % self._slots
+            tree = tree_set(state.sampler.tree, slot, jnp.float32(0), age < lost)
+            state = state._replace(sampler=state.sampler._replace(tree=tree))
+        state = state._replace(items=store, size=state.size - lost)
+        return self._claim(state, jnp.arange(stride, dtype=jnp.int32), count)[0], None
 
     def sample(self, state: BufferState, key: jax.Array, size: int) -> tuple[BufferState, Sample]:
         """Draw `size` items. The state changes too, as `all` and `batch` keep their place."""
         state, index, weight = self._draw(state, key, size)
-        return state, Sample(take(state.items, index), index, weight)
+        return state, Sample(_read(state, index), index, weight)
 
     def n_step(self, state: BufferState, index: Any, n: int, gamma: Any) -> NStep:
         """Follow each item for `n` steps, or to its episode's end, or to the newest step stored.
@@ -242,11 +327,12 @@ class ReplayBuffer(Ring):
         Items need `reward`, `terminated` and `truncated`, as fields or keys.
         """
         require_count("n", n)
-        index, stride = jnp.asarray(index), self._num_envs * self._devices
-        reward, terminated, truncated = fields(state.items, "reward", "terminated", "truncated")
+        index, stride = _held(state, jnp.asarray(index)), self._num_envs * self._devices
+        stored = state[0].rest if isinstance(state, SharingState) else state.items
+        reward, terminated, truncated = fields(stored, "reward", "terminated", "truncated")
         if n == 1:  # XLA merges these reads with those of `sample`
             discount = jnp.where(take(terminated, index), 0.0, gamma)
-            return NStep(take(reward, index), discount, take(state.items, index))
+            return NStep(take(reward, index), discount, _read(state, index))
         step = jnp.arange(n)
         slot = (index[:, None] + step * stride) % self._slots  # [B, n]
         newer = (state.head - 1 - index) % self._slots  # how many items came after each
@@ -255,7 +341,7 @@ class ReplayBuffer(Ring):
         total = jnp.where(step < count[:, None], gamma**step * take(reward, slot), 0.0).sum(axis=1)
         last = (index + (count - 1) * stride) % self._slots
         discount = jnp.where(take(terminated, last), 0.0, gamma**count)
-        return NStep(total, discount, take(state.items, last))
+        return NStep(total, discount, _read(state, last))
 
 
 def with_sum_tree_of(source: BufferState, state: BufferState) -> BufferState:
@@ -264,8 +350,32 @@ def with_sum_tree_of(source: BufferState, state: BufferState) -> BufferState:
     return state._replace(sampler=state.sampler._replace(tree=source.sampler.tree))
 
 
-def take(tree: Any, index: jax.Array) -> Any:
-    return jax.tree.map(lambda x: x[index], tree)
+def _position(state: BufferState, index: jax.Array) -> jax.Array:
+    """A number that is below `state.size` for the slots that are held, and for no others."""
+    if not isinstance(state, SharingState):
+        return index
+    slots = len(state[0].before)
+    return jnp.where(index < slots, (index - state.head + state.size) % slots, index)
+
+
+def _held(state: BufferState, index: jax.Array) -> jax.Array:
+    """`index`, with a slot that is held in place of each that has lost its frames."""
+    if not isinstance(state, SharingState):
+        return index
+    position = _position(state, index) % jnp.maximum(state.size, 1)
+    return (state.head - state.size + position) % len(state[0].before)
+
+
+def _read(state: BufferState, index: jax.Array) -> Any:
+    return (frames.read if isinstance(state, SharingState) else take)(state[0], index)
+
+
+def _whole_items(state: BufferState) -> Any:
+    state = jax.tree.map(jnp.asarray, state)
+    slot = jnp.arange(len(state[0].before))
+    items = _read(state, _held(state, slot))
+    was_written = jnp.not_equal(*take((state[0].before, state[0].after), slot))
+    return where(was_written, items, jax.tree.map(jnp.zeros_like, items))
 
 
 def fields(items: Any, *names: str) -> list[jax.Array]:
@@ -310,16 +420,22 @@ def _require_choice(name: str, value: str, valid: tuple[str, ...]) -> None:
         raise InputError(f"the buffer has no {name} {value!r}. {suggest(str(value), valid)}")
 
 
-def _require_memory(count: int, item_bytes: int, extra_bytes: int) -> None:
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    if not limit:  # CPU devices share the host's memory
+def _require_memory(count: int, items_bytes: int, tree_bytes: int, on_host: bool) -> None:
+    """Refuse one buffer that is larger than a whole memory. A run checks the sum of all it has."""
+    card = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    if on_host or not card:  # CPU devices share the host's memory
         import psutil
 
-        limit = psutil.virtual_memory().total // min(device_count(), jax.local_device_count())
-    needed = count * item_bytes + extra_bytes
-    if needed > limit:
-        raise InputError(
-            f"buffer.capacity: {count:,} items of {item_bytes:,} bytes need "
-            f"{needed / 2**30:,.1f} GiB, but the device has {limit / 2**30:,.1f} GiB of memory. "
-            "Lower buffer.capacity."
-        )
+        host = psutil.virtual_memory().total // min(device_count(), jax.local_device_count())
+    if on_host:
+        sides = [(items_bytes, host, "the host"), (tree_bytes, card or host, "the device")]
+    else:
+        sides = [(items_bytes + tree_bytes, card or host, "the device")]
+    for needed, limit, place in sides:
+        if needed > limit:
+            other = ", or set buffer.storage.device=cpu" if card and not on_host else ""
+            raise InputError(
+                f"buffer.capacity: {count:,} items of {items_bytes // count:,} bytes need "
+                f"{needed / 2**30:,.1f} GiB, but {place} has {limit / 2**30:,.1f} GiB of memory. "
+                f"Lower buffer.capacity{other}."
+            )

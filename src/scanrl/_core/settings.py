@@ -13,8 +13,8 @@ _Policy = TypeVar("_Policy")
 
 @dataclass(kw_only=True)
 class Range(BaseConfig):
-    low: float = option(help="The least value that is drawn.")
-    high: float = option(help="The greatest.")
+    low: float | tuple[float, ...] = option(help="The least value drawn; a list for an array.")
+    high: float | tuple[float, ...] = option(help="The greatest.")
 
 
 @dataclass(kw_only=True)
@@ -53,7 +53,7 @@ class StorageConfig(BaseConfig):
         "sharded", "Whether each of a member's devices sees its own experience, or all of it."
     )
     device: Literal["auto", "cpu", "cuda"] = option(
-        "auto", "Insist on where the buffer lives; an error if training is elsewhere."
+        "auto", "`cpu` keeps replay in host memory while an accelerator learns. `cuda` needs a GPU."
     )
 
 
@@ -81,6 +81,11 @@ class BufferConfig(BaseConfig):
     )
     storage: StorageConfig = option(StorageConfig)
     sampler: SamplerConfig = option(SamplerConfig)
+
+
+@dataclass
+class WholeItems(BufferConfig):
+    """The same options, for a run that began before replay could store an observation once."""
 
 
 @dataclass(kw_only=True)

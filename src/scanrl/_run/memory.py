@@ -12,7 +12,7 @@ import psutil
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
 from scanrl._cpu.cores import CGROUP, control_groups
-from scanrl._run import hosts
+from scanrl._run import host_memory, hosts
 
 _SAVING = 2  # copies of the state that a save holds on the host: as it was, and compressed
 _WORKING = 320 * 2**20  # bytes that compiling, writing and drawing go on to add to a process
@@ -39,9 +39,14 @@ def _host_limits(cgroup: Path = CGROUP) -> dict[str, int]:
     return limits
 
 
+def _on_each_device(leaves: list[Any]) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+
+
 def _uses(shapes: Any, mesh: Any, scratch: int) -> list[_Use]:
     leaves, devices = jax.tree.leaves(shapes), mesh.local_devices
-    each = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+    each = _on_each_device(leaves)
+    away = _on_each_device([x for x in leaves if x.sharding.memory_kind == host_memory.KIND])
     whole = sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves)
     saved, held = min(whole, each * len(devices)), each + scratch  # copies are saved only once
     limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
@@ -49,8 +54,12 @@ def _uses(shapes: Any, mesh: Any, scratch: int) -> list[_Use]:
     uses, own = [], psutil.Process().memory_info()
     if all(limits):
         where = f"memory on each {devices[0].platform.upper()}{machine}|{jax.process_index()}"
-        uses.append(_Use(where, min(limits), 0, held, held))
-        where, least, most = f"host memory for checkpoints{machine}", 0, _SAVING * saved
+        uses.append(_Use(where, min(limits), 0, held - away, held - away))
+        if away and devices[0].platform == "gpu":
+            where = f"host memory for each GPU ({host_memory.LIMIT}){machine}|{jax.process_index()}"
+            uses.append(_Use(where, host_memory.limit(), 0, away, away))
+        where = f"host memory for {'replay and ' * bool(away)}checkpoints{machine}"
+        least, most = away * len(devices), away * len(devices) + _SAVING * saved
     else:
         where, on_host = f"memory{machine}", held * len(devices)
         least, most = on_host + saved, on_host + _SAVING * saved

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import ctypes
 import functools
+import gc
 import json
 import logging
 import platform
@@ -95,6 +96,10 @@ class Writer:
         with self._reported():
             self._saver.save(path, args=ocp.args.PyTreeSave(named, pieces))
         self._pending = self._background.submit(self._seal, path, copy.deepcopy(notes))
+        # Replay in host memory may be read in place, and cannot be donated while a view lives.
+        if any(x.sharding.memory_kind == "pinned_host" for x in named.values()):
+            self.wait()
+            gc.collect()
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
