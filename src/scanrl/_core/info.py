@@ -93,13 +93,13 @@ class Books(NamedTuple):
             skipped += counts & ~is_sound
         return Books(value, steps, skipped)
 
-    def reduced(self, rules: Rules) -> Values:
-        """Each episode's one value: NaN if no step gave any."""
+    def reduced(self, rules: Rules, missing: float = np.nan) -> Values:
+        """Each episode's one value, or `missing` if no step gave any."""
         found = {}
         for name, rule in rules.items():
             value, steps = self.value[name], self.steps[name]
             value = value / jnp.maximum(steps, 1.0) if rule == "mean" else value
-            found[name] = jnp.where(steps > 0, value, jnp.nan)
+            found[name] = jnp.where(steps > 0, value, missing)
         return found
 
 
@@ -122,7 +122,7 @@ class Log(NamedTuple):
         """With one more step. Of the episodes that are `done`, those that `counts` are logged."""
         books = self.books.add(rules, info, is_real)
         latest, total, episodes = {}, {}, {}
-        for name, x in books.reduced(rules).items():
+        for name, x in books.reduced(rules, 0.0).items():
             latest[name] = jnp.where(is_real & jnp.isfinite(info[name]), info[name], 0.0)
             has_value = counts & (books.steps[name] > 0)
             total[name] = self.total[name] + jnp.where(has_value, x, 0.0)
