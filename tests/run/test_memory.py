@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from runs import command, finish, start, summary, train
+from runs import DQN, command, finish, start, summary, train
 
 import scanrl
 from scanrl._cpu import cores
@@ -62,6 +62,48 @@ def test_a_gpu_and_its_host_are_both_checked(card, host, message, monkeypatch):
         assert memory.check_fits(*arguments) is None
 
 
+@pytest.mark.parametrize(
+    ("host", "pinned", "message"),
+    [
+        (500, 500, None),
+        (300, 500, r"of host memory for replay and checkpoints, and there are 300.0 GiB"),
+        (500, 105, r"110.0 GiB of host memory for each GPU \(XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB\)"),
+    ],
+)
+def test_replay_in_host_memory_counts_there_and_not_on_the_gpu(host, pinned, message, monkeypatch):
+    monkeypatch.setattr(memory, "_host_limits", lambda: {"job": host * GIB})
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(pinned))
+    gpu = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 16 * GIB})
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    state = jax.ShapeDtypeStruct((1, 100, GIB), np.uint8, sharding=sharding)
+    arguments = (state, 1, SimpleNamespace(local_devices=[gpu]), GIB, False, 10 * GIB)
+    if message:
+        with pytest.raises(scanrl.InputError, match=message):
+            memory.check_fits(*arguments)
+    else:
+        assert memory.check_fits(*arguments) is None
+
+
+def test_one_buffer_is_held_against_the_memory_that_it_lies_in(monkeypatch):
+    monkeypatch.setenv("SCANRL_CPU_TUNING", "0")
+    auto, cpu = (
+        scanrl.build(DQN, [f"buffer.storage.device={x}", "train.max_epochs=1"])[0].buffer
+        for x in ("auto", "cpu")
+    )
+    gpu = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 2**20})
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
+
+    def shapes(config, capacity):
+        buffer = scanrl.ReplayBuffer.from_config(config.replace(capacity=capacity), 1)
+        return jax.eval_shape(buffer.init, np.zeros(2**16, np.uint8))
+
+    with pytest.raises(scanrl.InputError, match=r"the device has .* buffer\.storage\.device=cpu"):
+        shapes(auto, 100)
+    assert shapes(cpu, 100).items.shape == (100, 2**16)
+    with pytest.raises(scanrl.InputError, match=r"16,384.0 GiB, but the host has"):
+        shapes(cpu, 2**28)
+
+
 def test_a_run_that_has_saved_may_go_on_where_a_new_one_is_refused(tmp_path, monkeypatch, capsys):
     flat = "policy.optim_cfg.anneal_lr=false"
     run = train(tmp_path / "run", "dqn", flat)
@@ -111,14 +153,14 @@ def test_the_estimate_for_a_buffer_of_frames_is_at_least_the_peak(tmp_path):
         f"env.task={Path(__file__).with_name('frames.py')}:Frames",
         "policy.model_cfg.hidden_sizes=[4]",
         "policy.optim_cfg.anneal_lr=false",
-        "policy.learning_starts=19000",
-        "buffer.capacity=20000",
+        "policy.learning_starts=39000",
+        "buffer.capacity=40000",
         "train.max_rollout_steps=50",
         "train.eval_interval=0",
         "log.level=DEBUG",
         "--resume",
     ]
-    for more in (["train.max_epochs=100"], ["train.max_epochs=103", "train.save_interval=1"]):
+    for more in (["train.max_epochs=200"], ["train.max_epochs=203", "train.save_interval=1"]):
         result = finish(start("-c", script, *command(tmp_path / "run", "dqn", *words, *more)))
         assert result.returncode == 0, result.stderr
         estimate = float(re.findall(r"need about ([\d.]+) GiB", result.stderr)[-1])

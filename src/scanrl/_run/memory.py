@@ -43,7 +43,7 @@ def _on_each_device(leaves: list[Any]) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
-def _uses(shapes: Any, mesh: Any, scratch: int) -> list[_Use]:
+def _uses(shapes: Any, mesh: Any, scratch: int, host_scratch: int) -> list[_Use]:
     leaves, devices = jax.tree.leaves(shapes), mesh.local_devices
     each = _on_each_device(leaves)
     away = _on_each_device([x for x in leaves if x.sharding.memory_kind == host_memory.KIND])
@@ -55,6 +55,7 @@ def _uses(shapes: Any, mesh: Any, scratch: int) -> list[_Use]:
     if all(limits):
         where = f"memory on each {devices[0].platform.upper()}{machine}|{jax.process_index()}"
         uses.append(_Use(where, min(limits), 0, held - away, held - away))
+        away += host_scratch
         if away and devices[0].platform == "gpu":
             where = f"host memory for each GPU ({host_memory.LIMIT}){machine}|{jax.process_index()}"
             uses.append(_Use(where, host_memory.limit(), 0, away, away))
@@ -71,16 +72,22 @@ def _uses(shapes: Any, mesh: Any, scratch: int) -> list[_Use]:
 
 
 def check_fits(
-    shapes: Any, members: int, mesh: Any, scratch: int = 0, has_saved: bool = False
+    shapes: Any,
+    members: int,
+    mesh: Any,
+    scratch: int = 0,
+    has_saved: bool = False,
+    host_scratch: int = 0,
 ) -> None:
     """`shapes` describes the whole state; `scratch` is what a program needs on each device.
 
+    `host_scratch` is what it needs in host memory for each, when replay lies there.
     All processes call this, and come to the same answer. A run that `has_saved` is refused only
     if it cannot fit at best.
     """
     limits: dict[str, int] = {}
     fixed, least, most = Counter[str](), Counter[str](), Counter[str]()
-    for uses in hosts.exchange(_uses(shapes, mesh, scratch)):
+    for uses in hosts.exchange(_uses(shapes, mesh, scratch, host_scratch)):
         for use in map(_Use._make, uses):
             limits[use.memory] = min(use.limit, limits.get(use.memory, use.limit))
             fixed[use.memory] += use.fixed
