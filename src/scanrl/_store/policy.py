@@ -14,20 +14,22 @@ import numpy as np
 
 from scanrl._config.code.entries import entry_of
 from scanrl._config.experiment import Experiment
+from scanrl._config.guesses import needs_of
 from scanrl._config.own_tasks import label, user_task
-from scanrl._config.suites import make_env
+from scanrl._config.suites import adapter, make_env
 from scanrl._core.copies import Copies, Hosted
 from scanrl._core.env import Env, copies_of
 from scanrl._core.errors import InputError, describe
 from scanrl._core.evaluation import first_memory
 from scanrl._core.settings import RunConfig
-from scanrl._core.spaces import Spaces, plain
+from scanrl._core.spaces import Spaces
 from scanrl._core.task import Blank
 from scanrl._core.trees import is_finite
 from scanrl._core.tunable import options_of, with_options
 from scanrl._store import arrays, checkpoints, records
 from scanrl._store.directory import checkpoint_folder
 from scanrl._store.loading import load_experiment
+from scanrl._store.policy_inputs import filled, read_mask, read_obs
 from scanrl._store.stored_project import StoredProject
 
 Which = Literal["last", "best"]
@@ -69,7 +71,12 @@ class SavedRun:
         self.algorithm: Any = _in_its_project(self.experiment.algorithm)
         self.spaces = Spaces.from_json(self.summary["spaces"])
         tasks = zip(self.experiment.settings.env, self.summary["max_episode_steps"], strict=True)
-        self.env = Env([Copies(label(e), Blank(self.spaces, n), e.num_envs) for e, n in tasks])
+        self.env = Env(
+            [
+                Copies(label(e), Blank(self.spaces, n, e.info), e.num_envs, info=e.info)
+                for e, n in tasks
+            ]
+        )
         self._cfg = self.experiment.run_config(self.env)
 
         folder = checkpoint_folder(self.path, self.summary)
@@ -150,8 +157,17 @@ class Policy:
         self._cfg, self._agent = saved.member(member)
         self._recurrent = hasattr(saved.algorithm, "initial_memory")
         self._compiled = {"act": jax.jit(self._act), "value": jax.jit(self._value)}
+        needs = needs_of(saved.algorithm, self._cfg)
+        both = needs.actor_obs and needs.critic_obs and (*needs.actor_obs, *needs.critic_obs)
+        self._needed = {"act": needs.actor_obs, "value": both}  # observation keys; None is all
+        self._is_hosted = any(_is_hosted(env.backend) for env in saved.experiment.settings.env)
 
-    def __call__(self, obs: Any, mask: Any = None) -> jax.Array:
+    @property
+    def agent(self) -> Any:
+        """The algorithm's `Agent` for this member: its weights and normalisers."""
+        return self._agent
+
+    def __call__(self, obs: Any, mask: Any = None) -> Any:
         """The greedy action. Without a mask, every action counts as legal."""
         if self._recurrent:
             raise InputError(
@@ -159,26 +175,28 @@ class Policy:
             )
         return self.step(obs, mask)[0]
 
-    def step(self, obs: Any, mask: Any = None, memory: Any = None) -> tuple[jax.Array, Any]:
+    def step(self, obs: Any, mask: Any = None, memory: Any = None) -> tuple[Any, Any]:
         """The greedy action and the next memory. Start each episode with `memory=None`."""
-        return self._apply("act", obs, mask, memory)
+        action, memory = self._apply("act", obs, mask, memory)
+        return jax.tree.map(_for_python, action) if self._is_hosted else action, memory
 
     def value(self, obs: Any, mask: Any = None, memory: Any = None) -> jax.Array:
         """The critic's estimate of the discounted return, in the environment's reward."""
         return self._apply("value", obs, mask, memory)
 
-    def _act(self, agent: Any, obs: Any, mask: Any, memory: Any) -> tuple[jax.Array, Any]:
-        obs = self._spaces.encode(obs)
+    def _act(self, agent: Any, obs: Any, mask: Any, memory: Any) -> tuple[Any, Any]:
+        obs = self._spaces.encode(filled(self._spaces.observation, obs))
         action, memory = self._algorithm.act(self._cfg, self._env, agent, obs, mask, memory, None)
         return self._spaces.scale(action), memory
 
     def _value(self, agent: Any, obs: Any, mask: Any, memory: Any) -> jax.Array:
-        obs = self._spaces.encode(obs)
+        obs = self._spaces.encode(filled(self._spaces.observation, obs))
         return self._algorithm.value(self._cfg, self._env, agent, obs, mask, memory)
 
     def _apply(self, name: str, obs: Any, mask: Any, memory: Any) -> Any:
-        obs, lead = self._checked_obs(obs)
-        mask, count = self._checked_mask(mask, lead), lead[0] if lead else 1
+        reader = "value()" if name == "value" else "the policy"
+        obs, lead = read_obs(self._spaces.observation, obs, self._needed[name], reader)
+        mask, count = read_mask(self._spaces, mask, lead), lead[0] if lead else 1
         if not lead:
             obs, mask, memory = jax.tree.map(lambda x: jnp.asarray(x)[None], (obs, mask, memory))
         if memory is None:
@@ -186,34 +204,16 @@ class Policy:
         result = self._compiled[name](self._agent, obs, mask, memory)
         return result if lead else jax.tree.map(lambda x: x[0], result)
 
-    def _checked_obs(self, obs: Any) -> tuple[Any, tuple[int, ...]]:
-        """`obs` as arrays, and its batch shape: () or (B,)."""
-        structure: Any = jax.tree.structure(self._spaces.observation)
-        leaves = jax.tree.leaves(self._spaces.observation)
-        shapes = jax.tree.map(lambda leaf: list(leaf.shape), self._spaces.observation)
-        try:
-            given = structure.flatten_up_to(plain(obs))
-            parts = [jnp.asarray(x, leaf.dtype) for x, leaf in zip(given, leaves, strict=True)]
-        except (ValueError, TypeError):
-            raise InputError(
-                f"obs is not of this task's form. Give arrays of shape {shapes}."
-            ) from None
-        lead = parts[0].shape[:1] if parts[0].ndim > len(leaves[0].shape) else ()
-        for array, leaf in zip(parts, leaves, strict=True):
-            if array.shape != lead + leaf.shape:
-                raise InputError(f"obs has shape {array.shape}. Give {shapes}, or a batch of that.")
-        return structure.unflatten(parts), lead
 
-    def _checked_mask(self, mask: Any, lead: tuple[int, ...]) -> jax.Array | None:
-        shape = (*lead, self._spaces.num_actions)
-        if mask is None:
-            return jnp.ones(shape, bool) if self._spaces.masked else None
-        if not self._spaces.discrete:
-            raise InputError("a mask was given, but this task's actions are continuous.")
-        mask = jnp.asarray(mask, bool)
-        if mask.shape not in (shape, shape[-1:]):
-            raise InputError(f"mask has shape {mask.shape}. Give {shape}.")
-        return jnp.broadcast_to(mask, shape)
+def _is_hosted(suite: str) -> bool:
+    with contextlib.suppress(InputError):  # a policy loads even where its suite does not
+        return getattr(adapter(suite), "HOSTED", False)
+    return False
+
+
+def _for_python(action: jax.Array) -> Any:
+    """In NumPy, as an environment that is written in Python may refuse JAX's arrays."""
+    return action if isinstance(action, jax.core.Tracer) else np.array(action)[()]
 
 
 def load_policy(
