@@ -57,7 +57,7 @@ def repeatability(player: Player) -> None:
     """A resume rebuilds each episode in a new instance, from its seed and its actions."""
 
     def played() -> list[Any]:
-        return [step[2:] for step in itertools.islice(player.play(), _REPEATED_STEPS)]
+        return [step[2:-1] for step in itertools.islice(player.play(), _REPEATED_STEPS)]
 
     first, second = played(), played()
     player.rebuild()

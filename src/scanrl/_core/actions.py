@@ -1,4 +1,4 @@
-"""Reading an action space of Gymnasium's or gymnax's kinds, whose classes have the same names."""
+"""Reading an action space. Suites give its kinds the same names, so they are known by those."""
 
 import dataclasses
 import math
