@@ -1,6 +1,7 @@
 """Replay that stores each observation once."""
 
 import functools
+import json
 from pathlib import Path
 
 import jax
@@ -10,10 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from offpolicy import KEY, copies, on_two_devices
-from runs import DQN, same, slow
+from runs import DQN, RELEASED, arrays, same, slow, summary, train
 
 import scanrl
 from scanrl import InputError, ReplayBuffer, Transition
+from scanrl._core import frames
 from scanrl.algos import dqn
 
 SAMPLERS = ["uniform", "prioritized", "all", "batch"]
@@ -225,3 +227,24 @@ def test_dqn_stores_pixels_in_half_the_bytes(sampler):
     assert theirs > 2000 * 2 * 84 * 84 * 4 and 0.499 * theirs < ours <= theirs / 2
     with pytest.raises(InputError, match=r"268,435,456 items of 28,22\d bytes need 7,05\d\.\d GiB"):
         ReplayBuffer(2**28, compact=True).init(example)
+
+
+def test_an_older_run_keeps_whole_items_and_an_older_file_gains_compact_ones(tmp_path, monkeypatch):
+    def run(name, epochs):
+        words = [FRAMES.replace(":Frames", ":Small"), "policy.optim_cfg.anneal_lr=false"]
+        words += [f"train.max_epochs={epochs}"]
+        return train(tmp_path / name, "dqn", *words, file=RELEASED / "dqn.py", resume=True)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(frames, "LEAST_NUMBERS", 2**30)
+        unbroken, older = run("unbroken", 12), run("older", 4)
+    written = summary(older)
+    del written["compact_replay"]
+    (older / "summary.json").write_text(json.dumps(written))
+    before_it_fills = arrays(older, "agent")
+    run("older", 8)
+    assert same(arrays(run("older", 12)), arrays(unbroken))
+
+    new = run("new", 4)
+    assert same(arrays(new, "agent"), before_it_fills)
+    assert "worker.buffer.items.frames.obs" in arrays(new) and summary(new)["compact_replay"]

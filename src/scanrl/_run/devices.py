@@ -22,7 +22,7 @@ from scanrl._core.log import log
 from scanrl._cpu import switch, xla
 from scanrl._cpu.cores import pool_size, usable_cores
 from scanrl._cpu.lanes import LANE
-from scanrl._run import backend, cache, hosts, restart
+from scanrl._run import backend, cache, host_memory, hosts, restart
 from scanrl._run.backend import Plan
 
 _DETERMINISTIC = "xla_gpu_deterministic_ops"
@@ -34,6 +34,8 @@ _START_LATER = (
 def start(experiment: Experiment, own_process: bool) -> None:
     """Set up the backend for this run. In a process that is not ours, later runs share it."""
     cluster = experiment.settings.cluster
+    if own_process or not backend.has_started():
+        host_memory.lift_limit(experiment.settings.buffer)
     if not backend.has_started():
         with backend.prepared(_plan(experiment, own_process)):
             hosts.join(cluster)
@@ -134,11 +136,16 @@ def available(settings: Settings) -> list[Any]:
             f"{jax.local_device_count()}. "
             + ("JAX had already started; use a new process." if on_cpu else "Ask for fewer.")
         )
-    place = settings.buffer.storage.device
-    if place != "auto" and jax.default_backend() != {"cuda": "gpu"}.get(place, place):
+    if settings.buffer.storage.device == "cuda" and jax.default_backend() != "gpu":
         raise InputError(
-            f"buffer.storage.device: '{place}' is asked for, but training runs on "
-            f"{jax.default_backend()}, and the buffer lives with it. Use auto, or JAX_PLATFORMS."
+            "buffer.storage.device: 'cuda' is asked for, but training runs on "
+            f"{jax.default_backend()}. Use auto or cpu, or set JAX_PLATFORMS."
+        )
+    is_replay = settings.buffer.type == "ReplayBuffer"
+    if settings.buffer.storage.device == "cpu" and jax.default_backend() != "cpu" and not is_replay:
+        raise InputError(
+            "buffer.storage.device: only replay can stay in host memory. A rollout stays on the "
+            f"{jax.default_backend()} that learns from it. Use auto, or JAX_PLATFORMS=cpu."
         )
     count = None if wanted == "auto" else wanted
     return [d for p in range(jax.process_count()) for d in jax.local_devices(p)[:count]]

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from scanrl._core import evaluation, packing
+from scanrl._core import evaluation, offload, packing
 from scanrl._core.contract import (
     DATA,
     MEMBER,
@@ -128,6 +128,8 @@ class Executor:
                 return jax.tree.map(lambda x: x[None, None], one(_first(members)))
             if group == self._per_device:
                 results = jax.vmap(one)(members)
+            elif offload.is_wanted(self.cfg.buffer):
+                results = offload.map_in_turn(one, members)
             else:
                 results = jax.lax.map(one, members, batch_size=group if group > 1 else None)
             return jax.tree.map(lambda x: x[:, None], results)

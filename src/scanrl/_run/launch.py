@@ -73,8 +73,10 @@ def launch(
             Guard(executor.env).watching(executor.size, acting, cluster.timeout_s)
         )
         programs.compile()
-        scratch = programs.scratch_bytes()
-        memory.check_fits(programs.shapes, executor.size, executor.mesh, scratch, has_saved)
+        scratch, on_host = programs.scratch_bytes(), programs.scratch_bytes(on_host=True)
+        memory.check_fits(
+            programs.shapes, executor.size, executor.mesh, scratch, has_saved, on_host
+        )
         compile_s = time.perf_counter() - began
 
         stop = undo.enter_context(signals.deferred(own_process))

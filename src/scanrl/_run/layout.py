@@ -16,7 +16,7 @@ from scanrl._core.contract import DATA, MEMBER
 from scanrl._core.env import is_hosted
 from scanrl._core.errors import InputError
 from scanrl._core.log import log
-from scanrl._core.settings import RunConfig
+from scanrl._core.settings import RunConfig, WholeItems
 from scanrl._cpu.cores import PAIR_WORTHY
 from scanrl._run import devices
 from scanrl._run.executor import ACTING, Executor
@@ -43,6 +43,8 @@ def build_executor(
     usable = list(usable or devices.available(settings))
     env = make_env(settings.env, earlier, settings.eval_env)
     cfg, split = experiment.run_config(env), settings.cluster.train_worker_num
+    if earlier and not earlier.get("compact_replay"):  # its checkpoints have the older layout
+        cfg = cfg.replace(buffer=WholeItems(**cfg.buffer))
     if (placement := placement_of(experiment)) and earlier:
         placement = _as_before(placement, earlier["mesh"].get(ACTING, earlier_split))
     if split == "auto":

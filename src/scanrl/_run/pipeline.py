@@ -101,10 +101,10 @@ class Pipeline(Programs):
         last = carry.agent, carry.metrics, options, placed(weights, sent), parcel, INT, INT
         self._start("close", self._close, (flight, spread, spread), *last)
 
-    def scratch_bytes(self) -> int:
+    def scratch_bytes(self, on_host: bool = False) -> int:
         flight = jax.tree.leaves(self.shapes.flight)
         each = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in flight)
-        return super().scratch_bytes() + _COPIES * each
+        return super().scratch_bytes(on_host) + (0 if on_host else _COPIES * each)
 
     def init(self) -> Carry:
         first = self.compiled("init")(self._seeds, self._options)

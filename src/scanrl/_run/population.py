@@ -8,7 +8,7 @@ from jax.extend.core import get_opaque_trace_state
 from scanrl._core.contract import Metrics, State
 from scanrl._core.replay import BufferState
 from scanrl._core.settings import RunConfig
-from scanrl._core.trees import where
+from scanrl._run import host_memory
 from scanrl._run.executor import Executor, Options
 
 LONGEST_SCORED = 100_000  # steps of an episode; a round cannot be interrupted, so it must end
@@ -55,8 +55,7 @@ class Population:
         """Give member i the agent of member `parent[i]`, and with `buffers` its replay buffer."""
 
         def take(tree: Any) -> Any:
-            taken = jax.tree.map(lambda x: x[self._executor.padded(parent)], tree)
-            return jax.lax.with_sharding_constraint(taken, self._executor.spread)
+            return host_memory.take(tree, self._executor.padded(parent), self._executor.spread)
 
         def is_buffer(node: Any) -> bool:
             return isinstance(node, BufferState)
@@ -75,7 +74,8 @@ class Population:
 
         def restart(worker: Any) -> Any:
             fresh = self._executor.init(options, jax.random.bits(key)).worker
-            return where(self._executor.padded(which), fresh, worker)
+            flag = self._executor.padded(which)
+            return host_memory.where(flag, fresh, worker, self._executor.spread)
 
         return state._replace(worker=jax.lax.cond(which.any(), restart, lambda w: w, state.worker))
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanrl._config.experiment import Experiment
+from scanrl._core import offload
 from scanrl._core.contract import Metrics, State
 from scanrl._core.env import copies_of
 from scanrl._core.errors import InputError
@@ -18,6 +19,7 @@ from scanrl._core.settings import RunConfig
 from scanrl._core.trees import form, strong, where
 from scanrl._core.tunable import options_of
 from scanrl._cpu import xla
+from scanrl._run import host_memory
 from scanrl._run.executor import Executor, Options, Outcome
 from scanrl._run.population import Population, extras_of
 from scanrl._store import checkpoints
@@ -123,6 +125,10 @@ class Programs:
 
         run.__name__ = name
         donated = (1,) * (consumes or isinstance(args[0], Carry))
+        results = None
+        if offload.is_wanted(executor.cfg.buffer, executor.devices[0].platform):
+            results = host_memory.results_of(run, out, self._seeds, *args)
+            out = jax.tree.map(lambda x: x.sharding, results)
         jitted = jax.jit(run, out_shardings=out, donate_argnums=donated)
         with jax.disable_jit(False):
             traced = jitted.trace(self._seeds, *args)
@@ -133,7 +139,7 @@ class Programs:
             self._compiled[name] = self._compilers.submit(
                 xla.compile, traced.lower(), platform, once
             )
-        return traced.out_info
+        return results or traced.out_info
 
     @property
     def names(self) -> list[str]:
@@ -146,14 +152,17 @@ class Programs:
     def compiled(self, name: str) -> Any:
         return self._eager.get(name) or self._compiled[name].result()
 
-    def scratch_bytes(self) -> int:
+    def scratch_bytes(self, on_host: bool = False) -> int:
         """The most that a program needs on one device, beyond its arguments."""
         # Evaluation is waited for only if it has so many episodes that it may need the most.
         cfg = self._executor.cfg
         is_large = cfg.train.eval_episodes > max(cfg.steps_per_epoch, cfg.train.batch_size)
         names = self.names if is_large else self._training_names
         analyses = [self.compiled(name).memory_analysis() for name in names]
-        return max((a.temp_size_in_bytes for a in analyses if a), default=0)
+        sizes = (
+            a.host_temp_size_in_bytes if on_host else a.temp_size_in_bytes for a in analyses if a
+        )
+        return max(sizes, default=0)
 
     def init(self) -> Carry:
         carry = self.compiled("init")(self._seeds, self._options)
@@ -266,7 +275,12 @@ def _per_slot(executor: Executor, tree: Any) -> Any:
 
 
 def placed(tree: Any, sharding: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+    def place(x: Any) -> Any:
+        return jax.ShapeDtypeStruct(
+            x.shape, x.dtype, sharding=host_memory.sharding_for(x, sharding)
+        )
+
+    return jax.tree.map(place, tree)
 
 
 def _zeros(like: Any) -> jax.Array:

@@ -17,6 +17,7 @@ from scanrl._core.contract import Mean, Metrics, Total
 from scanrl._core.env import copies_of, spaces_of
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.log import log
+from scanrl._core.settings import WholeItems
 from scanrl._core.tunable import options_of
 from scanrl._run import hosts
 from scanrl._run.executor import Executor
@@ -86,6 +87,7 @@ def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[s
             ("compile_s", "train_s", "steps_per_s", "eval_s", "log_s", "save_s"), 0.0
         ),
         "mesh": executor.sizes,
+        "compact_replay": not isinstance(cfg.buffer, WholeItems),
         "checkpoint_dir": str(Path(save_dir).expanduser().resolve() / name)
         if save_dir
         else "checkpoints",
