@@ -1,5 +1,8 @@
 """The examples run, and every algorithm trains and loads with dict observations."""
 
+import difflib
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -41,3 +44,53 @@ def test_the_shortfall_is_from_the_best_legal_action():
     gap_dqn = scanrl.load_algorithm(EXAMPLES / "gap_dqn.py")
     q, mask = jnp.array([[1.0, 4.0, 9.0]] * 2), jnp.array([[True, True, False]] * 2)
     assert gap_dqn.shortfall(q, jnp.array([0, 1]), mask).tolist() == [3, 0]
+
+
+@pytest.mark.parametrize(("copy", "original"), [("gap_dqn", "dqn"), ("constrained_ppo", "ppo")])
+def test_a_copy_differs_from_its_original_only_where_it_is_marked(copy, original):
+    files = (runs.ROOT / "algos" / f"{original}.py", EXAMPLES / f"{copy}.py")
+    old, new = (file.read_text().split('"""', 2)[2].splitlines() for file in files)
+    for kind, start, _, *span in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
+        assert kind == "equal" or "# NEW" in "".join(new[slice(*span)]), old[start]
+
+
+CONSTRAINED = EXAMPLES / "constrained_ppo.yaml"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_constrained_ppo_finds_the_best_policy_within_the_limit(mode, tmp_path):
+    """A limit of 4 gives the speeds 0.8 and 0.2, and λ = 1 / (2 · 0.8). One of 30 never binds."""
+    words = ["sweep={cost_limit: [4, 30]}", f"policy.rollout_mode={mode}", *runs.QUIET]
+    run = scanrl.train(CONSTRAINED, [*words, f"log.log_dir={tmp_path}"])
+    bound, free = runs.rows(run)[-2:]
+    assert bound["episode_info/cost"] == pytest.approx(4, abs=0.1)
+    assert bound["eval_info/cost"] < 4.1 and bound["eval_return"] == pytest.approx(5, abs=0.15)
+    assert bound["multiplier"] == pytest.approx(0.625, abs=0.08)
+    speeds = scanrl.load_policy(run, 0)(np.array([[0, 0.4], [1, 0.5]]))
+    np.testing.assert_allclose(speeds[:, 0], [0.8, 0.2], atol=0.05)
+    assert (free["eval_return"], free["eval_info/cost"], free["multiplier"]) == (10, 25, 0)
+
+
+def test_the_multiplier_follows_whole_episodes_costs_across_rollouts():
+    algorithm = scanrl.load_algorithm(EXAMPLES / "constrained_ppo.py")
+    cfg, _ = scanrl.build(CONSTRAINED, ["policy.multiplier_lr=0.5"])
+
+    @jax.jit
+    def after(ended, cost):
+        agent = algorithm.Agent(None, None, None, None, multiplier=1.0)
+        state = scanrl.State(agent, algorithm.Worker(None, None, jnp.array([8.0, 0.0])))
+        steps = scanrl.Transition(None, None, None, None, ended & False, ended, None, None)
+        rollout = algorithm.Rollout(steps, None, None, jnp.full((3, 2), cost))
+        agent, worker = algorithm.update_multiplier(cfg, state, rollout)
+        return jnp.append(worker.episode_cost, agent.multiplier)
+
+    ended = np.array([[False, False], [True, False], [False, True]])
+    assert after(ended, 1.0).tolist() == [1, 0, 1 + 0.5 * ((10 + 3) / 2 - 4)]
+    assert after(ended & False, 1.0).tolist() == [11, 3, 1]
+    assert after(ended, -1.0).tolist() == [-1, 0, 0]
+
+
+def test_constrained_ppo_refuses_a_cost_that_is_not_logged():
+    with pytest.raises(scanrl.InputError, match=r"policy.cost.*Add env.info.risk=sum"):
+        scanrl.build(CONSTRAINED, ["policy.cost=risk"])

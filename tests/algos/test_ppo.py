@@ -164,7 +164,10 @@ def test_an_update_is_the_released_files_update(task):
 
 
 def test_a_shared_trunk_is_one_edit_and_learns_from_both_losses(tmp_path):
-    swap = ('critic = Trunk(self.model, name="critic")(obs)', "critic = actor")
+    swap = (
+        'critic = Trunk(self.model, name="critic")(obs, self.model.critic_obs)',
+        "critic = actor",
+    )
     shared = scanrl.load_algorithm(edited(tmp_path, "ppo", swap))
     cfg, env, state = build(algorithm=shared)
     batch = shared.make_batch(cfg, env, state.agent, shared.collect(cfg, env, state, KEY, 0)[1])
