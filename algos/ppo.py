@@ -8,7 +8,7 @@ Where this departs from the paper:
 - Actor and critic share no weights but the `nature` encoder's, and are clipped apart.
 - Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
 - The policy μ that acted can differ from π_old: it may be an epoch old, or explore with an ε.
-  A sample and its GAE trace then weigh min(1, π_old / μ), as in V-trace (arXiv:1802.01561).
+  A sample then weighs min(1, π_old / μ), and the critic's target is V-trace (arXiv:1802.01561).
 
 Shapes: T steps of a rollout, N environments, B samples, A actions (or dimensions), K choices.
 """
@@ -330,13 +330,16 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
         steps = steps._replace(reward=steps.reward / reward_scale(agent))
     obs, next_obs = normalised(cfg, agent, steps.obs), normalised(cfg, agent, steps.next_obs)
     network = partial(forward, cfg, env, agent.params)
+    value, next_value = scanrl.map_rollout(lambda x: network(x, None)[1], obs, next_obs)
+    estimate = partial(gae, steps, value, next_value, cfg.policy.gamma)
+    weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
+    advantage = error = estimate(cfg.policy.gae_lambda * weight)
     if cfg.is_async:  # older weights acted, and π_old is the policy that this update starts from
         (policy,) = scanrl.map_rollout(lambda x: network(*x)[0], (obs, steps.mask))
         log_prob = policy.log_prob(steps.action)
-    weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
-    value, next_value = scanrl.map_rollout(lambda x: network(x, None)[1], obs, next_obs)
-    advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda * weight)
-    batch = Batch(obs, steps.mask, steps.action, log_prob, weight, advantage, value + advantage)
+        weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
+        error = estimate(cfg.policy.gae_lambda * weight)  # the advantage keeps its horizon
+    batch = Batch(obs, steps.mask, steps.action, log_prob, weight, advantage, value + error)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
 
 

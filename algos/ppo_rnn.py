@@ -11,8 +11,8 @@ Where this departs from the paper:
 - An episode that a time limit cuts is bootstrapped from its true last observation and its memory.
 - Advantages are normalised in each minibatch, and the gradient's norm is clipped.
 - Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
-- With asynchronous rollouts, the policy μ that acted is an epoch older than π_old. A sample and
-  its GAE trace then weigh min(1, π_old / μ), as in V-trace (arXiv:1802.01561).
+- With asynchronous rollouts, the policy μ that acted is an epoch older than π_old. A sample then
+  weighs min(1, π_old / μ), and the critic's target is V-trace (arXiv:1802.01561).
 
 Shapes: T steps of a rollout, N environments, A actions (or dimensions), K choices, H GRU units.
 """
@@ -355,20 +355,21 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
     if cfg.policy.normalize_reward:
         steps = steps._replace(reward=steps.reward / reward_scale(agent))
     obs, done = normalised(cfg, agent, steps.obs), steps.terminated | steps.truncated
-    log_prob, weight, trace = log_mu, None, cfg.policy.gae_lambda
+    log_prob, weight = log_mu, None
     if cfg.is_async:  # older weights acted, so replay with those that this update starts from
         policy, _ = actor(cfg, env, agent.params, memory[:, ACTOR], obs, done, steps.mask)
         value, memories = critic(cfg, agent.params, memory[:, CRITIC], obs, done)
         log_prob = policy.log_prob(steps.action)
         weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
-        trace = trace * jnp.roll(weight, -1, axis=0)  # the next action's
     # Each s' is scored with the memory of the episode that led to it, also if that was then cut.
     flat = partial(jax.tree.map, lambda x: x.reshape(-1, *x.shape[2:]))
     following = one_step(normalised(cfg, agent, flat(steps.next_obs)))
     next_value = critic(cfg, agent.params, flat(memories), *following)[0].reshape(value.shape)
-    advantage = gae(steps, value, next_value, cfg.policy.gamma, trace)
-    target = value + advantage
-    return Batch(obs, done, steps.mask, steps.action, log_prob, weight, advantage, target)
+    estimate = partial(gae, steps, value, next_value, cfg.policy.gamma)
+    advantage = error = estimate(cfg.policy.gae_lambda)
+    if weight is not None:  # the next action's weight cuts the critic's trace, but not the actor's
+        error = estimate(cfg.policy.gae_lambda * jnp.roll(weight, -1, axis=0))
+    return Batch(obs, done, steps.mask, steps.action, log_prob, weight, advantage, value + error)
 
 
 def update(

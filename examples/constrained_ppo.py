@@ -15,7 +15,7 @@ Where this departs from the paper:
 - Actor and critic share no weights but the `nature` encoder's, and are clipped apart.
 - Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
 - The policy μ that acted can differ from π_old: it may be an epoch old, or explore with an ε.
-  A sample and its GAE trace then weigh min(1, π_old / μ), as in V-trace (arXiv:1802.01561).
+  A sample then weighs min(1, π_old / μ), and the critic's target is V-trace (arXiv:1802.01561).
 
 Shapes: T steps of a rollout, N environments, B samples, A actions (or dimensions), K choices.
 """
@@ -385,19 +385,22 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
         steps = steps._replace(reward=steps.reward / reward_scale(agent))
     obs, next_obs = normalised(cfg, agent, steps.obs), normalised(cfg, agent, steps.next_obs)
     network = partial(forward, cfg, env, agent.params)
+    value, next_value = scanrl.map_rollout(lambda x: network(x, None)[1], obs, next_obs)
+    estimate = partial(gae, steps, value, next_value, cfg.policy.gamma)
+    weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
+    advantage = error = estimate(cfg.policy.gae_lambda * weight)
+    cost_critic = partial(cost_value, cfg, agent.params)  # NEW
+    to_come, next_to_come = scanrl.map_rollout(cost_critic, obs, next_obs)  # NEW
+    cost_gae = partial(gae, steps._replace(reward=cost), to_come, next_to_come)  # NEW
+    penalty = agent.multiplier * cost_gae(cfg.policy.gamma, cfg.policy.gae_lambda * weight)  # NEW
     if cfg.is_async:  # older weights acted, and π_old is the policy that this update starts from
         (policy,) = scanrl.map_rollout(lambda x: network(*x)[0], (obs, steps.mask))
         log_prob = policy.log_prob(steps.action)
-    weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
-    value, next_value = scanrl.map_rollout(lambda x: network(x, None)[1], obs, next_obs)
-    advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda * weight)
-    to_come, next_to_come = scanrl.map_rollout(  # NEW
-        partial(cost_value, cfg, agent.params), obs, next_obs
-    )
-    costed, trace = steps._replace(reward=cost), cfg.policy.gae_lambda * weight  # NEW
-    cost_advantage = gae(costed, to_come, next_to_come, cfg.policy.gamma, trace)  # NEW
-    plain = obs, steps.mask, steps.action, log_prob, weight, advantage, value + advantage  # NEW
-    batch = Batch(*plain, agent.multiplier * cost_advantage, to_come + cost_advantage)  # NEW
+        weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
+        error = estimate(cfg.policy.gae_lambda * weight)  # the advantage keeps its horizon
+    cost_target = to_come + cost_gae(cfg.policy.gamma, cfg.policy.gae_lambda * weight)  # NEW
+    plain = obs, steps.mask, steps.action, log_prob, weight, advantage, value + error  # NEW
+    batch = Batch(*plain, penalty, cost_target)  # NEW
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
 
 

@@ -13,7 +13,6 @@ from runs import TINY, assert_close, own, same, slow
 import scanrl
 
 KEY = jax.random.key(0)
-PPOS = ["ppo", "ppo_rnn"]
 
 
 def build(name, *overrides):
@@ -91,10 +90,16 @@ def test_the_value_learned_from_stale_rollouts_is_v_traces(name):
 
 @pytest.mark.parametrize("name", ["ppo", *slow("ppo_rnn")])
 def test_the_policy_gradient_from_a_stale_rollout_is_weighted(name):
-    """With V = 0, logit a rises by min(π, μ)(0) · ([a = 0] - π(a)); unweighted, by 4 times that."""
+    """Episodes of two steps, V = 0 and γ = λ = 1. The advantage is the sum of what follows.
+
+    With m = min(π, μ), the mean gradient of logit 0 is Σ m(a) A(a) ([a = 0] - π(0)). That is 0.16 on
+    the last step, and 0.256 on the first, where A includes the 0.8 that μ goes on to earn. Their
+    mean is 0.208. It would be 0.88 with no weights, and 0.172 if the advantage's trace were cut.
+    """
     sizes = ["env.num_envs=1024", "train.batch_size=8192", "policy.optim_cfg.max_grad_norm=1e9"]
     options = "policy={normalize_advantage: false, entropy_coeff: 0, update_epochs: 1}"
-    algorithm, cfg, env = build(name, *mine("FirstPays", ends_at=1), *sizes, options)
+    sizes += ["policy={gamma: 1, gae_lambda: 1}"]
+    algorithm, cfg, env = build(name, *mine("FirstPays", ends_at=2), *sizes, options)
 
     @jax.jit
     def mean_gradient():
@@ -107,12 +112,12 @@ def test_the_policy_gradient_from_a_stale_rollout_is_weighted(name):
 
     found = mean_gradient()
     head = found["head"] if name == "ppo" else found["actor"]["params"]["Dense_1"]
-    np.testing.assert_allclose(-10 * head["bias"], [0.16, -0.08, -0.08], atol=0.005)
+    np.testing.assert_allclose(-10 * head["bias"], [0.208, -0.104, -0.104], atol=0.005)
 
 
-@pytest.mark.parametrize("name", PPOS)
+@pytest.mark.parametrize("name", ["ppo", *slow("ppo_rnn")])
 def test_a_stale_rollout_is_replayed_with_the_learners_normaliser_and_memory(name):
-    algorithm, cfg, env = build(name, *own("Masked"), "policy.normalize_obs=true")
+    algorithm, cfg, env = build(name, *own("Masked"), "policy={normalize_obs: true, gamma: 0}")
     is_recurrent = name == "ppo_rnn"
 
     @jax.jit
@@ -140,7 +145,11 @@ def test_a_stale_rollout_is_replayed_with_the_learners_normaliser_and_memory(nam
         log_prob, value = jax.lax.scan(by_hand, memory, rollout.steps)[1]
         batch = algorithm.make_batch(cfg, env, agent, rollout)
         weight = jnp.minimum(jnp.exp(log_prob - rollout.log_mu), 1)
-        ours = (batch.log_prob, batch.target - batch.advantage, batch.weight)
+        ours = (
+            batch.log_prob,
+            rollout.steps.reward.ravel() - batch.advantage.ravel(),
+            batch.weight,
+        )
         return jax.tree.map(jnp.ravel, (ours, (log_prob, value, weight)))
 
     ours, expected = scored()
