@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pandas as pd
 import pytest
-from runs import ROOT, rows
+from runs import ROOT, rows, summary
 from written_runs import (
     command,
     legend,
@@ -84,6 +85,23 @@ def test_pool_keeps_apart_what_differs_in_more(tmp_path, edit, said):
     assert found["warnings"][1].endswith(f"they differ in {said}.")
 
 
+def test_pooled_runs_are_not_named_after_a_folder_that_holds_the_others(tmp_path):
+    runs = [write_run(tmp_path / f"s{seed}", [1], seed=seed) for seed in (0, 1)]
+    found = reported(*runs, write_run(tmp_path / "short", [1], points=10), "--pool")
+    assert seeds(found) == {("ppo", POLE): 2, ("short", POLE): 1}
+
+
+def test_a_population_that_diverged_stays_among_its_pooled_seeds(tmp_path):
+    whole, lost = write_pbt_run(tmp_path / "whole"), write_pbt_run(tmp_path / "lost")
+    changed = summary(lost) | {"status": "diverged", "best": None}
+    for member in changed["members"]:
+        member.update(seed=9, status="diverged", diverged_at=300, eval_return=None)
+    (lost / "summary.json").write_text(json.dumps(changed))
+    figure = plotted(whole, lost, "--pool", "--metric", "eval_return")
+    assert legend(figure) == ["ppo PBT (2 seeds, 1 diverged)"]
+    assert figure.axes[0].lines[0].get_ydata()[-1] == (42 + 10) / 2
+
+
 def test_a_seed_counts_once_and_its_finished_copy_is_the_one(tmp_path):
     killed = write_run(tmp_path / "killed", [9], points=5, budget=20_000, status="running")
     runs = killed, write_run(tmp_path / "a", [1, 2, 3]), write_run(tmp_path / "b", [3, 4], seed=2)
@@ -128,6 +146,15 @@ def test_a_study_ends_with_its_table_and_figure(study):
     assert r"\mathbf{3.00}" in (study / "table.tex").read_text()
     assert (study / "curves.pdf").read_bytes().startswith(b"%PDF")
     assert (study / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("points", "label"), [(20, "Training"), (50, "Evaluation")])
+def test_a_studys_figure_has_evaluations_if_they_make_a_curve(tmp_path, points, label):
+    runs = [({"env": t}, {"scores": [1], "task": t, "points": points}) for t in (POLE, CAR)]
+    with mock.patch("matplotlib.figure.Figure.savefig", autospec=True) as save:
+        paper.write_study(write_study(tmp_path / "study", runs))
+    pole, car = save.call_args.args[0].axes
+    assert (pole.get_ylabel(), car.get_title()) == (f"{label} return", CAR)
 
 
 @pytest.mark.parametrize(

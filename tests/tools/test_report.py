@@ -186,6 +186,12 @@ def test_what_a_seed_scored_before_it_diverged_does_not_count(tmp_path, score, m
     assert row["scores"] == [2, 6, worst] and row["diverged"] == 1
 
 
+def test_a_diverged_seed_gives_no_score_to_a_method_that_lacks_the_metric(tmp_path):
+    runs = write_seeds(tmp_path / "a", [[1]], "kl"), write_run(tmp_path / "b", [1, None])
+    found = reported(*runs, "--metric", "kl")
+    assert methods(found) == ["a"] and "b on CartPole-v1 has no kl" in found["warnings"][1]
+
+
 def test_where_lower_is_better_the_lowest_wins_everywhere(grid):
     found = reported(*grid[:2], "--better", "lower")
     assert methods(found) == ["base", "my_ppo"] and found["lower_is_better"]
@@ -229,7 +235,7 @@ def test_latex_is_one_tabular_with_the_best_in_bold(grid, tmp_path):
 def test_digits_ties_and_marks(tmp_path, ours, theirs, expected):
     lines = table(write_run(tmp_path / "a", ours), write_run(tmp_path / "b", theirs))
     assert lines[4] == f"| CartPole-v1 | {expected} |"
-    assert ("†" in expected) == lines[-1].startswith("† A diverged seed")
+    assert ("†" in expected) == ("† A diverged seed" in "".join(lines))
 
 
 def test_many_methods_become_rows(tmp_path):

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
+from written_runs import reported, write_run
 
 from scanrl._tools import statistics
 
@@ -70,3 +71,53 @@ def test_probability_of_improvement_is_the_mean_mann_whitney_statistic():
     value, *interval = statistics.probability_of_improvement(ours, theirs)
     assert value == pytest.approx(reference(*ours, *theirs))
     assert interval == pytest.approx(scipy_interval([*ours, *theirs], reference), abs=0.015)
+
+
+# Three tasks of eight seeds. The values and intervals below are what rliable 1.2.0 gives for them.
+OURS = np.array([
+    [0.12, 0.55, 0.61, 0.74, 0.80, 0.93, 1.05, 1.31],
+    [-0.2, 0.05, 0.10, 0.32, 0.32, 0.47, 0.50, 0.88],
+    [0.60, 0.90, 0.95, 1.00, 1.10, 1.25, 1.40, 2.20],
+])  # fmt: skip
+THEIRS = np.array([
+    [0.30, 0.35, 0.42, 0.55, 0.58, 0.66, 0.70, 0.97],
+    [0.00, 0.10, 0.15, 0.20, 0.25, 0.32, 0.41, 0.45],
+    [0.20, 0.50, 0.75, 0.80, 0.90, 1.00, 1.02, 1.50],
+])  # fmt: skip
+
+
+def assert_agrees(found, expected, noise):
+    """Values are exact, and intervals differ by the luck of the draws."""
+    assert found["value"] == pytest.approx(expected[0], abs=1e-7)
+    assert (found["low"], found["high"]) == pytest.approx(expected[1:], abs=noise)
+
+
+def test_the_report_agrees_with_rliable(tmp_path):
+    runs = [
+        write_run(tmp_path / f"{name}{task}", 10 * scores + task, algorithm=name, task=f"T{task}")
+        for name, tasks in {"ours": OURS, "theirs": THEIRS}.items()
+        for task, scores in enumerate(tasks)
+    ]
+    (tmp_path / "reference.yaml").write_text("{T0: [0, 10], T1: [1, 11], T2: [2, 12]}")
+    found = reported(*runs, "--reference", tmp_path / "reference.yaml")
+    for name, expected in {
+        "mean": (0.74791667, 0.6046, 0.9017),
+        "iqm": (0.74416667, 0.5958, 0.8834),
+        "median": (0.76375, 0.53, 0.9825),
+        "optimality_gap": (0.34833333, 0.2517, 0.4488),
+    }.items():
+        assert_agrees(found["aggregate"][0][name], expected, 0.01)
+    assert_agrees(found["improvement"][0]["probability"], (0.671875, 0.5052, 0.8229), 0.01)
+
+
+def test_profiles_agree_with_rliable():
+    found = statistics.performance_profile(list(OURS), np.array([0.1, 0.5, 1, 1.5]))
+    in_24ths = np.array([(21, 18, 23), (16, 13, 19), (6, 2, 10), (1, 0, 3)])
+    for estimate, expected in zip(found, in_24ths / 24, strict=True):
+        assert_agrees(estimate._asdict(), expected, 1.01 / 24)
+
+
+def test_a_curves_iqm_band_agrees_with_rliable():
+    expected = [(0.77, 0.505, 1.0225), (0.3025, 0.055, 0.5425), (1.075, 0.85, 1.4875)]
+    for point, theirs in zip(zip(*statistics.iqm_band(OURS), strict=True), expected, strict=True):
+        assert_agrees(statistics.Estimate(*point)._asdict(), theirs, 0.03)

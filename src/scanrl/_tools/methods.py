@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -46,6 +47,8 @@ class Run:
         rows = records.iter_metrics(self.path, self.summary)
         if not self.is_pbt:
             return rows
+        if records.winner_of(self.summary) is None:
+            return (row for row in rows if row["member"] == 0)
         ancestors = filter(records.ancestry(self.path, self.summary), rows)
         return (row | {"member": 0} for row in ancestors)
 
@@ -172,8 +175,13 @@ def _pooled(groups: list[_Group], warn: Warn) -> list[_Group]:
             warn(f"--pool keeps {seed.run.path} apart from {path}: they differ in {listed}.")
         alike.setdefault(key, []).append(group)
 
+    paths = {group.claim.parts for group in groups}
+    inside = Counter(path[:length] for path in paths for length in range(len(path)))
+
     def merged(each: list[_Group]) -> _Group:
         parts = names.shared_path([group.claim.parts for group in each])
+        if inside[parts] > len(each):  # a folder that holds other methods too names none
+            parts = ()
         seeds = [seed for group in each for seed in group.seeds]
         return _Group(each[0].claim._replace(parts=parts), seeds, each[0].source)
 

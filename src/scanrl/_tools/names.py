@@ -93,7 +93,7 @@ def _without(words: re.Pattern[str], path: Parts) -> Parts:
 def shared_path(paths: Sequence[Parts]) -> Parts:
     """What pooled runs' paths have in common: `base_s0` and `base_more` give `base`.
 
-    Where that is only the folder that holds them, it is the first run's path.
+    Seeds' numbers are left out. Of names that share no word, the first stands for all.
     """
     paths = [_without(_SEED, path) for path in paths]
     first = paths[0]

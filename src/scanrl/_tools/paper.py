@@ -9,6 +9,7 @@ from scanrl._tools.panels import read_panels
 from scanrl._tools.plot import Look, draw_panels
 from scanrl._tools.report import compare, render
 from scanrl._tools.scores import Scoring
+from scanrl._tools.selection import Selection
 
 _ENOUGH_POINTS = 10  # evaluations, for them to make a curve
 _MOST_LINES = 30  # of the table, in a terminal
@@ -22,18 +23,21 @@ def write_study(folder: Path) -> str:
     for name, kind in {"table.md": "markdown", "table.tex": "latex"}.items():
         write_file(folder / name, f"{render(comparison, kind, ['scores'])}\n".encode())
 
-    panels = read_panels(chosen, [], "step", lambda _: None)  # the table's notes say the same
-
-    def fewest_points(metric: str) -> int:
-        drawn = [line for task in chosen.tasks for line in panels.lines[task, metric]]
-        return min(len(line.x) for line in drawn) if len(drawn) == len(panels.entries) else 0
-
-    enough = fewest_points("eval_return") >= min(_ENOUGH_POINTS, fewest_points("episode_return"))
-    metric = "eval_return" if enough else "episode_return"
-    panels = panels._replace(lines={(t, metric): panels.lines[t, metric] for t in chosen.tasks})
+    panels = read_panels(chosen, [_best_curve(chosen)], "step", notes.append)
     outs = [folder / "curves.pdf", folder / "curves.png"]
     figures.save(lambda: draw_panels(chosen, panels, Look()), outs)
     selection.print_warnings(notes)
     lines = render(comparison, "text", ["scores"]).splitlines()
     more = [f"... and {len(lines) - _MOST_LINES:,} more lines, which table.md has."]
     return "\n".join(lines[:_MOST_LINES] + more * (len(lines) > _MOST_LINES))
+
+
+def _best_curve(chosen: Selection) -> str:
+    """The return that the table scores, unless it was evaluated too seldom to make a curve."""
+    panels = read_panels(chosen, [], "step", lambda _: None)
+
+    def quality(metric: str) -> tuple[int, int]:
+        points = [len(line.x) for task in chosen.tasks for line in panels.lines[task, metric]]
+        return len(points), min(*points, _ENOUGH_POINTS) if points else 0
+
+    return max(["eval_return", "episode_return"], key=quality)

@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     out, metrics = args.out.expanduser(), list(dict.fromkeys(args.metric or []))
     figures.check_suffix("--out", out)
     notes: list[str] = []
-    chosen = selection.select(args, metrics or list(METRICS), notes.append)
+    chosen = selection.select(args, metrics, notes.append)
     runs = runs_of(chosen.entries)
     if not any(next(records.iter_rows(run.path / "metrics.jsonl"), None) for run in runs):
         raise InputError(f"{args.runs[0]} has no metrics yet. Try again once it has logged some.")
@@ -222,7 +222,7 @@ def _draw_bands(ax: "Axes", lines: list[Line], pens: dict[str, Pen], look: Look)
     # The interval of two or three seeds can be many times wider than anything that happened.
     lowest = min(line.values.min() for line in lines)
     highest = max(line.values.max() for line in lines)
-    if (margin := 0.05 * (highest - lowest)) > 1e-9 * abs(highest):
+    if (margin := 0.15 * (highest - lowest)) > 1e-9 * abs(highest):
         bottom, top = ax.get_ylim()
         ax.set_ylim(max(bottom, lowest - margin), min(top, highest + margin))
     ax.set_xlim(left=0)
@@ -235,7 +235,7 @@ def _draw_grey(ax: "Axes", lines: list[Line], stat: str) -> None:
     middle = statistics.iqm if stat == "iqm" else lambda tasks: tasks[0].mean(axis=1)
     paths = [np.column_stack([line.x, middle([line.values])]) for line in lines]
     ax.add_collection(LineCollection(paths, colors=GREY, linewidths=0.5, zorder=0.9))
-    if marked := [path for path in paths if _marker(path)]:
+    if marked := [path for path in paths if len(path) == 1]:
         ax.plot(*np.concatenate(marked).T, color=GREY, ls="", marker="o", ms=2, zorder=0.9)
     ax.autoscale_view()
 
@@ -277,7 +277,9 @@ def _set_x_axis(ax: "Axes", x: str, inches: float, labelled: bool) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     ax.set_xlabel(X_LABELS[x] if labelled else "")
-    ax.xaxis.set_major_locator(MaxNLocator(5 if inches > 3 else 3, steps=[1, 2, 2.5, 5, 10]))
+    ax.xaxis.set_major_locator(
+        MaxNLocator(min(5, max(3, round(2 * inches))), steps=[1, 2, 2.5, 5, 10])
+    )
     if x == "step":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
 

@@ -51,7 +51,10 @@ def score_table(comparison: Comparison, stat: str, best: str) -> Table:
     used = {mark for row in rows for x in row if isinstance(x, Score) for mark in x.marks}
     used |= {"§"} if comparison.unequal_budgets else set()
     notes = [note for mark, note in NOTES.items() if mark in used]
-    first, *turned = map(list, zip(["Method", *methods], *rows, strict=True))
+    if len(methods) > 1 and not all(_may_win([result]) for result in comparison.results):
+        notes.insert(1, "With half its seeds diverged, a method is never the best.")
+    kept = rows[: len(chosen.tasks) + 1]  # turned, there is room for one column of totals
+    first, *turned = map(list, zip(["Method", *methods], *kept, strict=True))
     if _width([head, *rows]) > max(_WIDEST, _width([first, *turned])):
         return Table(title, first, turned, 0, notes)
     return Table(title, head, rows, len(totals), notes)
@@ -135,9 +138,8 @@ def _rounding(estimates: list[Estimate], places: int | None) -> Callable[[float]
         if not 1e-4 <= size < 1e7:
             return "{:z.2e}".format
         places = 2 - math.floor(math.log10(size))
-        widths = [(high - low) / 2 for _, low, high in estimates if high and low and high > low]
-        if widths:
-            places = min(max(places, -math.floor(math.log10(max(widths)))), places + 2)
+        if widest := max((high or 0) - (low or 0) for _, low, high in estimates) / 2:
+            places = min(max(places, -math.floor(math.log10(widest))), places + 2)
     return f"{{:z.{max(places, 0)}f}}".format
 
 

@@ -62,8 +62,8 @@ def read_results(entries: list[Entry], scoring: Scoring, warn: Warn) -> list[Res
     results = []
     for entry in entries:
         name, count = f"{entry.method} on {entry.task}", len(entry.seeds)
-        seeds = [s for s in entry.seeds if s in scores or (s.has_diverged and entry.task in worst)]
-        if not seeds:
+        seeds = [seed for seed in entry.seeds if seed in scores or seed.has_diverged]
+        if entry.task not in worst or (len(seeds) < count and scores.keys().isdisjoint(seeds)):
             warn(f"{name} has no {what}, and is left out.")
             continue
         values = np.array([scores.get(seed, worst[entry.task]) for seed in seeds], float)

@@ -95,7 +95,7 @@ def print_warnings(notes: Iterable[str]) -> None:
 
 
 def _labels(given: list[str], every: Selection, metrics: Sequence[str]) -> dict[str, str]:
-    known = _distinct([*every.methods, *every.tasks, *metrics])
+    known = _distinct([*every.methods, *every.tasks, *metrics, *METRICS])
     labels = {}
     for text in given:
         # A name may hold `=` itself, as `ppo lr=0.001` does, so the longest that fits is meant.
