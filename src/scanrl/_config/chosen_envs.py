@@ -1,4 +1,4 @@
-"""Entries of `eval_env` that name a file of the `env` group, as in `eval_env=gymnax/acrobot`."""
+"""Entries of `eval_env` that name a file of the `env` group, as in `eval_env=SUITE/NAME`."""
 
 from collections.abc import Callable
 

@@ -77,7 +77,7 @@ def find_config(config: str | Path) -> Path:
     if found is None and os.path.isfile(path / STUDY):
         raise InputError(
             f"{path} is a study. Choose one of its runs. Or, to go on with it, add --resume and "
-            f"its log.name to the command that began it, which is in {path / STUDY}."
+            f"its log.name to its command, which is in {path / STUDY}."
         )
     if found is None:
         hint = suggest(re.sub(r"\.ya?ml$", "", name.as_posix()), shipped_configs())

@@ -102,7 +102,7 @@ def study_of(source: Source) -> Study:
                 f"{dump.inline(settings.log[key])} with {point.label}. A study has one folder, in "
                 f"which it names its runs, so give one log.{key} on the command line."
             )
-        if settings.cluster.coordinator_address:
+        if settings.cluster.coordinator_address or jax.distributed.is_initialized():
             raise InputError(
                 "cluster.coordinator_address: a study's runs cannot span several processes. "
                 "Remove it, and spread the runs over machines with --array or --run."

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,7 @@ def train_apart(study: Study, resume: bool, only: int | None, argv: Sequence[str
 def serve(source: Source) -> int:
     """In a child process: train the run that the study has ordered."""
     folder, name, job, file = child.take_order()
+    experiment = None
     try:
         with grid.warning_once(said_already=True):
             experiment = job.load(source._replace(file=source.file or file), name)
@@ -79,6 +81,8 @@ def serve(source: Source) -> int:
         return 128 + stop.number
     except Exception as error:
         manifest.set_error(folder, job.folder, _reason(error))
+        if isinstance(error, ScanrlError) and experiment and experiment.settings.debug:
+            traceback.print_exc()
         raise
     return 0
 
@@ -130,7 +134,8 @@ def _in_process(study: Study, callback: Callback | None, job: Job) -> str | None
     except Exception as error:
         if raised:
             raise
-        log.error(f"{job.folder}: {_reason(error)}")
+        is_explained = isinstance(error, ScanrlError)
+        log.error(f"{job.folder}: {error if is_explained else traceback.format_exc()}")
         return _reason(error)
     if records.read_summary(run)["status"] != "finished":
         raise _Stopped
