@@ -148,6 +148,12 @@ class SavedRun:
             )
         return with_options(self._cfg, options), agent
 
+    def act(self, cfg: RunConfig, agent: Any, obs: Any, mask: Any, memory: Any) -> tuple[Any, Any]:
+        """The greedy actions for a batch and the next memory, from and to the task's own form."""
+        obs = self.spaces.encode(filled(self.spaces.observation, obs))
+        action, memory = self.algorithm.act(cfg, self.env, agent, obs, mask, memory, None)
+        return self.spaces.scale(action), memory
+
 
 class Policy:
     """A greedy policy. Its methods take one observation or a batch, in the environment's units."""
@@ -156,7 +162,8 @@ class Policy:
         self._algorithm, self._env, self._spaces = saved.algorithm, saved.env, saved.spaces
         self._cfg, self._agent = saved.member(member)
         self._recurrent = hasattr(saved.algorithm, "initial_memory")
-        self._compiled = {"act": jax.jit(self._act), "value": jax.jit(self._value)}
+        act = partial(saved.act, self._cfg)
+        self._compiled = {"act": jax.jit(act), "value": jax.jit(self._value)}
         needs = needs_of(saved.algorithm, self._cfg)
         both = needs.actor_obs and needs.critic_obs and (*needs.actor_obs, *needs.critic_obs)
         self._needed = {"act": needs.actor_obs, "value": both}  # observation keys; None is all
@@ -183,11 +190,6 @@ class Policy:
     def value(self, obs: Any, mask: Any = None, memory: Any = None) -> jax.Array:
         """The critic's estimate of the discounted return, in the environment's reward."""
         return self._apply("value", obs, mask, memory)
-
-    def _act(self, agent: Any, obs: Any, mask: Any, memory: Any) -> tuple[Any, Any]:
-        obs = self._spaces.encode(filled(self._spaces.observation, obs))
-        action, memory = self._algorithm.act(self._cfg, self._env, agent, obs, mask, memory, None)
-        return self._spaces.scale(action), memory
 
     def _value(self, agent: Any, obs: Any, mask: Any, memory: Any) -> jax.Array:
         obs = self._spaces.encode(filled(self._spaces.observation, obs))

@@ -1,89 +1,98 @@
-"""`scanrl export`: the greedy policy as one `jax.export` file."""
+"""`scanrl export`: the greedy policy as one file, for `jax.export` or in ONNX."""
 
 import argparse
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from scanrl._core.errors import ScanrlError, describe
-from scanrl._core.evaluation import first_memory
-from scanrl._store.policy import SavedRun
+from scanrl._core.errors import ScanrlError, describe, import_extra
+from scanrl._tools.exporting.function import Greedy
 from scanrl._tools.formats import emit, printable, write_file
 from scanrl._tools.saved import add_policy_arguments, open_run, sound_member
 
 PLATFORMS = ("cpu", "cuda", "tpu")
+_OTHER_FORMATS = (
+    ".pt .pth .pt2 .pte .ptl .ts .torch .torchscript .jit .tflite .lite .litert .pb .pbtxt .tf"
+    " .savedmodel .h5 .hdf5 .keras .ort .engine .trt .plan .mlmodel .mlpackage .coreml .xml .rknn"
+    " .safetensors .gguf .ckpt .msgpack .npy .npz .pkl .pickle .joblib .mat .mlir .json .yaml"
+    " .zip .gz .tar"
+)
+_SYMBOLIC = "The batch size is symbolic here: use x.shape[0], not len(x), and do not branch on it."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_policy_arguments(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the file to write")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE",
+        help="the file to write: ONNX if its name ends in .onnx, and otherwise one for jax.export",
+    )  # fmt: skip
 
 
 def run(args: argparse.Namespace) -> int:
-    saved, out = open_run(args), args.out.expanduser()
+    out = args.out.expanduser()
+    if is_onnx := out.name.lower().endswith(".onnx"):
+        for module in ("onnx", "onnxruntime"):
+            import_extra(module, "onnx")
+    saved = open_run(args)
     index = saved.index(args.member)
     cfg, agent = sound_member(saved, index, args.checkpoint)
-    first = first_memory(saved.algorithm, cfg, 1)
-    inputs = _inputs(saved, first)
-    policy = _policy(saved, cfg, agent, first, list(inputs))
-    try:
-        exported = jax.export.export(jax.jit(policy), platforms=PLATFORMS)(*inputs.values())
-        data = exported.serialize()
-    except Exception as error:
-        path = Path(saved.algorithm.__file__)
-        raise ScanrlError(
-            f"{path}: act() cannot be exported. {describe(error, path)}\n"
-            "The batch size is symbolic here: use x.shape[0], not len(x), and do not branch on it."
-        ) from error
-    write_file(out, bytes(data))
-    call = f"jax.export.deserialize(data).call({', '.join(inputs)})"
-    result = "action" if first is None else "action, memory"
-    print(f"Member {index}. Use: {result} = {call}", file=sys.stderr)
+    export = _for_onnx if is_onnx else _for_jax
+    data, inputs, usage = export(Greedy(saved, cfg), agent, Path(saved.algorithm.__file__))
+    write_file(out, data)
+    lines = [f"Member {index}. Use: {usage}"]
     for name, shapes in inputs.items():
         text = jax.tree.map(lambda x: f"{x.dtype}[{', '.join(map(str, x.shape))}]", shapes)
-        print(f"  {name}: {text}", file=sys.stderr)
+        lines.append(f"  {name}: {text}")
+    if out.suffix.lower() in _OTHER_FORMATS.split():
+        lines.append(
+            f"warning: {out.name} is a jax.export file, which readers of {out.suffix} files cannot "
+            "open. For runtimes other than JAX, end the name in .onnx."
+        )
+    print(*map(printable, lines), sep="\n", file=sys.stderr)
     emit(printable(str(out)))
     return 0
 
 
-def _inputs(saved: SavedRun, first: Any) -> dict[str, Any]:
-    """The shapes of the file's arguments, by name and in order."""
-    (batch,) = jax.export.symbolic_shape("batch")
+def _for_jax(greedy: Greedy, agent: Any, source: Path) -> tuple[bytes, dict[str, Any], str]:
+    """The file, the shapes of its inputs by name, and how to call it."""
+    is_recurrent = "memory" in greedy.inputs
 
-    def batched(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((batch, *shape), dtype)
-
-    inputs = {"obs": jax.tree.map(lambda x: batched(x.shape, x.dtype), saved.spaces.observation)}
-    if saved.spaces.masked:
-        inputs["mask"] = batched((saved.spaces.num_actions,), bool)
-    if first is not None:
-        inputs["memory"] = _arrays(jax.tree.map(lambda x: batched(x.shape[1:], x.dtype), first))
-    return inputs
-
-
-def _policy(saved: SavedRun, cfg: Any, agent: Any, first: Any, names: list[str]) -> Callable:
     def policy(*arguments: Any) -> Any:
-        given = dict(zip(names, arguments, strict=True))
-        # The file's memory is the difference from the first one, so that it starts as zeros.
-        memory = jax.tree.unflatten(jax.tree.structure(first), jax.tree.leaves(given.get("memory")))
-        memory = _shifted(jnp.add, memory, first)
-        obs, mask = saved.spaces.encode(given["obs"]), given.get("mask")
-        action, memory = saved.algorithm.act(cfg, saved.env, agent, obs, mask, memory, None)
-        action = saved.spaces.scale(action)
-        return action if first is None else (action, _arrays(_shifted(jnp.subtract, memory, first)))
+        action, memory = greedy(agent, *arguments)
+        return (action, memory) if is_recurrent else action
 
-    return policy
-
-
-def _shifted(shift: Callable, memory: Any, by: Any) -> Any:
-    return jax.tree.map(lambda x, y: x ^ y if y.dtype == bool else shift(x, y), memory, by)
+    try:
+        exported = jax.export.export(jax.jit(policy), platforms=PLATFORMS)(*greedy.inputs.values())
+        data = bytes(exported.serialize())
+    except Exception as error:
+        raise ScanrlError(
+            f"{source}: act() cannot be exported. {describe(error, source)}\n{_SYMBOLIC}"
+        ) from error
+    call = f"jax.export.deserialize(data).call({', '.join(greedy.inputs)})"
+    return data, greedy.inputs, f"{'action, memory' if is_recurrent else 'action'} = {call}"
 
 
-def _arrays(memory: Any) -> Any:
-    """One array or a tuple of them: an algorithm's own classes are unknown to the file's reader."""
-    leaves = jax.tree.leaves(memory)
-    return leaves[0] if len(leaves) == 1 else tuple(leaves)
+def _for_onnx(greedy: Greedy, agent: Any, source: Path) -> tuple[bytes, dict[str, Any], str]:
+    from scanrl._tools.exporting.graph import Unsupported
+    from scanrl._tools.exporting.onnx_file import onnx_file
+    from scanrl._tools.exporting.trial import Disagrees
+
+    failure = f"{source}: act() cannot be exported to ONNX."
+    instead = "or export for JAX, with a name that ends in .jax."
+    try:
+        data, inputs, outputs = onnx_file(greedy, agent, str(source))
+    except Unsupported as error:
+        raise ScanrlError(
+            f"{failure} The converter cannot write {error}. Do without that in act(), {instead}"
+        ) from error
+    except Disagrees as error:
+        raise ScanrlError(
+            f"{failure} The file was tried and not written, as {error}. Compute in float32 and "
+            f"alike for every batch size, {instead}"
+        ) from error
+    except Exception as error:
+        raise ScanrlError(f"{failure} {describe(error, source)}\n{_SYMBOLIC}") from error
+    call = "onnxruntime.InferenceSession(file).run(None, inputs), with these inputs by name:"
+    return data, inputs, f"[{', '.join(outputs)}] = {call}"
