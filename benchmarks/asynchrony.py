@@ -27,7 +27,12 @@ WORKLOADS: dict[str, tuple[str, int, list[str]]] = {
     "dqn": (
         "DQN, MinAtar Breakout",
         1_048_576,
-        ["dqn/breakout", "env.num_envs=128", "train.max_rollout_steps=16", "policy.updates_per_epoch=16"],
+        [
+            "dqn/breakout",
+            "env.num_envs=128",
+            "train.max_rollout_steps=16",
+            "policy.updates_per_epoch=16",
+        ],
     ),
     "ppo-gymnasium": ("PPO, Gymnasium HalfCheetah", 131_072, ["ppo/mujoco_halfcheetah"]),
 }

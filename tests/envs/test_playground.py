@@ -69,7 +69,9 @@ def test_a_robot_keeps_its_dict_observation(menagerie):
 
 
 def test_a_robot_is_not_downloaded_unasked(menagerie):
-    with pytest.raises(scanrl.InputError, match=r"has not been downloaded.*ensure_menagerie_exists"):
+    with pytest.raises(
+        scanrl.InputError, match=r"has not been downloaded.*ensure_menagerie_exists"
+    ):
         build("playground", "Go1Getup")
 
 
