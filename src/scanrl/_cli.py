@@ -34,7 +34,7 @@ COMMANDS = {
     "plot": "Draw learning curves across runs.",
     "report": "Compare runs, with intervals.",
     "render": "Watch a run's policy.",
-    "export": "Save a run's policy as one file that needs only JAX.",
+    "export": "Save a run's policy as one file, for JAX or ONNX.",
     "check": "Test an algorithm against known answers, or an environment.",
     "copy": "Copy a shipped algorithm, to edit.",
     "list": "Show the shipped configs and each suite's tasks.",
