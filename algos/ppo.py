@@ -94,8 +94,8 @@ Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 def needs(cfg: Cfg) -> scanrl.Needs:
     model = cfg.policy.model_cfg
     images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    keys = {"actor_obs": model.actor_obs, "critic_obs": model.critic_obs}
-    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images, **keys)
+    width, actor, critic = max(model.hidden_sizes, default=1), model.actor_obs, model.critic_obs
+    return scanrl.Needs(width=width, images=images, actor_obs=actor, critic_obs=critic)
 
 
 def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:

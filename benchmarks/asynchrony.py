@@ -54,7 +54,8 @@ def time_halves(config: str, *overrides: str) -> Result:
     programs: Any = build_programs(experiment, executor := build_executor(experiment))
     programs.compile()
     programs.compiled("evaluate")  # so that nothing is still compiling
-    compiled, times = programs.compiled, {}
+    compiled = programs.compiled
+    times: dict[str, list[float]] = {}
 
     def alone(name: str) -> Any:
         def timed(*args: Any) -> Any:

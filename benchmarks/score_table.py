@@ -36,6 +36,7 @@ _MINATAR = {  # PPO's and DQN's
 }
 _BRAX = {"hopper": 1400, "halfcheetah": None, "walker2d": None, "ant": 5800}
 _MUJOCO = {"halfcheetah": (1443, 5819), "hopper": (2383, 2410), "walker2d": (2288, 3479)}
+_SUITES = {"ppo/cartpole_balance": 32, "ppo/knapsack": 100, "ppo/craftax_classic": 32}  # episodes
 
 TOO_LONG = ("ppo/pong", "dqn/pong", "sac/mujoco_halfcheetah")  # for two cores, so not scored
 ENTRIES = {
@@ -77,6 +78,10 @@ ENTRIES = {
             episodes=20,
         )
         for task, (plain, tuned) in _MUJOCO.items()
+    },
+    **{
+        name: Entry(name, 3, beside="Random play", episodes=episodes)
+        for name, episodes in _SUITES.items()
     },
     "ppo/2048": Entry("ppo/2048", 2, beside="Random play"),
     "dqn/2048": Entry("dqn/2048", 2),

@@ -209,8 +209,9 @@ class GymnasiumTask(HostTask):
                 f"observation_space ({f'no {error}' if is_dict else error}). Make the two agree."
             ) from None
         obs = jax.tree.map(lambda x: self._numbers(x, "observation", role), obs)
-        mask = self.spaces.flat_mask(instance.mask(info, ended))
-        return Snapshot(None, obs, mask if mask is None else self._numbers(mask, "mask", role))
+        mask: Any = self.spaces.flat_mask(instance.mask(info, ended))
+        mask = mask if mask is None else self._numbers(mask, "mask", role)
+        return Snapshot(None, obs, mask)
 
     def _numbers(self, value: Any, name: str, role: str) -> np.ndarray:
         array = np.array(value)  # a copy, as many environments fill one array again and again
@@ -226,7 +227,7 @@ class GymnasiumTask(HostTask):
             low, high = spaces.action_bounds()
             flat = (low + noise * (high - low)).astype(spaces.action_dtype)
             return self.actions(flat.reshape(1, *spaces.action_shape))[0]
-        if np.size(moment.mask) == noise.size:  # the door refuses any other
+        if moment.mask is not None and moment.mask.size == noise.size:  # the door refuses any other
             noise += np.ravel(moment.mask) != 0
         parts = np.split(noise, np.cumsum(spaces.choices)[:-1]) if spaces.choices else [noise]
         chosen = np.array([part.argmax() for part in parts]) + spaces.action_start

@@ -214,7 +214,8 @@ class PlaygroundTask(Task):
         return {name: np.asarray(attrgetter(x)(self.model))[index] for name, (x, index) in places}
 
     def _changed(self, values: Mapping[str, Any]) -> Any:
-        model, places = self.model, self._places()
+        model: Any = self.model
+        places = self._places()
         for name, value in values.items():
             field, index = places[name]
             model = model.tree_replace({field: attrgetter(field)(model).at[index].set(value)})

@@ -60,6 +60,8 @@ ELSEWHERE = {
     "test_wrappers_apply_from_the_innermost": "env.wrappers",
     "test_no_worker_outlives_a_run_that_is_stopped": "env.num_workers",
     "test_with_no_learning_every_member_is_the_source_which_is_then_not_needed": "train.init_from",
+    "test_placement_changes_no_result": "cluster.is_colocated cluster.placement.strategy",
+    "test_any_numbers_of_devices_act_and_learn": "cluster.eval_worker_num",
     "test_a_mix_logs_returns_by_name": "env.name",
     "test_every_pgx_game_steps": "env.backend",
     "test_kwargs_and_params_reach_the_task": "env.env_kwargs env.init_params",
@@ -152,7 +154,7 @@ def test_each_static_option_changes_the_program(name):
         for part in key.split("."):
             value = value[part]
         if value is None or isinstance(value, float):
-            continue  # tunable, so tested above
+            continue  # tunable, so tested above, or observation keys, as in algos/test_inputs.py
         if isinstance(value, int):
             other, needs = (not value if isinstance(value, bool) else 2 * value + 1), []
         else:

@@ -92,8 +92,8 @@ def test_the_value_learned_from_stale_rollouts_is_v_traces(name):
 def test_the_policy_gradient_from_a_stale_rollout_is_weighted(name):
     """Episodes of two steps, V = 0 and γ = λ = 1. The advantage is the sum of what follows.
 
-    With m = min(π, μ), the mean gradient of logit 0 is Σ m(a) A(a) ([a = 0] - π(0)). That is 0.16 on
-    the last step, and 0.256 on the first, where A includes the 0.8 that μ goes on to earn. Their
+    With m = min(π, μ), the mean gradient of logit 0 is Σ m(a) A(a) ([a = 0] - π(0)). That is 0.16
+    on the last step, and 0.256 on the first, where A includes the 0.8 that μ goes on to earn. Their
     mean is 0.208. It would be 0.88 with no weights, and 0.172 if the advantage's trace were cut.
     """
     sizes = ["env.num_envs=1024", "train.batch_size=8192", "policy.optim_cfg.max_grad_norm=1e9"]

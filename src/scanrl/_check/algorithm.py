@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import jax
 
@@ -63,7 +64,8 @@ def check(file: str, overrides: Sequence[str], only: Sequence[str]) -> int:
 
 def _subjects(algorithm: ModuleType, overrides: Sequence[str]) -> list[Subject]:
     """One for each kind of action that the file takes with these options, in each mode."""
-    experiment, subjects, refusals = configure(algorithm, overrides), [], {}
+    experiment, subjects = configure(algorithm, overrides), []
+    refusals: dict[Any, Any] = {}
     kinds = about(algorithm).actions
     if not kinds or not set(kinds) <= set(_ONE_KIND.values()):
         raise InputError(f'ABOUT.actions is {kinds!r}. Give a tuple, such as ("discrete",).')

@@ -15,7 +15,7 @@ def with_chosen_envs(layer: Node, read: Callable[[Node], list[Node]], problems: 
     items = node.value if isinstance(node.value, list) else [node]
     if not any(map(_is_name, items)):
         return layer
-    entries = []
+    entries: list[Node] = []
     for item in items:
         env = _env_of(read(item), item, problems) if _is_name(item) else item
         entries += env.value if isinstance(env.value, list) else [env]

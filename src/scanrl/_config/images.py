@@ -1,6 +1,6 @@
 """Whether a task has the images that an algorithm's config asks for."""
 
-import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,7 +23,9 @@ def image_problems(needs: Needs, cfg: RunConfig, env: Env) -> dict[str, str]:
     if needs.actor_obs and needs.critic_obs:
         observation = {key: observation[key] for key in (*needs.actor_obs, *needs.critic_obs)}
     parts = jax.tree.leaves(observation)
-    chosen = functools.reduce(lambda x, name: getattr(x, name, None), needs.images.split("."), cfg)
+    chosen: Any = cfg
+    for name in needs.images.split("."):
+        chosen = getattr(chosen, name, None)
     if chosen == "nature":
         why = _frame_problem(needs.images, parts)
         _warn_of_unscaled_pixels(needs.images, env)
@@ -55,6 +57,7 @@ def _warn_of_unscaled_pixels(key: str, env: Env) -> None:
     task = copies_of(env)[0].task
     if (declared := task.declared_bounds()) is None:
         return
+    structure: Any
     parts, structure = jax.tree.flatten(task.spaces.observation)
     for part, bounds in zip(parts, structure.flatten_up_to(declared), strict=True):
         if is_frame(part.shape) and part.dtype != "uint8" and bounds and np.max(bounds.high) == 255:

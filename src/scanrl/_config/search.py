@@ -150,7 +150,7 @@ def _as_cfg(settings: Settings) -> RunConfig:
 
 def _floats(config: Any, key: str = "") -> dict[str, float | None]:
     """Each tunable option by its dotted key, with those that are null."""
-    found = {}
+    found: dict[str, Any] = {}
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         if isinstance(value, BaseConfig):

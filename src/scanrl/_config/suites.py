@@ -144,8 +144,8 @@ def make_env(
     for group, batch in zip(groups, batches, strict=True):
         if batch.task.spaces != first.task.spaces:
             raise InputError(
-                f"{group}: one policy cannot serve both '{first.name}' and '{batch.name}', as their "
-                f"spaces differ in {first.task.spaces.difference(batch.task.spaces)}."
+                f"{group}: one policy cannot serve both '{first.name}' and '{batch.name}', as "
+                f"their spaces differ in {first.task.spaces.difference(batch.task.spaces)}."
             )
     said: dict[str, str] = {}
     for (group, config), batch in zip(entries, batches, strict=True):

@@ -76,7 +76,7 @@ def converted_params(overrides: Mapping[str, Any], defaults: Mapping[str, Any]) 
 
 def _dotted(overrides: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
     """A command line nests a name like `opt.timestep`. Join its parts again."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in overrides.items():
         is_stem = name not in known and any(str(x).startswith(f"{name}.") for x in known)
         if is_stem and value and isinstance(value, Mapping):

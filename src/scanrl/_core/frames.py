@@ -48,7 +48,7 @@ def parts_of(item: Any) -> dict[str, Any]:
 
 
 def changed(item: Any, parts: Mapping[str, Any]) -> Any:
-    return item | parts if isinstance(item, dict) else item._replace(**parts)
+    return {**item, **parts} if isinstance(item, dict) else item._replace(**parts)
 
 
 def split(items: Any, names: Any) -> tuple[Any, dict[str, Any], dict[str, Any]]:
@@ -86,12 +86,8 @@ def plan(example: Any, names: list[str], slots: int, stride: int, other_bytes: i
     unhalved = (slots * size_of(rest) + other_bytes) // 2 + 8 * slots + 4 * stride + _BOOKS
     rows = slots - min(-(-unhalved // size_of(frame)), -(-slots // 64))
     row = jax.ShapeDtypeStruct((), jnp.int32)
-    return Shared(
-        stacked(rest, slots),
-        stacked(frame, rows),
-        *(stacked(row, n) for n in (slots, slots, stride)),
-        row,
-    )
+    before, after, tails, cursor = (stacked(row, *n) for n in ([slots], [slots], [stride], []))
+    return Shared(stacked(rest, slots), stacked(frame, rows), before, after, tails, cursor)
 
 
 def stacked(tree: Any, *counts: int) -> Any:
@@ -130,7 +126,8 @@ def append(
     slot = jnp.where(fits, (head + order) % slots, slots + order)
     written = put((store.rest, store.before, store.after), (slot,), (rest, first, second))
     end = (cursor + used[-1]) % rows if wraps else jnp.minimum(cursor + used[-1], rows)
-    store = Shared(written[0], frames, *written[1:], second, end)
+    rest, before, after = written
+    store = Shared(rest, frames, before, after, second, end)
 
     # At most 2 · stride rows were overwritten, so only this many of the oldest items can use one.
     # There are fewer items than rows, so the slots that were just written are none of theirs.

@@ -17,7 +17,7 @@ STEPS = "\0steps"  # beside a repeated action's values: how many of the task's s
 
 def flat(info: Any, prefix: str = "") -> dict[str, Any]:
     """A task's info by name, with `outer/inner` for a nested one, and None for what is no array."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, x in (_parts(info) or {}).items():
         if _parts(x) is not None:
             found |= flat(x, f"{prefix}{name}/")

@@ -44,7 +44,7 @@ def randomized(task: Task, plain: Admitted, ranges: Mapping[str, Range]) -> Admi
         state = Drawn(outcome.moment.state, now.parameters)
         return outcome._replace(moment=outcome.moment._replace(state=state))
 
-    return plain._replace(reset=reset, step=step, state=Drawn(plain.state, like))
+    return plain._replace(reset=reset, step=step, state=Drawn(plain.state, like))  # type: ignore[arg-type]
 
 
 def _bounds(name: str, given: Range, present: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:

@@ -298,7 +298,8 @@ class ReplayBuffer(Ring):
         """Store the next T steps of every environment, [T, num_envs, ...]."""
         if isinstance(state, SharingState):
             like = frames.joined(state[0].rest, state[0].frames, state[0].frames)
-            return jax.lax.scan(self._add_step, state, self._incoming(like, items, row_axes=1))[0]
+            first: BufferState = state
+            return jax.lax.scan(self._add_step, first, self._incoming(like, items, row_axes=1))[0]
         items = self._incoming(state.items, items, row_axes=1)
         count = math.prod(jax.tree.leaves(items)[0].shape[:2])
         state, slot = self._claim(state, jnp.arange(count, dtype=jnp.int32), count)

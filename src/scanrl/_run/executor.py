@@ -28,7 +28,7 @@ from scanrl._core.contract import (
 )
 from scanrl._core.env import Env, is_hosted
 from scanrl._core.errors import InputError
-from scanrl._core.evaluation import Play
+from scanrl._core.evaluation import Plays
 from scanrl._core.keys import Stream, key_for
 from scanrl._core.settings import RunConfig
 from scanrl._core.trees import is_finite, strong
@@ -209,24 +209,24 @@ class Executor:
                 )
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[1])
 
-    def begin(self, cfg: RunConfig, key: jax.Array) -> list[Play]:
+    def begin(self, cfg: RunConfig, key: jax.Array) -> Plays:
         """The start of one member's evaluation."""
         return evaluation.begin(self.algorithm, cfg, self.env, key, cfg.train.eval_episodes)
 
     def play(
-        self, cfg: RunConfig, agent: Any, key: jax.Array, plays: list[Play] | None, until: Any
-    ) -> tuple[list[Play], Outcome]:
+        self, cfg: RunConfig, agent: Any, key: jax.Array, plays: Plays | None, until: Any
+    ) -> tuple[Plays, Outcome]:
         """Go on with one member's evaluation, or begin it, up to about step `until`."""
         plays = plays or self.begin(cfg, key)
         plays = evaluation.proceed(self.algorithm, cfg, self.env, agent, key, plays, until)
         episodes = evaluation.episodes_of(plays)
         returns = jnp.where(is_finite(agent), episodes.returns.mean(axis=1), jnp.nan)
-        faults = jnp.where(
+        nans, strays = jnp.where(
             is_finite(agent), jnp.stack([episodes.nan.sum(), episodes.strays.sum()]), 0
         )
         extras = evaluation.extras(self.env, plays)
         extras = {name: jnp.where(is_finite(agent), x, jnp.nan) for name, x in extras.items()}
-        return plays, Outcome(returns, episodes.playing.any(), *faults, extras)
+        return plays, Outcome(returns, episodes.playing.any(), nans, strays, extras)
 
 
 def _described(tree: Any) -> dict[str, str]:

@@ -35,7 +35,7 @@ from scanrl._study.manifest import Record
 class Job(NamedTuple):
     """One run, in terms that can be sent to another process."""
 
-    index: int  # of its point, by which a Slurm task chooses it
+    number: int  # of its point, by which a Slurm task chooses it
     folder: str
     picks: Sequence[int]
     reseed: Sequence[str]  # overrides, if its seeds are not the command's
@@ -47,7 +47,7 @@ class Job(NamedTuple):
         """The run of the study named `study`, which must still be what was validated."""
         changed = [path for path, digest in self.files.items() if _file_digest(path) != digest]
         if not changed:
-            more = [*source.chosen(self.picks), *self.reseed, _named(study, self.folder)]
+            more: list[Any] = [*source.chosen(self.picks), *self.reseed, _named(study, self.folder)]
             experiment = source.load(more, resume=True)
             if _config_digest(experiment) == self.digest:
                 return experiment
@@ -198,7 +198,7 @@ def _checked(study: Study, earlier: list[Record], envs: dict[str, Env]) -> list[
 def _job(study: Study, index: int, record: Record, envs: dict[str, Env]) -> Job:
     point = study.points[index]
     reseed = [] if record.seeds == point.seeds else _reseed(record.seeds, point)
-    more = [*point.chosen, *reseed, _named(study.name, record.folder)]
+    more: list[Any] = [*point.chosen, *reseed, _named(study.name, record.folder)]
     experiment = study.source.load(more, resume=study.is_named)
     settings, inputs = experiment.settings, Inputs(experiment)
     check_loggers(settings.log)

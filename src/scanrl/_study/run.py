@@ -66,7 +66,7 @@ def train_apart(study: Study, resume: bool, only: int | None, argv: Sequence[str
     elif jax.default_backend() != "cpu":  # the user's files have taken it already
         trainer = functools.partial(_in_process, study, None)
     begin(study, resume or only is not None)
-    _work(study, [job for job in study.jobs if only in (None, job.index)], trainer, quiet=False)
+    _work(study, [job for job in study.jobs if only in (None, job.number)], trainer, quiet=False)
 
 
 def serve(source: Source) -> int:
@@ -162,7 +162,7 @@ def _has_ended(run: Path, budget: int) -> bool:
 
 
 def _announce(study: Study, job: Job, waiting: int, seconds: list[float]) -> None:
-    if not study.points[job.index].experiment.settings.verbose:
+    if not study.points[job.number].experiment.settings.verbose:
         return
     count, place = len(study.jobs), study.jobs.index(job) + 1
     ended = sum(_has_ended(study.folder / x.folder, x.budget) for x in study.jobs)

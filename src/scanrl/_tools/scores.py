@@ -5,7 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
@@ -53,7 +53,7 @@ class Result(NamedTuple):
 def read_results(entries: list[Entry], scoring: Scoring, warn: Warn) -> list[Result]:
     """One that diverged has the worst score on its task: dropping it would flatter the rest."""
     scores = _scores(entries, scoring, warn)
-    by_task = defaultdict(list)
+    by_task: dict[str, list[Any]] = defaultdict(list)
     for entry in entries:
         by_task[entry.task] += [scores[seed] for seed in entry.seeds if seed in scores]
     pick = max if scoring.lower_is_better else min
@@ -143,7 +143,7 @@ def _areas(task: str, series: dict[Seed, Series], warn: Warn) -> dict[Seed, floa
 
 def own_scales(results: list[Result], scoring: Scoring) -> dict[str, Scale]:
     """From each task's worst seed to its best."""
-    by_task = defaultdict(list)
+    by_task: dict[str, list[Any]] = defaultdict(list)
     for result in results:
         by_task[result.entry.task] += result.values.tolist()
     ends = (max, min) if scoring.lower_is_better else (min, max)

@@ -135,7 +135,9 @@ class HostCopies(Hosted):
         return Stepped(
             Snapshot(state, *seen),
             jnp.where(void, 0.0, floats[:, rows.REWARD]),
-            *(_has(reply, flag) for flag in (TERMINATED, TRUNCATED, BROKEN)),
+            _has(reply, TERMINATED),
+            _has(reply, TRUNCATED),
+            _has(reply, BROKEN),
             {name: jnp.where(void, 0.0, floats[:, place]) for place, name in places},
             _has(reply, LOST),
         )

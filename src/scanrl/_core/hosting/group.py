@@ -138,7 +138,7 @@ class _Slot:
         for place, name in self._info:
             rule = self._task.config.info.get(name, "sum")
             self._floats[place] = _REDUCE[rule]([x[name] for x in infos])
-        self.digest = crc32(self._outcome, crc32(sent, self.digest))
+        self.digest = crc32(self._outcome, crc32(sent, self.digest))  # type: ignore[arg-type]
         return flags
 
     def _picked(self, info: Mapping[str, Any]) -> dict[str, float]:

@@ -105,7 +105,7 @@ class HostTask(Task):
 
 def flattened(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """With `outer/inner` for what is nested."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, x in info.items():
         name = f"{prefix}{key}"
         found |= flattened(x, f"{name}/") if isinstance(x, dict) else {name: x}

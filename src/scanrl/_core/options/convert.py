@@ -107,7 +107,8 @@ def is_for_other_runs(owner: Any, field: hints.Field, key: str, problems: Proble
     """Whether an option that has no effect in this run of a study has one in another."""
 
     def values(sibling: str) -> list[Any]:
-        hint, nodes = hints_of(type(owner))[sibling], problems.swept.get(join(key, sibling), ())
+        kind: Any = type(owner)
+        hint, nodes = hints_of(kind)[sibling], problems.swept.get(join(key, sibling), ())
         others = (convert(hint, node, "", Rule(), Problems()) for node in nodes)
         return [getattr(owner, sibling), *others]
 
