@@ -62,10 +62,13 @@ def random_play(config: str) -> Result:
 
 
 def _random_return(config: str) -> float:
-    """The mean return of 1,000 episodes of uniformly random legal actions, on a discrete task."""
+    """The mean return of 1,000 episodes of uniformly random legal actions."""
 
     def act(cfg: Any, env: Any, agent: Any, obs: Any, mask: Any, memory: Any, key: Any) -> Any:
-        noise = jax.random.uniform(key, (len(obs), env.num_actions), minval=1, maxval=2)
+        shape = (len(jax.tree.leaves(obs)[0]), env.num_actions)
+        noise = jax.random.uniform(key, shape, minval=1, maxval=2)
+        if not env.discrete:
+            return 2 * noise - 3, None
         return (noise if mask is None else noise * mask).argmax(axis=1), None
 
     player, (cfg, env) = SimpleNamespace(act=act), scanrl.build(config)
