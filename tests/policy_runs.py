@@ -1,9 +1,11 @@
 """Tiny runs that the tests of eval, render, export and the examples share, each trained once."""
 
 import os
+import shutil
 import sys
 
 import filelock
+import numpy as np
 import runs
 
 import scanrl
@@ -85,6 +87,23 @@ def _train(folder, name):
     overrides = [word.format(dial=inputs / "dial.py") for word in overrides]
     place = [f"log.log_dir={folder}", f"log.name={name}"]
     return scanrl.train(config, [*overrides, *runs.QUIET, *place], algorithm=algorithm)
+
+
+def inputs(name, count):
+    rng = np.random.default_rng(0)
+    if name.startswith("dial"):
+        side = rng.integers(2, size=count)
+        return [{"x": rng.normal(2, 1, (count, 2)), "more": {"side": side}}]
+    obs = {"items": rng.random((count, 8, 2)), "room": rng.random(count)}
+    return [obs, rng.permuted(np.tile(np.arange(8) < 3, (count, 1)), axis=1)]
+
+
+def edited_run(run, folder, name, result):
+    """A copy in which the function `name` returns `result`, an expression of what it did."""
+    run = shutil.copytree(run, folder)
+    with (run / "algorithm.py").open("a") as file:
+        file.write(f"_was = {name}\ndef {name}(*args):\n did = _was(*args)\n return {result}\n")
+    return run
 
 
 def tool(*words):

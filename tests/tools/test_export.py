@@ -1,11 +1,10 @@
 import json
-import shutil
 
 import jax
 import numpy as np
 import pytest
 import runs
-from policy_runs import tool, trained
+from policy_runs import edited_run, inputs, tool, trained
 
 import scanrl
 
@@ -28,23 +27,6 @@ for case in json.load(open(sys.argv[1])):
     actions.append(action.tolist())
 print(json.dumps(actions))
 """
-
-
-def inputs(name, count):
-    rng = np.random.default_rng(0)
-    if name.startswith("dial"):
-        side = rng.integers(2, size=count)
-        return [{"x": rng.normal(2, 1, (count, 2)), "more": {"side": side}}]
-    obs = {"items": rng.random((count, 8, 2)), "room": rng.random(count)}
-    return [obs, rng.permuted(np.tile(np.arange(8) < 3, (count, 1)), axis=1)]
-
-
-def edited_run(run, folder, name, result):
-    """A copy in which the function `name` returns `result`, an expression of what it did."""
-    run = shutil.copytree(run, folder)
-    with (run / "algorithm.py").open("a") as file:
-        file.write(f"_was = {name}\ndef {name}(*args):\n did = _was(*args)\n return {result}\n")
-    return run
 
 
 def test_files_act_like_the_policy_with_only_jax(log_dir, tmp_path):

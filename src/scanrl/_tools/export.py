@@ -1,6 +1,7 @@
 """`scanrl export`: the greedy policy as one file, for `jax.export` or in ONNX."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     out = args.out.expanduser()
     if is_onnx := out.name.lower().endswith(".onnx"):
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it on import
         for module in ("onnx", "onnxruntime"):
             import_extra(module, "onnx")
     saved = open_run(args)
