@@ -91,8 +91,8 @@ def _for_onnx(greedy: Greedy, agent: Any, source: Path) -> tuple[bytes, dict[str
         ) from error
     except Disagrees as error:
         raise ScanrlError(
-            f"{failure} The file was tried and not written, as {error}. Compute in float32 and "
-            f"alike for every batch size, {instead}"
+            f"{failure} The file was tried and not written, as {error}. Look in act() for "
+            f"overflow or for a result that rounding can change, {instead}"
         ) from error
     except Exception as error:
         raise ScanrlError(f"{failure} {describe(error, source)}\n{_SYMBOLIC}") from error

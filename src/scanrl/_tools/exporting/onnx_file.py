@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from scanrl._core.spaces import Form
-from scanrl._tools.exporting.convert import convert
+from scanrl._tools.exporting.convert import Place, convert
 from scanrl._tools.exporting.function import Greedy
 from scanrl._tools.exporting.graph import Graph, held_as
 from scanrl._tools.exporting.trial import try_out
@@ -23,7 +23,7 @@ def onnx_file(greedy: Greedy, agent: Any, source: str) -> tuple[bytes, dict[str,
     traced, shapes = jax.make_jaxpr(partial(function, agent), return_shape=True)(*inputs.values())
     g = Graph(inputs)
     held = [g.cast(name, held_as(x.dtype)) for name, x in inputs.items()]
-    results = zip(convert(g, traced, held, source), jax.tree.leaves(shapes), strict=True)
+    results = zip(convert(g, traced, held, Place(source)), jax.tree.leaves(shapes), strict=True)
     action, parts, memory = shapes
     names = list(_named({"action": action}) | _named({"action": parts, "next_memory": memory}))
     model = g.model(dict(zip(names, results, strict=True)))
