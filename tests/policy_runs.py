@@ -36,6 +36,23 @@ class Dial(environment.Environment):
     def observation_space(self, params):
         more = spaces.Dict({"side": spaces.Discrete(2)})
         return spaces.Dict({"x": spaces.Box(-9, 9, (2,)), "more": more})
+
+class Panel(Dial):  # a picture, a secret, and masked choices whose names are not in order
+    def reset_env(self, key, params):
+        x = jax.random.normal(key, (4, 5, 2))
+        return {"grid": x, "secret": x.sum()}, x
+
+    def step_env(self, key, state, action, params):
+        return *self.reset_env(key, params), 1.0 * action["row"], False, {}
+
+    def action_mask(self, state, params):
+        return state[0, :, 0] > -1
+
+    def action_space(self, params):
+        return spaces.Dict({"row": spaces.Discrete(3), "column": spaces.Discrete(2)})
+
+    def observation_space(self, params):
+        return spaces.Dict({"grid": spaces.Box(-9, 9, (4, 5, 2)), "secret": spaces.Box(-9, 9, ())})
 """
 _SMALL = [
     "env.num_envs=4",
@@ -48,6 +65,13 @@ _SMALL = [
 _REPLAY = [*_SMALL, "policy.learning_starts=64", "policy.updates_per_epoch=2"]
 _DIAL = ["env.task={dial}:Dial"]
 _NORMALISED = ["policy.normalize_obs=true", "policy.normalize_reward=true"]
+_PANEL = ["env.task={dial}:Panel", "policy.model_cfg.actor_obs=[grid]", *_NORMALISED]
+_SCREEN = [f"env.task={runs.ROOT / 'tests' / 'algo_tasks.py'}:Screen", "train.max_epochs=1"]
+_FRAMES = [
+    "env.env_kwargs.continuous=true",
+    "policy.model_cfg.encoder=nature",
+    "buffer.capacity=99",
+]
 RECIPES = {  # config, algorithm, overrides
     "memory": ("ppo_rnn/memory_chain", None, ["train.total_timesteps=15_000"]),
     "knapsack_ppo": (EXAMPLES / "knapsack.yaml", None, _SMALL),
@@ -60,6 +84,9 @@ RECIPES = {  # config, algorithm, overrides
         None,
         [*_SMALL, *_DIAL, *_NORMALISED, "cluster.train_worker_num=2"],
     ),
+    "panel_ppo": (runs.PPO, None, [*_SMALL, *_PANEL, "policy.model_cfg.encoder=cnn"]),
+    "panel_rnn": ("ppo_rnn/memory_chain", None, [*_SMALL, *_PANEL]),
+    "screen_sac": (runs.SAC, None, [*_REPLAY, *_SCREEN, *_FRAMES]),
 }
 MIX = """
 defaults: [/agent: ppo]
@@ -91,6 +118,10 @@ def _train(folder, name):
 
 def inputs(name, count):
     rng = np.random.default_rng(0)
+    if name.startswith("screen"):
+        return [rng.integers(256, size=(count, 4, 36, 36), dtype=np.uint8)]
+    if name.startswith("panel"):
+        return [{"grid": rng.normal(size=(count, 4, 5, 2))}, rng.random((count, 5)) < 0.7]
     if name.startswith("dial"):
         side = rng.integers(2, size=count)
         return [{"x": rng.normal(2, 1, (count, 2)), "more": {"side": side}}]

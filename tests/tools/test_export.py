@@ -63,3 +63,10 @@ def test_an_act_that_needs_the_batch_size_is_explained(log_dir, tmp_path):
 def test_a_place_that_cannot_be_written_is_named(log_dir, tmp_path):
     with pytest.raises(scanrl.InputError, match="Cannot write"):
         tool("export", trained(log_dir, "knapsack_dqn"), "--out", tmp_path)
+
+
+def test_the_extension_of_another_format_gets_a_warning(log_dir, tmp_path, capsys):
+    for name in ("policy.pt", "policy.bin"):
+        tool("export", trained(log_dir, "knapsack_dqn"), "--out", tmp_path / name)
+        assert ("end the name in .onnx" in capsys.readouterr().err) == (name == "policy.pt")
+        assert jax.export.deserialize((tmp_path / name).read_bytes()).in_avals
