@@ -168,7 +168,7 @@ def test_auto_keeps_a_recurrent_batch_in_whole_sequences():
         (["cluster.train_worker_num=4", "cluster.num_devices=2"], "cluster.train_worker_num"),
         (["cluster.num_devices=9"], "has 8"),
         (["buffer.storage.device=cuda"], "training runs on cpu"),
-        (["sweep={update_epochs: [1, 2]}"], "gae_lambda"),
+        (["sweep={update_epochs: [1, 0]}"], "update_epochs"),
         (["num_seeds=5000", "buffer.capacity=20_000_000"], r"At most \d+ members would fit"),
     ],
 )

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import jax
 
@@ -65,10 +64,13 @@ def check(file: str, overrides: Sequence[str], only: Sequence[str]) -> int:
 def _subjects(algorithm: ModuleType, overrides: Sequence[str]) -> list[Subject]:
     """One for each kind of action that the file takes with these options, in each mode."""
     experiment, subjects = configure(algorithm, overrides), []
-    refusals: dict[Any, Any] = {}
-    kinds = about(algorithm).actions
+    refusals: dict[str, tuple[str, InputError]] = {}
+    said = about(algorithm).actions
+    kinds = [kind for kind in said if kind != "multi_discrete"]  # no probe has several choices
     if not kinds or not set(kinds) <= set(_ONE_KIND.values()):
-        raise InputError(f'ABOUT.actions is {kinds!r}. Give a tuple, such as ("discrete",).')
+        raise InputError(
+            f'ABOUT.actions is {said!r}. Give a tuple with "discrete" or "continuous" in it.'
+        )
     modes = [experiment]
     if about(algorithm).halves and "policy.rollout_mode" not in experiment.origins:
         acting = experiment.acting.replace(rollout_mode="async")
