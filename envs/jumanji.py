@@ -76,7 +76,7 @@ def make(config: EnvConfig, user_class: type | None) -> Task:
         )
     limit = inspect.signature(factory).parameters.get("time_limit")
     own = limit and kwargs.get("time_limit", limit.default)
-    if isinstance(own, int) and own < (config.max_episode_steps or 0):
+    if isinstance(own, int) and 1 <= own < (config.max_episode_steps or 0):
         kwargs["time_limit"] = config.max_episode_steps  # it may size arrays by this
     return JumanjiTask(construct(factory, kwargs), config)
 

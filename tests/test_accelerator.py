@@ -168,7 +168,8 @@ def test_every_episode_has_a_start_of_its_own():
     assert steps.terminated.all() and len(np.unique(steps.obs[..., 1])) == 40
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", *slow("dqn", "sac")])
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
+@pytest.mark.slow
 def test_a_run_is_the_one_that_a_cpu_makes(algorithm, tmp_path, monkeypatch):
     """No episode ends in training, so both draw the same numbers. Evaluation's do end."""
     task = [*own("Lopsided" if algorithm == "sac" else "Masked"), "env.max_episode_steps=110"]

@@ -44,10 +44,8 @@ def test_each_rule(name, either_path):
     assert_same_as_vmap(FUNCTIONS[name], draw(size=(3, 4, 3)), draw(size=(3, 3)))
 
 
-@pytest.mark.parametrize(
-    "task",
-    ["inverted_pendulum", *(pytest.param(t, marks=pytest.mark.slow) for t in ("hopper", "ant"))],
-)
+@pytest.mark.parametrize("task", ["inverted_pendulum", "hopper", "ant"])
+@pytest.mark.slow
 def test_brax_physics(task, either_path):
     _, env = scanrl.build("ppo/cartpole", ["env=brax/hopper", f"env.task={task}"])
     physics, keys = copies_of(env)[0].task, jax.random.split(jax.random.key(0), 3)

@@ -57,6 +57,7 @@ def test_the_lead_is_over_the_fastest_peer(tmp_path, capsys):
     assert "| `ppo-1` | fast | 1.50× |" in shown
 
 
+@pytest.mark.slow
 def test_a_score_stands_until_its_config_changes(tmp_path, monkeypatch, capsys):
     def table(epochs, *words):
         published = (Published(500, "1k", "Zoo"), Published(1, "1k", "CleanRL"))

@@ -31,6 +31,7 @@ def test_a_copy_in_another_folder_runs_as_it_is(tmp_path):
     assert run.name.startswith("mine_CartPole-v1_") and any((run / "tensorboard").rglob("events*"))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(tmp_path):
     ours, theirs = pty.openpty()
     words = [sys.executable, "-m", "scanrl", *command(tmp_path / "run", "ppo", "verbose=true")]

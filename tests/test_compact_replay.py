@@ -229,6 +229,7 @@ def test_dqn_stores_pixels_in_half_the_bytes(sampler):
         ReplayBuffer(2**28, compact=True).init(example)
 
 
+@pytest.mark.slow
 def test_an_older_run_keeps_whole_items_and_an_older_file_gains_compact_ones(tmp_path, monkeypatch):
     def run(name, epochs):
         words = [FRAMES.replace(":Frames", ":Small"), "policy.optim_cfg.anneal_lr=false"]

@@ -30,6 +30,7 @@ def test_it_learns(config, overrides, goal, tmp_path):
     assert summary(run)["members"][0]["eval_return"] > goal
 
 
+@pytest.mark.slow
 def test_pbt_turns_mostly_useless_learning_rates_into_useful_ones(tmp_path):
     """Guessing scores 1.7 of 5 here. On CartPole, an untrained policy can be perfect by luck."""
     search = "search_space.lr={low: 1e-14, high: 1e-2, log: true}"

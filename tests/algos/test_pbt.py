@@ -60,6 +60,7 @@ def test_exactly_the_worst_copy_only_the_best(scores, seed):
     assert (scores[parent[replaced]] >= sorted(scores)[4]).all() and not replaced[parent].any()
 
 
+@pytest.mark.slow
 def test_the_ratios_reach_the_selection(tmp_path):
     words = ["pop_size=8", "num_iters=1", "warmup_steps=0", "bottom_ratio=0.5", "top_ratio=0.125"]
     copies = rows(evolve(tmp_path / "run", "ppo", *words), "lineage.jsonl")
@@ -120,6 +121,7 @@ def test_the_winner_is_chosen_by_its_score_and_reported_on_fresh_episodes(tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_selection_is_the_same_on_several_devices(run, tmp_path):
     spread = evolve(tmp_path / "run", "ppo", "cluster.num_devices=4")
     assert summary(spread)["mesh"]["member"] == 4
@@ -139,6 +141,7 @@ def test_a_resume_is_exact(run, tmp_path):
 
 
 @pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.slow
 def test_the_parents_buffer_is_copied_only_on_request(copied, tmp_path):
     run = evolve(
         tmp_path / "run", "dqn", f"copy_buffer={copied}", "pop_size=3", "cluster.num_devices=2"
@@ -147,6 +150,7 @@ def test_the_parents_buffer_is_copied_only_on_request(copied, tmp_path):
     assert all((x[copy["member"]] == x[copy["parent"]]).all() for x in stored.values()) == copied
 
 
+@pytest.mark.slow
 def test_a_users_option_is_searched_and_a_diverged_member_starts_clean(tmp_path):
     line = "    agent, stats = update(cfg, env, state.agent, batch, key, lr)"
     file = edited(
@@ -216,6 +220,7 @@ def iterate(cfg, population, state, options, key, index, memory):
 """
 
 
+@pytest.mark.slow
 def test_a_method_in_one_file_has_its_own_keys_and_keeps_its_memory_over_a_resume(tmp_path):
     file = tmp_path / "patient.py"
     file.write_text(PATIENT)

@@ -19,6 +19,7 @@ def chain():
     return obs
 
 
+@pytest.mark.slow
 def test_it_solves_a_memory_task_that_plain_ppo_cannot(log_dir, tmp_path, capsys):
     run = trained(log_dir, "memory")
     assert evaluated(capsys, run)["mean"] == 1

@@ -126,6 +126,7 @@ def test_the_loss_bootstraps_from_the_last_observation_normalised():
     assert (worker.buffer.items.obs[:20] == raw).all()
 
 
+@pytest.mark.slow
 def test_every_option_at_once_on_two_devices_after_3e9_steps():
     optim = sac.OptimConfig(anneal_lr=True, max_grad_norm=1.0)
     policy = options("cnn", n_step=3, normalize_obs=True, updates_per_epoch=3, optim_cfg=optim)

@@ -133,7 +133,9 @@ def test_any_text_survives_printing(ppo, write, text):
     assert (again.log.project, vars(again.env.env_kwargs)) == (text, {"x": text})
 
 
-@pytest.mark.parametrize("name", ["ppo/cartpole", "pbt/sac_pendulum"])
+@pytest.mark.parametrize(
+    "name", ["ppo/cartpole", pytest.param("pbt/sac_pendulum", marks=pytest.mark.slow)]
+)
 def test_any_shape_at_any_key_loads_and_reads_back_or_is_refused(name, write):
     def keys(data, prefix=""):
         for key, value in data.items():

@@ -219,6 +219,7 @@ def test_an_env_still_runs_in_a_mesh_that_checks_its_axes():
     assert jax.eval_shape(mapped, jax.random.split(jax.random.key(0), 2)).shape == (2, 4)
 
 
+@pytest.mark.slow
 def test_a_run_from_before_the_checks_goes_on_as_it_was_trained(tmp_path, monkeypatch, warned):
     run = tmp_path / "run"
     with monkeypatch.context() as patch:

@@ -178,6 +178,7 @@ _SAME, _ONE = (((2,), "int32"), ((2,), "float16")), ((), "float32")
 @given(recipes)
 @example(Recipe((_SAME, _SAME), "deep", _SAME, _ONE, _ONE, "computed", "old"))
 @example(Recipe((_SAME, _SAME), "dict", _SAME, _ONE, _ONE, "never", "brax"))
+@pytest.mark.slow
 def test_a_generated_environment_is_read_rightly_or_refused(tmp_path_factory, recipe):
     check(tmp_path_factory.mktemp("made"), recipe)
 

@@ -56,7 +56,7 @@ def tasks_of(suite, *quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-@pytest.mark.parametrize("task", tasks_of("brax", "fast", "inverted_pendulum"))
+@pytest.mark.parametrize("task", tasks_of("brax", "fast"))
 def test_every_brax_task_steps(task):
     physics = [] if task == "fast" else ["env.env_kwargs.backend=spring"]
     steps = assert_steps(build("brax", task, "env.max_episode_steps=3", *physics))
@@ -83,6 +83,7 @@ def equations(jaxpr):
 
 
 @pytest.mark.parametrize("physics", ["spring", pytest.param("generalized", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_brax_physics_multiplies_at_the_highest_precision(physics, monkeypatch):
     def products():
         env = build("brax", "inverted_pendulum", f"env.env_kwargs.backend={physics}")

@@ -54,7 +54,8 @@ def test_without_jit_it_trains_the_same_and_a_debugger_sees_numbers(algorithm, t
     assert_close(arrays(eager, "agent"), arrays(compiled, "agent"))
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("sac", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+@pytest.mark.slow
 def test_it_trains_with_64_bits(algorithm, tmp_path, either_path):
     jax.config.update("jax_enable_x64", True)
     try:
@@ -70,6 +71,7 @@ def test_indices_out_of_range_are_counted(task, tmp_path):
     assert (found["stray_indices"], found["eval_stray_indices"]) == (4 * (96 // 5), 3 * 4)
 
 
+@pytest.mark.slow
 def test_an_endless_evaluation_answers_a_signal_and_the_weights_are_saved(task, tmp_path):
     def stop_once_saved():
         while not ended.wait(0.05):

@@ -16,7 +16,6 @@ from runs import (
     edited,
     rows,
     same,
-    slow,
     summary,
     timeless,
     train,
@@ -59,7 +58,8 @@ def kinds(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("name", [*list(RUNS)[:1], *slow(*list(RUNS)[1:])])
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_is_the_same_wherever_its_replay_is_and_moves_on_resume(name, tmp_path, kinds):
     words = ["dqn", FLAT, *RUNS[name]]
     plain = train(tmp_path / "plain", *words)

@@ -37,6 +37,7 @@ def both(run, *words):
     return [start("-m", "scanrl", *command(run, "ppo", *words, *own)) for own in cluster(0, 1)]
 
 
+@pytest.mark.slow
 def test_a_member_split_over_two_processes_matches_one_process(tmp_path):
     leader, other = map(finish, both(tmp_path / "two", *SPLIT))
     assert (leader.returncode, other.returncode) == (0, 0), leader.stderr + other.stderr

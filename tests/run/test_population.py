@@ -121,6 +121,7 @@ def test_a_save_notices_replicas_that_have_drifted_apart(tmp_path):
         train(tmp_path / "run", "ppo", "cluster.train_worker_num=2", file=file)
 
 
+@pytest.mark.slow
 def test_members_never_talk_while_training():
     def compiled(*overrides):
         programs = programs_of("ppo", "num_seeds=4", *overrides)
@@ -207,6 +208,7 @@ def test_training_lowers_for_accelerators(config, monkeypatch):
     assert "optimization_barrier" not in exported.mlir_module()  # the layers' tuning for CPUs
 
 
+@pytest.mark.slow
 def test_a_spare_core_changes_nothing_but_the_speed(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "usable_cores", lambda: 2)
     paired, alone = (

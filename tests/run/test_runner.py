@@ -153,6 +153,7 @@ def test_when_all_diverge_the_last_good_checkpoint_is_kept(tmp_path, late_nan):
     assert np.isfinite(scanrl.load_policy(tmp_path / "run").value(np.zeros(4)))
 
 
+@pytest.mark.slow
 def test_debug_names_the_line_that_made_the_first_nan(tmp_path, late_nan):
     line = late_nan.read_text().split("lr *= jnp.sqrt")[0].count("\n") + 1
     with pytest.raises(scanrl.ScanrlError, match=rf"(?s)epoch 7.*`sqrt`.*mine.py:{line} "):

@@ -107,7 +107,7 @@ def planted(folder, algorithm, *swaps):
     ("folder", "name"),
     [
         *(
-            pytest.param(ROOT / "algos", n, id=n, marks=[pytest.mark.slow] * (n == "ppo_rnn"))
+            pytest.param(ROOT / "algos", n, id=n, marks=[pytest.mark.slow] * (n != "dqn"))
             for n in SHIPPED
         ),
         *(
