@@ -30,7 +30,8 @@ class Place(NamedTuple):
 
 def convert(g: Graph, traced: Any, inputs: Sequence[str], outer: Place) -> list[str]:
     """Add a jaxpr to the graph, and return its outputs."""
-    jaxpr, names = getattr(traced, "jaxpr", traced), {}
+    jaxpr = getattr(traced, "jaxpr", traced)
+    names: dict[Any, str] = {}
 
     def constant(value: Any, dtype: Any) -> str:
         try:
@@ -39,7 +40,8 @@ def convert(g: Graph, traced: Any, inputs: Sequence[str], outer: Place) -> list[
             return g.gap(str(error))
 
     def read(var: Any) -> str:
-        return constant(var.val, var.aval.dtype) if isinstance(var, Literal) else names[var]
+        aval = var.aval
+        return constant(var.val, aval.dtype) if isinstance(var, Literal) else names[var]
 
     for var, value in zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True):
         names[var] = constant(value, var.aval.dtype)
