@@ -6,6 +6,7 @@
 import re
 import shlex
 import shutil
+import subprocess
 from functools import partial
 
 import pytest
@@ -63,7 +64,9 @@ def test_the_blocks_run(page, tmp_path, monkeypatch):
             edit(text, tmp_path / "mine.py")
         else:
             for line in text.replace("\\\n", " ").splitlines():
-                if words := shlex.split(line, comments=True):
+                if line.startswith("echo "):
+                    subprocess.run(line, shell=True, check=True)
+                elif words := shlex.split(line, comments=True):
                     result = scanrl_command(*shrunk(words))
                     assert result.returncode == 0, (line, result.stdout, result.stderr)
 
