@@ -11,7 +11,7 @@ class Published(NamedTuple):
 
 class Entry(NamedTuple):
     config: str
-    seeds: int  # from 0. Configs were tuned on seeds from 100.
+    seeds: int  # from 0, unless overridden. Configs were tuned on seeds from 100.
     published: tuple[Published, ...] = ()
     overrides: tuple[str, ...] = ()
     beside: str = ""  # "Brax's trainer" or "Random play"
@@ -75,6 +75,7 @@ ENTRIES = {
             f"ppo/mujoco_{task}",
             3,
             (Published(tuned, "1M", "Zoo"), Published(plain, "1M", "CleanRL")),
+            ("seed=10",) * (task == "hopper"),  # its seeds from 0 had a say in its discount
             episodes=20,
         )
         for task, (plain, tuned) in _MUJOCO.items()

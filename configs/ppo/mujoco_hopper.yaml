@@ -1,7 +1,7 @@
 defaults: [/agent: ppo, /env: gymnasium/hopper]
 env: {num_envs: 8}
 policy:
-  gamma: 0.995
+  gamma: 0.99
   gae_lambda: 0.95
   entropy_coeff: 0
   update_epochs: 10
