@@ -108,7 +108,7 @@ def _row(name: str, current: Result) -> list[str]:
     training = [next(x for x in reversed(seed) if x is not None) for seed in result["curves"]]
     others = [f"{source} {score:,g} at {steps}" for score, steps, source in entry.published]
     if beside := [x["return"] for key, x in current.items() if key.startswith(f"{name}:")]:
-        others.append(f"{entry.beside} {', '.join(f'{x:.0f}' for x in beside)}")
+        others.append(f"{entry.beside} {' and '.join(_mean([x]) for x in beside)}")
     sizes = [f"{result['steps']:,}", str(entry.seeds)]
     return [f"`{name}`", *sizes, _mean(result["returns"]), _mean(training), "; ".join(others)]
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Tests run for less time than XLA would spend optimising them. Subprocesses inherit these.
@@ -9,8 +10,12 @@ import jax
 import pytest
 from hypothesis import settings
 
+from scanrl._cpu import xla
 from scanrl._run import cache
 
+if xla.knows("xla_cpu_use_fusion_emitters"):  # the older emitters compile in half the time
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+gc.set_threshold(100_000)  # tracing makes many objects, and frees few
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()  # now, so that no test's config chooses another number
 cache.use_compilation_cache()

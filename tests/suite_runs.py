@@ -54,5 +54,5 @@ def assert_resumes(folder, suite, task, devices=1, **keys):
     runs.train(folder / "broken", "ppo", *words, "train.max_epochs=2")
     resumed = runs.train(folder / "broken", "ppo", *words, "train.max_epochs=4", resume=True)
     assert runs.summary(resumed)["epoch"] == 4
-    assert runs.same(runs.arrays(whole, "state."), runs.arrays(resumed, "state."))
+    assert runs.same(*(runs.arrays(run, ("agent.", "worker.")) for run in (whole, resumed)))
     return resumed

@@ -53,7 +53,7 @@ def told(folder, door, *words, top="", env=None):
         "call": ["-c", call],
         "late call": ["-c", f"import jax; jax.devices(); {call}"],
     }[door]
-    env = {"PJRT_NPROC": ""} | (env or {})
+    env = {"PJRT_NPROC": "", "XLA_FLAGS": ""} | (env or {})
     result = finish(start("-O", "-W", "ignore", *program, cwd=folder, env=env))
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout) | {"said": result.stderr}
@@ -115,6 +115,7 @@ def tell():
     os._exit(0)
 jax.devices = tell
 del os.environ["PJRT_NPROC"]
+os.environ.pop("XLA_FLAGS", None)
 {before}
 scanrl.train("ppo/cartpole", {list(overrides)})
 """
