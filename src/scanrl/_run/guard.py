@@ -33,7 +33,7 @@ class Guard:
     def spare(self, carry: Any) -> Any:
         """A copy to go back to, as a program consumes its own; or None."""
         if self._hosted and sum(x.nbytes for x in jax.tree.leaves(carry)) <= _COPIED:
-            return jax.tree.map(jnp.copy, carry)
+            return _copy(carry)
         return None
 
     def check(self, results: Any = None) -> None:
@@ -46,6 +46,11 @@ class Guard:
         for copies in self._hosted:
             if copies.stable.failure:
                 raise copies.stable.failure
+
+
+@jax.jit
+def _copy(tree: Any) -> Any:
+    return jax.tree.map(jnp.copy, tree)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from scanrl._core.hosting.task import HostTask
 from scanrl._core.spaces import Spaces
 from scanrl._core.task import Snapshot
 from scanrl._core.trees import where
-from scanrl._cpu import switch
+from scanrl._cpu import switch, threads
 
 LONGEST_REPLAYED = 100_000  # actions of an episode that are kept, to rebuild it from
 
@@ -147,6 +147,7 @@ class HostCopies(Hosted):
         like = jax.ShapeDtypeStruct((len(given[0]), width), jnp.uint32)
 
         def in_place(_: Any, reply: Any, *given: Any) -> None:
+            threads.keep_state()
             answer(method, np.asarray(reply), *map(np.asarray, given))
 
         def by_copy(*given: Any) -> np.ndarray:
