@@ -49,11 +49,15 @@ def tunings(names: list[str]) -> dict[str, dict[str, str]]:
     return {"": {}} | {f", {name}": known[name] for name in names if on_cpu()}
 
 
-def run_ours(config: Path, is_pbt: bool, deadline: float | None, seed: int) -> Result:
+def run_ours(
+    config: Path, is_pbt: bool, times_evaluation: bool, deadline: float | None, seed: int
+) -> Result:
     # Peers evaluate only at the end and log nothing. metrics.jsonl and the last save stay on.
     quiet = [] if is_pbt else ["train.eval_interval=0", "train.save_interval=0"]
     cache = {"XDG_CACHE_HOME": str(config.parent)}
     result = train(config, f"seed={seed}", "log.backend=none", *quiet, env=cache, deadline=deadline)
+    if not times_evaluation:
+        result["train_s"] -= result["eval_s"]
     returns = [score for score in result.pop("returns") if score is not None]
     return result | {"return": statistics.fmean(returns)}
 
@@ -69,7 +73,8 @@ def measure(
         config = Path(folder, "config.yaml")
         config.write_text(yaml.safe_dump(ours))
         sides: dict[str, Callable[[int], Result]] = {
-            "scanrl": partial(run_ours, config, "pop_size" in ours, deadline)
+            # Of the peers, only SB3 and SBX have a training time without their evaluation.
+            "scanrl": partial(run_ours, config, "pop_size" in ours, "sbx" not in specs, deadline)
         }
         for peer, spec in specs.items() if place else ():
             assert place

@@ -7,11 +7,11 @@ scanrl:
     entropy_coeff: 0
     model_cfg: {hidden_sizes: [64, 64], activation: tanh}
     optim_cfg: {anneal_lr: false}
-  train: {total_timesteps: 20480, max_rollout_steps: 128, batch_size: 128, eval_episodes: 10}
+  train: {total_timesteps: 61440, max_rollout_steps: 128, batch_size: 128, eval_episodes: 10}
 sbx: &peer
   also: [one thread]
   algorithm: PPO
-  steps: 20480
+  steps: 61440
   num_envs: 4
   config:
     env: CartPole-v1

@@ -7,11 +7,11 @@ scanrl:
     entropy_coeff: 0
     model_cfg: {hidden_sizes: [64, 64], activation: tanh}
     optim_cfg: {anneal_lr: false}
-  train: {total_timesteps: 6144, max_rollout_steps: 2048, batch_size: 64, eval_episodes: 1}
+  train: {total_timesteps: 12288, max_rollout_steps: 2048, batch_size: 64, eval_episodes: 1}
 sbx: &peer
   also: [one thread]
   algorithm: PPO
-  steps: 6144
+  steps: 12288
   num_envs: 1
   episodes: 1
   config:

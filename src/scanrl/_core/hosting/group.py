@@ -1,6 +1,7 @@
 """Stepping some live environments in turn, in this process."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 from zlib import crc32
@@ -171,20 +172,20 @@ class _Writer:
         self._mask = views.pop() if task.spaces.masked else None
         paths = [path for path, _ in jax.tree.leaves_with_path(task.spaces.observation)]
         self._parts = [
-            (tuple(map(_index, path)), view, view.dtype.kind == "f", jax.tree_util.keystr(path))
+            (tuple(map(_index, path)), view, _finite_test(view), jax.tree_util.keystr(path))
             for path, view in zip(paths, views, strict=True)
         ]
 
     def write(self, obs: Any, mask: Any, role: str) -> bool:
         """Returns whether all is finite."""
         is_finite = True
-        for steps, view, is_float, name in self._parts:
+        for steps, view, test, name in self._parts:
             x = self._part(obs, steps, name, role) if steps else obs
             is_plain = type(x) is np.ndarray and x.shape == view.shape
-            if not (is_plain and (x.dtype.kind == "f" if is_float else x.dtype == view.dtype)):
+            if not (is_plain and (x.dtype.kind == "f" if test else x.dtype == view.dtype)):
                 x = self._checked(x, view, f"observation{name}", role)
             view[...] = x
-            if is_float and np.count_nonzero(np.isfinite(view)) < view.size:
+            if test and not test():
                 is_finite = False
         if self._mask is not None or mask is not None:
             self._write_mask(mask, role)
@@ -222,6 +223,16 @@ class _Writer:
         else:
             return x.reshape(view.shape)
         raise Misbehaved(f"{self._task.origin(role)} gave {why}.")
+
+
+def _finite_test(view: np.ndarray) -> Callable[[], bool] | None:
+    """Says whether what `view` then holds is finite. None for integers, which always are."""
+    if view.dtype.kind != "f":
+        return None
+    if view.dtype == np.float32 and view.size <= 64:  # so few that a NumPy call costs more
+        numbers = view.reshape(-1).data
+        return lambda: math.isfinite(sum(numbers))  # in float64, which they cannot overflow
+    return lambda: bool(np.isfinite(view).all())
 
 
 def _index(step: Any) -> Any:
