@@ -185,7 +185,8 @@ def tanh_gaussian(mean: Array, log_std: Array, normal: Array) -> tuple[Array, Ar
 
 def soft_value(q: Array, log_prob: Array, alpha: Scalar) -> Array:
     """V = min(Q₁, Q₂) - α log π: equation 3. `q` is [2, B] and `log_prob` is [B]."""
-    return q.min(axis=0) - alpha * log_prob
+    # Not `q.min`, whose gradient is 0 / 0 if XLA computes q twice and rounds the two differently.
+    return jnp.where(q[0] < q[1], q[0], q[1]) - alpha * log_prob
 
 
 def critic_loss(

@@ -69,8 +69,8 @@ def view(config: EnvConfig) -> Scene:
     def draw(canvas: Any, moment: Snapshot, task: HostTask) -> None:
         canvas.picture(task.shown.picture())
 
-    def pace(task: HostTask) -> float:
-        return 1000 * config.action_repeat / (task.env.metadata.get("render_fps") or _FPS)
+    def pace(task: GymnasiumTask) -> float:
+        return 1000 * config.action_repeat / (task.metadata.get("render_fps") or _FPS)
 
     return Scene(draw, pace)
 
@@ -145,7 +145,9 @@ class GymnasiumTask(HostTask):
     def try_once(self) -> Trial:
         with contextlib.closing(self.create()) as instance:
             env = instance.env
-            self.env, self._parameters = env.unwrapped, instance.parameters()
+            # Only its class is kept: an emulator that is still alive at exit prints a page of leaks.
+            self.env, self.metadata = type(env.unwrapped), env.unwrapped.metadata
+            self._parameters = instance.parameters()
             self.action_space, self._observed = env.action_space, env.observation_space
             self.spaces = spaces_for(None, self.action_space)
             self._find_limit(env)

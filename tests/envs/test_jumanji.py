@@ -56,6 +56,8 @@ def test_steps_are_jumanjis_own_but_its_time_limit_is_no_true_end(name):
             mask = np.array(moment.obs["action_mask"], bool)
             np.testing.assert_array_equal(moment.mask, mask.ravel())
             action = own_action = mask.shape[-1] - 1 - mask[..., ::-1].argmax(axis=-1)
+            if kind == "JobShop":  # where the last is to idle, which ends the episode if all do
+                action = own_action = mask.argmax(axis=-1)
             if kind in JOINT:
                 action, own_action = np.flatnonzero(mask)[-1], np.argwhere(mask)[-1]
         state, expected = own_step(moment.state, jnp.asarray(own_action, spec.dtype))

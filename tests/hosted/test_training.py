@@ -247,3 +247,11 @@ def test_check_plays_them(task, failed):
     failures = [line for line in result.stdout.splitlines() if line.lower().startswith("fail")]
     assert result.returncode == bool(failed), result.stdout + result.stderr
     assert len(failures) == bool(failed) and all(failed in line for line in failures)
+
+
+@pytest.mark.slow
+def test_an_atari_run_leaves_no_emulator_to_report_itself_as_a_leak(tmp_path):
+    small = ["env.num_envs=2", "env.max_episode_steps=10", "train.eval_episodes=1"]
+    budget = ["train.max_rollout_steps=4", "train.batch_size=8", "train.total_timesteps=8"]
+    done = cli("train", "--config", "ppo/pong", *small, *budget, cwd=tmp_path)
+    assert done.returncode == 0 and "leak" not in done.stderr.replace(str(tmp_path), "")
