@@ -43,6 +43,14 @@ def either_path(request, monkeypatch):
 
 
 @pytest.fixture
+def usual_emitters(monkeypatch):
+    """To compare two programs bit for bit, as the older emitters round by what else is fused."""
+    options, name = xla.options, "xla_cpu_use_fusion_emitters"
+    if xla.knows(name):
+        monkeypatch.setattr(xla, "options", lambda *args: {name: True} | options(*args))
+
+
+@pytest.fixture
 def optimised():
     """For a test that trains for long enough to repay a full compilation."""
     jax.config.update("jax_disable_most_optimizations", False)

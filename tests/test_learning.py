@@ -15,12 +15,7 @@ SPLIT = "cluster.train_worker_num=2"
         ("ppo/cartpole", [SPLIT], 400),
         pytest.param("ppo/pendulum", [], -300, marks=pytest.mark.slow),
         pytest.param("dqn/cartpole", [SPLIT], 300, marks=pytest.mark.slow),
-        pytest.param(
-            "sac/pendulum",
-            [SPLIT, "env.num_envs=2", "train.total_timesteps=16_000"],
-            -300,
-            marks=pytest.mark.slow,
-        ),
+        pytest.param("sac/pendulum", [SPLIT, "env.num_envs=2"], -300, marks=pytest.mark.slow),
     ],
 )
 def test_it_learns(config, overrides, goal, tmp_path):

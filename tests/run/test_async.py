@@ -170,7 +170,8 @@ def test_shipped_algorithms_repeat_whatever_the_chunks_and_places(tmp_path, algo
     assert timeless(parts) == timeless(whole)
     crossing = " ".join(arrays(whole, "flight"))
     assert "flight.weights.agent." in crossing
-    assert not any(word in crossing for word in ("buffer", "opt_state", "target", "critic"))
+    assert not any(word in crossing for word in ("buffer", "opt_state", "target"))
+    assert ("critic" in crossing) == (algorithm == "ppo_rnn")  # whose critic has a memory to keep
     assert scanrl.load_policy(whole)
 
 

@@ -39,7 +39,7 @@ RUNS = {
 
 
 @pytest.fixture(autouse=True)
-def as_an_accelerator(monkeypatch):
+def as_an_accelerator(monkeypatch, usual_emitters):
     monkeypatch.setenv("SCANRL_CPU_TUNING", "0")
     monkeypatch.setattr(offload, "_PIECE", 1000)  # so that these small arrays take several
 

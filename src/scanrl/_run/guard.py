@@ -32,9 +32,14 @@ class Guard:
 
     def spare(self, carry: Any) -> Any:
         """A copy to go back to, as a program consumes its own; or None."""
-        if self._hosted and sum(x.nbytes for x in jax.tree.leaves(carry)) <= _COPIED:
-            return _copy(carry)
-        return None
+        leaves, structure = jax.tree.flatten(carry)
+        if not self._hosted or sum(x.nbytes for x in leaves) > _COPIED:
+            return None
+        places: dict[Any, dict[int, Any]] = {}  # a program for each, as the halves' can differ
+        for index, x in enumerate(leaves):
+            places.setdefault(x.sharding.mesh, {})[index] = x
+        copies = {index: x for part in places.values() for index, x in _copy(part).items()}
+        return structure.unflatten(copies[index] for index in range(len(leaves)))
 
     def check(self, results: Any = None) -> None:
         """Wait for a program, and raise `ScanrlError` if an environment failed in it."""
