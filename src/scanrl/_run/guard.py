@@ -12,7 +12,7 @@ from scanrl._core.hosting.copies import HostCopies
 from scanrl._core.hosting.stable import TIMEOUT_S
 from scanrl._run import hosts
 
-_COPIED = 2**28  # bytes; a larger state is not worth holding twice, and has its last checkpoint
+_COPIED = 2**26  # bytes; a larger state is too slow to copy each time, and has its last checkpoint
 
 
 class Guard:
