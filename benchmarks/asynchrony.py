@@ -77,14 +77,15 @@ def speed(run: Result) -> float:
 
 
 def measure(name: str, seeds: int, share: float) -> Result:
-    """The modes alternate. Each seed is a run of its own, so that it has both cores."""
-    words = words_of(name, share)
-    out, _ = run_process([sys.executable, "-m", __spec__.name, "--halves", *words])
-    result = json.loads(out.splitlines()[-1])
+    """Halves and modes alternate. Each seed is a run of its own, so that it has both cores."""
+    words, halves = words_of(name, share), []
     runs: dict[str, list[Result]] = {"sync": [], "async": []}
     for seed in range(seeds):
         runs["sync"].append(train(*words, f"seed={seed}"))
+        out, _ = run_process([sys.executable, "-m", __spec__.name, "--halves", *words])
+        halves.append(json.loads(out.splitlines()[-1]))
         runs["async"].append(train(*words, *_ASYNC, f"seed={seed}"))
+    result: Result = {half: median(times[half] for times in halves) for half in halves[0]}
     for mode, done in runs.items():
         returns = [run["returns"][0] for run in done]
         result[mode] = {"steps_per_s": median(map(speed, done)), "returns": returns}
