@@ -38,7 +38,6 @@ WORKLOADS: dict[str, tuple[str, int, list[str]]] = {
 }
 _PLAIN = ("train.eval_interval=0", "train.save_interval=0", "train.eval_episodes=8")
 _ASYNC = ("policy.rollout_mode=async", "cluster.num_devices=2")
-_AIM = 0.85  # of the ideal gain's excess over 1
 _TIMED_EPOCHS = 12
 
 
@@ -109,7 +108,6 @@ def row(name: str, result: Result) -> dict[str, str]:
         "Collect, ms": f"{halves[0]:.1f}",
         "Learn, ms": f"{halves[1]:.1f}",
         "Ideal gain": f"{ideal:.2f}×",
-        "Aim": f"{1 + _AIM * (ideal - 1):.2f}×",
         "Gain over one device": f"{fast / result['one_device_steps_per_s']:.2f}×",
         "Gain over sync": f"{fast / result['sync']['steps_per_s']:.2f}×",
         "Sync, steps/s": f"{result['sync']['steps_per_s']:,.0f}",
