@@ -73,6 +73,14 @@ def test_the_counter_on_a_program_counted_by_hand():
     assert not program.copies({"s32[100]"})
 
 
+def test_starting_to_read_a_row_is_no_copy_of_its_array():
+    text = """ENTRY %main (p: u8[9,4]) -> u8[9,4] {
+      %row = ((u8[9,4]{1,0:S(5)}, s32[]), u8[1,4]{1,0}, u32[]) dynamic-slice-start(%p, %i)
+      %all = ((u8[9,4]{1,0:S(5)}, s32[]), u8[9,4]{1,0}, u32[]) dynamic-slice-start(%p, %i)
+    }"""
+    assert [x.name for x in Program(text).copies({"u8[36]"})] == ["all"]
+
+
 def test_the_counter_on_compiled_programs(optimised):
     def sorts(count, x):
         return jax.lax.fori_loop(0, count, lambda _, x: jax.lax.sort(jnp.sin(x)), x)

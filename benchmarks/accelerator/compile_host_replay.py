@@ -36,7 +36,8 @@ def measure(config: dict[str, Any], devices: list[Any]) -> dict[str, float]:
     copies = [x for program in (train, last) for x in program.copies({f"u8[{n}]" for n in sizes})]
     return {
         "device_mib": most("output"),
-        "scratch_mib": most("temp"),
+        "scratch_mib": programs.compiled("train").memory_analysis().temp_size_in_bytes / 2**20,
+        "most_scratch_mib": most("temp"),
         "host_mib": most("host_output"),
         "host_scratch_mib": most("host_temp"),
         "buffer_copies": sum("AllocateBuffer" not in x.rest for x in copies),

@@ -34,6 +34,12 @@ class Operation(NamedTuple):
         return int(found[1]) if found else None
 
     @property
+    def written(self) -> str:
+        """The shape of its results. One that starts some work lists its operands before them."""
+        starts = self.kind.endswith("-start")
+        return re.sub(r"^\(\(.*?\), ", "(", self.shape) if starts else self.shape
+
+    @property
     def sizes(self) -> list[int]:
         """The number of elements in each result."""
         shapes = re.findall(r"\w\[([\d,]*)\]", self.shape)
@@ -116,7 +122,7 @@ class Program:
             x
             for x in self.operations()
             if not _inner(x) and self._cost(x).launches
-            if signatures(x.shape) & wanted and not is_in_place(x)
+            if signatures(x.written) & wanted and not is_in_place(x)
         ]
 
 

@@ -39,7 +39,8 @@ CASES = {
 }
 _COLUMNS = {
     "device_mib": "Card: state, MiB",
-    "scratch_mib": "Card: scratch",
+    "scratch_mib": "Card: training's scratch",
+    "most_scratch_mib": "Card: most scratch",
     "host_mib": "Host: state",
     "host_scratch_mib": "Host: scratch",
     "buffer_copies": "Copies of the buffer",
