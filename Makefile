@@ -23,8 +23,9 @@ CHANGED := $(if $(filter $(DEVICE),$(INSTALLED)),,change-device)
 train: .venv/installed
 	$(BIN)/python -m scanrl train --config $(CONFIG) $(ARGS)
 
+# Many tests start a Python of their own, which without bytecode compiles the package each time.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
