@@ -248,6 +248,12 @@ def test_halves_that_break_the_contract_are_refused(tmp_path, words):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_state_that_changes_its_form_is_refused_when_synchronous_too(tmp_path):
+    file = edited(tmp_path, COUNTING, ("last=last", "last=last.astype('int32')"))
+    with pytest.raises(scanrl.InputError, match=r"worker.last is float32\[4, 4\] from init, but i"):
+        count(tmp_path / "run", "policy.rollout_mode=sync", file=file)
+
+
 def test_a_rollout_that_cannot_be_dealt_again_is_refused(tmp_path):
     swap = "jnp.full(env.num_envs, agent.version)", "jnp.full(3, agent.version)"
     with pytest.raises(scanrl.InputError, match=r"eval_worker_num: rollout\.2 .* no axis"):

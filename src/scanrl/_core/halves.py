@@ -14,7 +14,7 @@ from scanrl._core.errors import InputError
 from scanrl._core.joining import left_out
 from scanrl._core.replay import BufferState
 from scanrl._core.settings import RunConfig
-from scanrl._core.trees import strong
+from scanrl._core.trees import first_change, strong
 
 Arrays = dict[str, Any]  # some of a state's arrays, by their paths
 _RESULTS = {"collect": ("state", "rollout", "metrics"), "learn": ("state", "metrics")}
@@ -79,11 +79,9 @@ class Halves:
         is_whole = isinstance(result, tuple) and len(result) == len(parts)
         if not (is_whole and isinstance(result[0], State) and isinstance(result[-1], dict)):
             raise self._refusal(f"{name} must return ({', '.join(parts)}), with a scanrl.State")
-        before, after = (_described(x) for x in (state, strong(result[0])))
-        for path in before | after:
-            if before.get(path) != after.get(path):
-                was, now = before.get(path, "missing"), after.get(path, "missing")
-                raise self._refusal(f"state.{path} is {was}, but {now} after {name}. Keep its form")
+        if change := first_change(state, strong(result[0])):
+            path, was, now = change
+            raise self._refusal(f"state{path} is {was}, but {now} after {name}. Keep its form")
         metrics = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), result[-1])
         return *strong(result[:-1]), metrics
 
@@ -152,7 +150,3 @@ def _inside(state: State, kind: type) -> set[str]:
         return isinstance(node, kind)
 
     return set(named(jax.tree.map(lambda x: x if is_kind(x) else None, state, is_leaf=is_kind)))
-
-
-def _described(state: State) -> dict[str, str]:
-    return {name: f"{x.dtype}{list(x.shape)}" for name, x in named(state).items()}

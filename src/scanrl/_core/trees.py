@@ -20,6 +20,18 @@ def form(tree: Any) -> Any:
     return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
 
+def first_change(before: Any, after: Any) -> tuple[str, str, str] | None:
+    """The path of the first array whose dtype or shape differs, and what it is in each tree."""
+
+    def described(tree: Any) -> dict[str, str]:
+        leaves = jax.tree.leaves_with_path(tree)
+        return {jax.tree_util.keystr(path): f"{x.dtype}{list(x.shape)}" for path, x in leaves}
+
+    was, now = described(before), described(after)
+    changed = (path for path in was | now if was.get(path) != now.get(path))
+    return next(((x, was.get(x, "missing"), now.get(x, "missing")) for x in changed), None)
+
+
 def is_finite(tree: Any) -> jax.Array:
     floats = [x.ravel() for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
     return jnp.isfinite(jnp.concatenate([jnp.zeros(0, jnp.float32), *floats])).all()  # one kernel

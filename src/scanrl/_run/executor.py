@@ -31,7 +31,7 @@ from scanrl._core.errors import InputError
 from scanrl._core.evaluation import Plays
 from scanrl._core.keys import Stream, key_for
 from scanrl._core.settings import RunConfig
-from scanrl._core.trees import is_finite, strong
+from scanrl._core.trees import first_change, is_finite, strong
 from scanrl._core.tunable import with_options
 from scanrl._cpu import switch
 
@@ -200,13 +200,12 @@ class Executor:
 
     def _no_metrics(self, cfg: RunConfig, seed: jax.Array, state: State) -> Metrics:
         shapes = self.one_epoch.eval_shape(cfg, state, key_for(seed, Stream.TRAIN), jnp.int32(0))
-        before, after = (_described(State(*x)) for x in (state, shapes[0]))
-        for name in before | after:
-            if before.get(name) != after.get(name):
-                raise InputError(
-                    f"{self.algorithm.__file__}: state{name} is {before.get(name, 'missing')} from "
-                    f"init, but {after.get(name, 'missing')} after an epoch. Make the two the same."
-                )
+        if change := first_change(State(*state), State(*shapes[0])):
+            path, was, now = change
+            raise InputError(
+                f"{self.algorithm.__file__}: state{path} is {was} from init, "
+                f"but {now} after an epoch. Make the two the same."
+            )
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[1])
 
     def begin(self, cfg: RunConfig, key: jax.Array) -> Plays:
@@ -227,11 +226,6 @@ class Executor:
         extras = evaluation.extras(self.env, plays)
         extras = {name: jnp.where(is_finite(agent), x, jnp.nan) for name, x in extras.items()}
         return plays, Outcome(returns, episodes.playing.any(), nans, strays, extras)
-
-
-def _described(tree: Any) -> dict[str, str]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path): f"{x.dtype}{list(x.shape)}" for path, x in leaves}
 
 
 def _first(tree: Any) -> Any:
