@@ -145,7 +145,6 @@ class GymnasiumTask(HostTask):
     def try_once(self) -> Trial:
         with contextlib.closing(self.create()) as instance:
             env = instance.env
-            # Only its class is kept: an emulator that is still alive at exit prints a page of leaks.
             self.env, self.metadata = type(env.unwrapped), env.unwrapped.metadata
             self._parameters = instance.parameters()
             self.action_space, self._observed = env.action_space, env.observation_space
@@ -363,7 +362,9 @@ class _Instance:
         return np.asarray(frame)
 
     def close(self) -> None:
+        """Let go of it too: an emulator that is still alive at exit prints a page of leaks."""
         self.env.close()
+        del self.env, self._step, self._masks
 
 
 def _layers(env: Any) -> Iterator[Any]:

@@ -254,4 +254,6 @@ def test_an_atari_run_leaves_no_emulator_to_report_itself_as_a_leak(tmp_path):
     small = ["env.num_envs=2", "env.max_episode_steps=10", "train.eval_episodes=1"]
     budget = ["train.max_rollout_steps=4", "train.batch_size=8", "train.total_timesteps=8"]
     done = cli("train", "--config", "ppo/pong", *small, *budget, cwd=tmp_path)
-    assert done.returncode == 0 and "leak" not in done.stderr.replace(str(tmp_path), "")
+    drawn = cli("render", done.stdout.splitlines()[-1], cwd=tmp_path)
+    for each in (done, drawn):
+        assert each.returncode == 0 and "leak" not in each.stderr.replace(str(tmp_path), "")
