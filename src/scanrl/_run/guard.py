@@ -39,7 +39,7 @@ class Guard:
         for index, x in enumerate(leaves):
             places.setdefault(x.sharding.mesh, {})[index] = x
         copies = {index: x for part in places.values() for index, x in _copy(part).items()}
-        return structure.unflatten(copies[index] for index in range(len(leaves)))
+        return jax.tree.unflatten(structure, [copies[index] for index in range(len(leaves))])
 
     def check(self, results: Any = None) -> None:
         """Wait for a program, and raise `ScanrlError` if an environment failed in it."""
