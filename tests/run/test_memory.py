@@ -161,7 +161,9 @@ def test_the_estimate_for_a_buffer_of_frames_is_at_least_the_peak(tmp_path):
         "--resume",
     ]
     for more in (["train.max_epochs=200"], ["train.max_epochs=203", "train.save_interval=1"]):
-        result = finish(start("-c", script, *command(tmp_path / "run", "dqn", *words, *more)))
+        given = command(tmp_path / "run", "dqn", *words, *more)
+        as_a_user = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}  # or filling is slow
+        result = finish(start("-c", script, *given, env=as_a_user))
         assert result.returncode == 0, result.stderr
         estimate = float(re.findall(r"need about ([\d.]+) GiB", result.stderr)[-1])
         peak = int(re.search(r"VmHWM:\s+(\d+)", result.stdout)[1]) / 2**20
