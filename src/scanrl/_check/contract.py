@@ -16,7 +16,7 @@ from scanrl._core.contract import DATA, MEMBER, State
 from scanrl._core.errors import InputError
 from scanrl._core.halves import Halves
 from scanrl._core.keys import Stream
-from scanrl._core.trees import strong
+from scanrl._core.trees import by_path, first_change, strong
 from scanrl._core.tunable import options_of
 from scanrl._run.executor import Executor
 from scanrl._run.recorder import is_reserved
@@ -75,16 +75,10 @@ def _show(x: Any) -> str:
     return "nothing" if x is None else f"a {type(x).__name__}"
 
 
-def _named(tree: Any) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
-
-
 def _alike(what: str, wanted: Any, got: Any, cause: str) -> None:
-    ours, theirs = _named(wanted), _named(got)
-    for name in ours | theirs:
-        a, b = _show(ours.get(name)), _show(theirs.get(name))
-        if a != b:
-            raise Failure(f"{a} at {name or 'the top'} of {what}", b, cause)
+    if change := first_change(wanted, got, _show):
+        path, was, now = change
+        raise Failure(f"{was} at {path or 'the top'} of {what}", now, cause)
 
 
 def _batched(name: str, x: Any, shape: tuple[int, ...], kind: Any) -> None:
@@ -106,7 +100,7 @@ def _metrics(metrics: Any) -> None:
     for name in filter(is_reserved, metrics):
         cause = f"scanrl writes that column itself, so training refuses it. Name it 'my_{name}'."
         raise Failure("metrics with names of their own", f"one named '{name}'", cause)
-    for name, x in _named(metrics).items():
+    for name, x in by_path(metrics).items():
         if x.shape:
             raise Failure(f"a scalar at metrics{name}", _show(x), "a mean or a sum is missing.")
 
@@ -161,7 +155,7 @@ def _line(equation: Any, file: str) -> str:
 
 def _differences(a: Any, b: Any) -> list[str]:
     """The names of the arrays that are not equal bit for bit."""
-    ours, theirs = _named(a), _named(b)
+    ours, theirs = by_path(a), by_path(b)
     return [name for name in ours if _bytes(ours[name]) != _bytes(theirs[name])]
 
 

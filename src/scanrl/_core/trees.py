@@ -1,5 +1,6 @@
 """Small operations on pytrees of arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,16 +21,27 @@ def form(tree: Any) -> Any:
     return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
 
-def first_change(before: Any, after: Any) -> tuple[str, str, str] | None:
-    """The path of the first array whose dtype or shape differs, and what it is in each tree."""
+def by_path(tree: Any) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
-    def described(tree: Any) -> dict[str, str]:
-        leaves = jax.tree.leaves_with_path(tree)
-        return {jax.tree_util.keystr(path): f"{x.dtype}{list(x.shape)}" for path, x in leaves}
 
-    was, now = described(before), described(after)
-    changed = (path for path in was | now if was.get(path) != now.get(path))
-    return next(((x, was.get(x, "missing"), now.get(x, "missing")) for x in changed), None)
+def _described(x: Any) -> str:
+    return "missing" if x is None else f"{x.dtype}{list(x.shape)}"
+
+
+def first_change(
+    before: Any, after: Any, show: Callable[[Any], str] = _described
+) -> tuple[str, str, str] | None:
+    """The path of the first leaf that `show` tells apart, and how it shows in each tree.
+
+    `show` is given None for a leaf that only the other tree has.
+    """
+    old, new = by_path(before), by_path(after)
+    for path in old | new:
+        was, now = show(old.get(path)), show(new.get(path))
+        if was != now:
+            return path, was, now
+    return None
 
 
 def is_finite(tree: Any) -> jax.Array:
