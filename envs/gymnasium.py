@@ -145,6 +145,7 @@ class GymnasiumTask(HostTask):
     def try_once(self) -> Trial:
         with contextlib.closing(self.create()) as instance:
             env = instance.env
+            # Only its class is kept, so that closing the instance frees it.
             self.env, self.metadata = type(env.unwrapped), env.unwrapped.metadata
             self._parameters = instance.parameters()
             self.action_space, self._observed = env.action_space, env.observation_space
