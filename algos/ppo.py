@@ -122,10 +122,9 @@ class Trunk(nn.Module):
         activation, weights = getattr(nn, self.model.activation), orthogonal(2**0.5)
         parts = []
         for x in jax.tree.leaves({key: obs[key] for key in keys} if keys else obs):
-            x = x.astype(jnp.float32)
             if self.model.encoder == "cnn" and x.ndim == 4:
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=weights)(x))
-            parts.append(x.reshape(x.shape[0], -1))
+            parts.append(scanrl.flatten(x))
         x = jnp.concatenate(parts, axis=1)
         for width in self.model.hidden_sizes:
             x = activation(scanrl.Dense(width, kernel_init=weights)(x))

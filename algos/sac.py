@@ -46,6 +46,7 @@ class ModelConfig(BaseConfig):
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
     actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
     critic_obs: tuple[str, ...] | None = option(None, "Those for the critic. null: all.")
+    layer_norm: bool = option(False, "Put LayerNorm after each hidden dense layer of the critics.")
 
 
 @dataclass
@@ -108,6 +109,7 @@ class Network(nn.Module):
 
     model: ModelConfig
     outputs: int
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, inputs: Obs) -> Array:
@@ -116,13 +118,13 @@ class Network(nn.Module):
             inputs = scanrl.NatureCNN()(inputs)
         parts = []
         for x in jax.tree.leaves(inputs):  # an observation's parts, and a critic's action
-            x = x.astype(jnp.float32)
             if self.model.encoder == "cnn" and x.ndim == 4:
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID")(x))
-            parts.append(x.reshape(x.shape[0], -1))
+            parts.append(scanrl.flatten(x))
         x = jnp.concatenate(parts, axis=1)
         for width in self.model.hidden_sizes:
-            x = activation(scanrl.Dense(width)(x))
+            x = scanrl.Dense(width)(x)
+            x = activation(nn.LayerNorm()(x) if self.layer_norm else x)
         return scanrl.Dense(self.outputs)(x)
 
 
@@ -142,7 +144,7 @@ def actor(cfg: Cfg, env: Env, params: Params, obs: Obs) -> tuple[Array, Array]:
 def critics(cfg: Cfg, twins: Params, obs: Obs, action: Array) -> Array:
     """Both Qs, [2, B]."""
     model = cfg.policy.model_cfg
-    network, inputs = Network(model, 1), (seen(obs, model.critic_obs), action)
+    network, inputs = Network(model, 1, model.layer_norm), (seen(obs, model.critic_obs), action)
     return scanrl.map_ensemble(lambda twin: network.apply(twin, inputs), twins)[..., 0]
 
 
@@ -241,7 +243,7 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     actions = jnp.zeros((env.num_envs, env.num_actions))
     policy = Network(model, 2 * env.num_actions).init(keys[0], seen(envs.obs, model.actor_obs))
     inputs = (seen(envs.obs, model.critic_obs), actions)
-    twins = jax.lax.map(lambda key: Network(model, 1).init(key, inputs), keys[1:])
+    twins = jax.lax.map(lambda key: Network(model, 1, model.layer_norm).init(key, inputs), keys[1:])
     alpha = cfg.policy.entropy_coeff if cfg.policy.learn_temperature else 1.0
     log_alpha = jnp.log(jnp.asarray(alpha, jnp.float32))
     start = optimiser(cfg, cfg.train.lr).init

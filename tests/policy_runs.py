@@ -79,6 +79,8 @@ RECIPES = {  # config, algorithm, overrides
     "knapsack_gap": (EXAMPLES / "gap_dqn.yaml", None, [*_REPLAY, "num_seeds=1"]),
     "knapsack_dqn": (EXAMPLES / "gap_dqn.yaml", "dqn", [*_REPLAY, "num_seeds=1", "sweep=null"]),
     "dial_sac": (runs.SAC, None, [*_REPLAY, *_DIAL]),
+    "knapsack_pqn": (runs.PPO, "pqn", [*_SMALL, f"env.task={EXAMPLES}/knapsack.py:Knapsack"]),
+    "dial_td3": (runs.SAC, "td3", [*_REPLAY, *_DIAL, "policy.model_cfg.layer_norm=true"]),
     "dial_rnn": (
         "ppo_rnn/memory_chain",
         None,

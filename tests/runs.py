@@ -38,6 +38,9 @@ _REPLAY = ["policy.learning_starts=64", "policy.updates_per_epoch=2", "buffer.ca
 # The tests' own configs, so that tuning a shipped one changes no test.
 PPO, DQN, SAC = (str(ROOT / "tests" / "configs" / f"{name}.yaml") for name in ("ppo", "dqn", "sac"))
 TINY = {"ppo": (PPO, _SMALL), "dqn": (DQN, _SMALL + _REPLAY), "sac": (SAC, _SMALL + _REPLAY)}
+TINY["pqn"] = (PPO, [*_SMALL, "policy.type=pqn"])
+TINY["td3"] = (SAC, [*_SMALL, *_REPLAY, "policy.type=td3"])
+CONTINUOUS = ("sac", "td3")  # the algorithms that take no other actions
 
 
 def slow(*cases):

@@ -106,7 +106,15 @@ def test_both_kits_are_compiled_for_the_same_work():
 
 
 @pytest.mark.parametrize(
-    "config", ["ppo/pendulum", "dqn/2048", "sac/pendulum", "ppo_rnn/memory_chain"]
+    "config",
+    [
+        "ppo/pendulum",
+        "dqn/2048",
+        "pqn/breakout",
+        "sac/pendulum",
+        "td3/pendulum",
+        "ppo_rnn/memory_chain",
+    ],
 )
 def test_an_epoch_has_no_branch_and_no_loop_of_unknown_length(config):
     name = config.split("/")[0]

@@ -28,10 +28,26 @@ def assert_same_layer(ours, theirs, shape):
 
 
 @pytest.mark.parametrize(
-    ("shape", "width"), [((4, 3), 20), ((40, 20), 2), ((40, 20), 20), ((2, 3, 4), 5), ((3,), 2)]
+    ("shape", "width"),
+    [
+        ((4, 3), 20),
+        ((40, 20), 2),
+        ((40, 20), 20),
+        ((40, 70), 20),
+        ((40, 70), 80),
+        ((2, 3, 4), 5),
+        ((3,), 2),
+    ],
 )
 def test_dense(shape, width):
     assert_same_layer(scanrl.Dense(width), nn.Dense(width), shape)
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.float32])
+def test_flatten(dtype):
+    x = np.random.default_rng(0).integers(3, size=(2, 3, 4)).astype(dtype)
+    np.testing.assert_array_equal(scanrl.flatten(x), np.float32(x).reshape(2, 12), strict=True)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ RELEASED = (
 )
 ADDED = (
     "Categorical Gaussian Key Mask Needs Obs Params RunConfig Scalar discounted_sums map_ensemble "
-    "map_rollout run_updates scan NatureCNN Task load_metrics"
+    "map_rollout run_updates scan NatureCNN Task load_metrics flatten"
 )
 
 

@@ -24,7 +24,7 @@ from scanrl._core.distributions import Categorical, Gaussian
 from scanrl._core.env import Env, EnvState, Transition
 from scanrl._core.episodes import EpisodeBuffer
 from scanrl._core.errors import InputError, ScanrlError
-from scanrl._core.layers import Conv, Dense, NatureCNN
+from scanrl._core.layers import Conv, Dense, NatureCNN, flatten
 from scanrl._core.loops import discounted_sums, map_ensemble, map_rollout, run_updates
 from scanrl._core.moments import Moments
 from scanrl._core.options import BaseConfig, option
@@ -73,6 +73,7 @@ __all__ = [
     "device_count",
     "device_mean",
     "discounted_sums",
+    "flatten",
     "load_algorithm",
     "load_metrics",
     "load_policy",

@@ -31,10 +31,12 @@ def leaning(agent, bias):
     return agent._replace(params=params)
 
 
-@pytest.mark.parametrize("name", ["ppo", "ppo_rnn", "dqn", "sac"])
+@pytest.mark.parametrize("name", ["ppo", "ppo_rnn", "dqn", "pqn", "sac", "td3"])
 def test_no_array_is_changed_by_both_halves(name):
     more = ["policy.normalize_obs=true", "policy.normalize_reward=true"]
-    algorithm, cfg, env = build(name, *more[: {"dqn": 0, "sac": 1}.get(name, 2)])
+    algorithm, cfg, env = build(
+        name, *more[: {"dqn": 0, "pqn": 0, "sac": 1, "td3": 1}.get(name, 2)]
+    )
 
     def changed(before, after):
         pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)

@@ -13,7 +13,7 @@ import scipy.special
 from algo_tasks import mine
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import PPO, RELEASED, TINY, assert_close, same, slow
+from runs import CONTINUOUS, PPO, RELEASED, TINY, assert_close, same, slow
 
 import scanrl
 
@@ -80,9 +80,9 @@ def test_a_frame_needs_no_channels_and_other_parts_pass_by():
     assert params["params"]["Dense_0"]["kernel"].shape == (3136, 512)
 
 
-@pytest.mark.parametrize("name", ["ppo", "ppo_rnn", "dqn", "sac"])
+@pytest.mark.parametrize("name", ["ppo", "ppo_rnn", "dqn", "pqn", "sac", "td3"])
 def test_frames_are_convolved_and_stored_as_they_came(name):
-    algorithm, cfg, env = build(name, *screen(continuous=name == "sac"), *NATURE)
+    algorithm, cfg, env = build(name, *screen(continuous=name in CONTINUOUS), *NATURE)
     state = jax.eval_shape(partial(algorithm.init, cfg, env), KEY, KEY)
     rollout = jax.eval_shape(lambda x: algorithm.collect(cfg, env, x, KEY, 0)[1], state)
     frames = [x for x in jax.tree.leaves((state.worker, rollout)) if x.size >= 4 * 4 * 36 * 36]
@@ -180,7 +180,7 @@ def test_the_critic_learns_from_a_key_that_the_actor_does_not_see(name):
     assert algorithm.needs(cfg).actor_obs == ("public",)
 
 
-@pytest.mark.parametrize("name", ["ppo", "ppo_rnn", "sac"])
+@pytest.mark.parametrize("name", ["ppo", "ppo_rnn", "sac", "td3"])
 def test_each_network_reads_its_own_keys_alone(name):
     keys = "policy.model_cfg={actor_obs: [secret], critic_obs: [public]}"
     algorithm, cfg, env = build(name, *mine("Secret"), keys)
@@ -191,7 +191,23 @@ def test_each_network_reads_its_own_keys_alone(name):
         if (where := jax.tree_util.keystr(path)).endswith("['Dense_0']['kernel']")
         and "target" not in where
     }
-    assert widths == {(False, 1), (True, 3 if name == "sac" else 2)}  # SAC's sees the action too
+    assert widths == {(False, 1), (True, 3 if name in CONTINUOUS else 2)}  # Q sees the action too
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac", "td3"])
+def test_layer_norm_bounds_the_value_and_leaves_an_actor_alone(name):
+    algorithm, cfg, env = build(name, "policy.model_cfg.layer_norm=true")
+
+    @jax.jit
+    def values():
+        agent, worker = algorithm.init(cfg, env, KEY, KEY)
+        obs = worker.envs.obs[:1] * jnp.array([[1e5], [1e7]])
+        actor = jax.tree.leaves_with_path(getattr(agent, "actor", ()))
+        assert not any("LayerNorm" in jax.tree_util.keystr(path) for path, _ in actor)
+        return algorithm.value(cfg, env, agent, obs, None, None)
+
+    near, far = values()
+    assert near == pytest.approx(far, abs=1e-3) and near != 0
 
 
 @pytest.mark.parametrize(

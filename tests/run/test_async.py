@@ -154,7 +154,7 @@ def test_a_resume_keeps_the_mode_and_the_split(tmp_path):
     assert summary(count(run, "train.max_epochs=8", resume=True))["epoch"] == 8
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", *slow("ppo", "sac", "ppo_rnn")])
+@pytest.mark.parametrize("algorithm", ["dqn", *slow("ppo", "sac", "ppo_rnn", "pqn", "td3")])
 def test_shipped_algorithms_repeat_whatever_the_chunks_and_places(tmp_path, algorithm):
     def go(name, *words, **options):
         tiny, file = algorithm.removesuffix("_rnn"), algorithm if "rnn" in algorithm else None

@@ -1,5 +1,5 @@
 import pytest
-from runs import RELEASED, ROOT, cli, edited, scanrl_command
+from runs import CONTINUOUS, RELEASED, ROOT, cli, edited, scanrl_command
 
 SHIPPED = sorted({path.stem for path in (ROOT / "algos").glob("[!_]*.py")} - {"pbt"})
 DISCRETE = ("scanrl.About(", 'scanrl.About(actions=("discrete",), ')  # half the compiling
@@ -120,8 +120,8 @@ def test_shipped_files_pass(folder, name):
     status, out = check(folder / f"{name}.py")
     assert status == 0, out
     assert out.endswith(" passed, 0 failed\n")
-    assert ("ok   masks" in out) == (name != "sac")
-    assert ("ok   bounds" in out) == (name != "dqn")
+    assert ("ok   masks" in out) == (name not in CONTINUOUS)
+    assert ("ok   bounds" in out) == (name not in ("dqn", "pqn"))
     assert ("ok   memory" in out) == (name == "ppo_rnn")
 
 

@@ -68,14 +68,16 @@ def test_a_file_declares_float_observations_then_the_mask_then_the_memory(
     assert "[action, next_memory] = onnxruntime" in err and "obs.room: float32[batch]" in err
 
 
-@pytest.mark.parametrize("name", ["knapsack_ppo", "knapsack_dqn", "knapsack_rnn"])
+@pytest.mark.parametrize(
+    "name", ["knapsack_ppo", "knapsack_dqn", "knapsack_rnn", *runs.slow("knapsack_pqn")]
+)
 def test_a_masked_policy_makes_the_same_legal_choices(name, log_dir, tmp_path):
     run, (obs, mask) = trained(log_dir, name), inputs(name, 7)
     action = played(exported(run, tmp_path), scanrl.load_policy(run), obs, mask)["action"]
     assert np.roll(mask, 2, 0)[np.arange(7), action].all()
 
 
-@pytest.mark.parametrize("name", ["dial_sac", "dial_rnn", *runs.slow("screen_sac")])
+@pytest.mark.parametrize("name", ["dial_sac", "dial_rnn", *runs.slow("screen_sac", "dial_td3")])
 def test_continuous_actions_are_in_the_units_of_the_task(name, log_dir, tmp_path):
     """`dial_rnn` has a normaliser, and `screen_sac` the `nature` encoder on uint8 frames."""
     run = trained(log_dir, name)

@@ -31,6 +31,11 @@ Dense = partial(nn.Dense, dot_general=layers.dot)
 Conv = partial(nn.Conv, conv_general_dilated=_convolve)
 
 
+def flatten(x: Array) -> Array:
+    """One part of an observation [B, ...] as float32 features [B, F]."""
+    return layers.as_floats(x.reshape(x.shape[0], -1))
+
+
 def is_frame(shape: Sequence[int]) -> bool:
     """Whether one part of an observation is large enough for `NatureCNN` to take as an image."""
     return sum(size >= LEAST_SIDE for size in shape) >= 2

@@ -15,7 +15,8 @@ from scanrl._cpu import switch
 _FEW_ROWS = 32
 _FEW_MULTIPLICATIONS = 2**17
 _NARROW = 16  # inputs or outputs of a layer
-_SMALL = 64  # inputs; with more, transposing them costs what it saves
+_SMALL = 64  # inputs; with more, the narrower side is the one to transpose
+_LARGE = 2**18  # weights; with more, transposing costs what it saves
 
 
 def _is_for_cpu(x: Array) -> bool:
@@ -36,13 +37,21 @@ def _product(x: Array, w: Array) -> Array:
 def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
     """The gradient xᵀg is slow unless one side is really transposed. A barrier forces that."""
     (x, w), (dx, dw) = primals, tangents
-    if w.shape[0] <= (_SMALL if w.shape[1] > _NARROW else _NARROW):
-        by_weights = lax.optimization_barrier(x.T).T @ dw
-    elif w.shape[1] <= _NARROW:
-        by_weights = lax.optimization_barrier(lax.optimization_barrier(dw.T) @ x.T).T
-    else:
+    inputs, outputs = w.shape
+    if w.size > _LARGE and outputs > _NARROW:
         by_weights = x @ dw
+    elif inputs <= (max(_SMALL, outputs) if outputs > _NARROW else _NARROW):
+        by_weights = lax.optimization_barrier(x.T).T @ dw
+    else:
+        by_weights = lax.optimization_barrier(lax.optimization_barrier(dw.T) @ x.T).T
     return x @ w, dx @ w + by_weights
+
+
+def as_floats(x: Array) -> Array:
+    """XLA casts booleans one at a time, but chooses between two numbers in whole vectors."""
+    if x.dtype == bool and _is_for_cpu(x):
+        return jnp.where(x, jnp.float32(1), jnp.float32(0))
+    return x.astype(jnp.float32)
 
 
 def dot(x: Array, w: Array, axes: Any, precision: Any = None) -> Array:

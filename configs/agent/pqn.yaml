@@ -1,0 +1,3 @@
+policy: {type: pqn}
+buffer: {type: RolloutBuffer}
+train: {max_rollout_steps: 32, batch_size: 128, lr: 5e-4}
