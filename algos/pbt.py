@@ -2,19 +2,21 @@
 
     python algos/pbt.py --config configs/pbt/ppo_cartpole.yaml [key=value ...]
 
-A round trains every member, then scores them all from the same start states. Each of the worst
-copies the agent and options of a random one of the best, and perturbs those options.
+A round trains every member, then scores them all. Each of the worst copies the agent and options
+of a random one of the best, and perturbs those options. With several `frequencies`, equal groups
+do that at their own pace and exchange members (Doulazmi et al., 2025, arXiv:2506.03225).
 
-Where this departs from the paper:
+Where this departs from the papers:
 - Rounds are synchronous, so that a whole round is one compiled function.
-- A value is multiplied by 1 + f · U(-1, 1), not by 0.8 or 1.2, and is kept inside its range.
+- A step is drawn uniformly, not a factor of 0.8 or 1.2. It suits its option, and stays in range.
 - A member that has diverged is always replaced, and never copied.
 
-Shapes: P members.
+Shapes: P members, G members of a group.
 """
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +46,12 @@ class Config(BaseConfig):
     warmup_steps: int = option(20, "Epochs before selection starts.", ge=0)
     bottom_ratio: float = option(0.25, "Share replaced in each round.", ge=0, lt=1, static=True)
     top_ratio: float = option(0.25, "Share that may be copied.", gt=0, le=1, static=True)
+    frequencies: tuple[int, ...] = option(
+        (1,), "Equal groups, each of which selects every so many rounds.", ge=1, le=2**30
+    )
+    score_by: str = option(
+        "eval_return", "The logged metric that ranks a round. After a `-`, the lowest is best."
+    )
     search_space: dict[str, Range] = option(help="Tunable option → `{low, high, log}`.")
     perturb_factor: dict[str, float] = option(dict, "Option → f. Default: 0.2 each.", ge=0, le=1)
     copy_buffer: bool = option(False, "Copy the parent's replay buffer too.")
@@ -54,6 +62,14 @@ def problems(pbt: Config) -> dict[str, str]:
     found = {}
     if pbt.bottom_ratio + pbt.top_ratio > 1:
         found["bottom_ratio"] = "overlaps top_ratio. Lower one, so that they sum to at most 1."
+    groups = len(pbt.frequencies)
+    if not groups:
+        found["frequencies"] = "is empty. Give [1] for one group that selects in every round."
+    elif pbt.pop_size % groups or pbt.pop_size < 2 * groups:
+        found["frequencies"] = (
+            f"pop_size ({pbt.pop_size}) does not make {groups} equal groups of 2 or more. "
+            f"Use a pop_size such as {4 * groups}."
+        )
     if not pbt.search_space:
         found["search_space"] = "is empty. Give an option to search: {lr: {low: 1e-4, high: 1e-2}}"
     for name, span in pbt.search_space.items():
@@ -77,29 +93,100 @@ def draw(span: Range, key: Key, count: int) -> Array:
 
 
 def perturb(values: Array, span: Range, factor: float, key: Key) -> Array:
-    """Multiply `values` [P] by 1 + f · U(-1, 1). A zero would stay zero, so it is drawn again."""
-    factor_key, draw_key = jax.random.split(key)
-    moved = values * (1 + factor * jax.random.uniform(factor_key, values.shape, minval=-1))
-    return jnp.where(
-        values == 0, draw(span, draw_key, len(values)), moved.clip(span.low, span.high)
-    )
+    """Move `values` [P] by up to f times their size, and reflect them at the range's ends.
+
+    The size of a share near 1, such as a discount, is what it lacks of 1. No size is more than the
+    range's width. A value with no size would never move, so it is drawn again.
+    """
+    step_key, draw_key = jax.random.split(key)
+    size = jnp.minimum(jnp.abs(values), span.high - span.low)
+    if span.low >= 0 and span.high <= 1:
+        size = jnp.minimum(size, 1 - values)
+    unit = jax.random.uniform(step_key, values.shape, minval=-1)
+    moved = values + factor * size * unit
+    if span.log:  # up by a ratio as often as down by it, so that values do not drift
+        moved = values * (1 + factor * size / values) ** unit
+    reflected = (2 * moved.clip(span.low, span.high) - moved).clip(span.low, span.high)
+    return jnp.where(size == 0, draw(span, draw_key, len(values)), reflected)
+
+
+def rank(scores: Array, key: Key) -> Array:
+    """Members, best first, with ties broken at random. Those with no finite score come last."""
+    order = jnp.where(jnp.isfinite(scores), -scores, jnp.inf)
+    return jnp.lexsort((jax.random.uniform(key, scores.shape), jnp.isneginf(scores), order))
+
+
+def shares(scores: Array, bottom_ratio: float, top_ratio: float) -> tuple[Array, Array, Array]:
+    """How many members take part, how many of them are replaced, and how many may be copied.
+
+    A score of -inf is no score, as when no episode ended. Such a member sits the round out.
+    """
+    size = (~jnp.isneginf(scores)).sum()
+    bottom = jnp.maximum(1, (size * bottom_ratio + 1e-3).astype(int))
+    top = jnp.maximum(1, jnp.minimum((size * top_ratio + 1e-3).astype(int), size - bottom))
+    return size, bottom, top
 
 
 def select(scores: Array, bottom_ratio: float, top_ratio: float, key: Key) -> Array:
-    """Truncation selection. Returns the member [P] that each one copies: itself, if it is kept."""
-    size, sound = len(scores), jnp.isfinite(scores)
+    """Truncation selection. Returns the member [G] that each one copies: itself, if it is kept."""
+    members, sound = jnp.arange(len(scores)), jnp.isfinite(scores)
     if bottom_ratio == 0:  # random search
-        return jnp.arange(size)
-    bottom = max(1, int(size * bottom_ratio + 1e-9))
-    top = max(1, min(int(size * top_ratio + 1e-9), size - bottom))
+        return members
+    size, bottom, top = shares(scores, bottom_ratio, top_ratio)
     tie_key, parent_key = jax.random.split(key)
-    best_first = jnp.lexsort(
-        (jax.random.uniform(tie_key, (size,)), jnp.where(sound, -scores, jnp.inf))
-    )
-    rank = jnp.argsort(best_first)
-    parent = best_first[jax.random.randint(parent_key, (size,), 0, jnp.minimum(top, sound.sum()))]
-    replaced = ((rank >= size - bottom) | ~sound) & sound.any()
-    return jnp.where(replaced, parent, jnp.arange(size))
+    best_first = rank(scores, tie_key)
+    parent = best_first[
+        jax.random.randint(parent_key, scores.shape, 0, jnp.minimum(top, sound.sum()))
+    ]
+    replaced = ((jnp.argsort(best_first) >= size - bottom) | ~sound) & ~jnp.isneginf(scores)
+    return jnp.where(replaced & sound.any(), parent, members)
+
+
+def migrate(pbt: Config, scores: Array, group: Array, kept: Array, key: Key) -> Array:
+    """The member that each one of `group` [G] gives way to: itself, if it stays.
+
+    As many as selection replaced are open: the worst of those it `kept` [G], but none of the top.
+    They are taken best first, and each gives way to the best outsider left, if that is better.
+    """
+    own, outside = scores[group], scores.at[group].set(jnp.nan)
+    size, bottom, top = shares(own, pbt.bottom_ratio, pbt.top_ratio)
+    best_first, outsiders = rank(jnp.where(kept, own, jnp.nan), key), rank(outside, key)
+    place = jnp.arange(len(group))
+    is_open = (place >= jnp.maximum(top, size - 2 * bottom)) & (place < size - bottom)
+
+    def offer(taken: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        (member, is_open), migrant = now, outsiders[taken]
+        gives_way = is_open & jnp.isfinite(scores[member]) & (outside[migrant] > scores[member])
+        return taken + gives_way, jnp.where(gives_way, migrant, member)
+
+    _, source = jax.lax.scan(offer, jnp.int32(0), (group[best_first], is_open & kept[best_first]))
+    return source[jnp.argsort(best_first)]
+
+
+def exploit(pbt: Config, scores: Array, key: Key, index: Array) -> tuple[Array, Array, Array]:
+    """For each member [P]: whose agent it takes, whose options, and whether it perturbs them."""
+    members, diverged = jnp.arange(pbt.pop_size), jnp.isnan(scores)
+    groups = members.reshape(len(pbt.frequencies), -1)
+    period = jnp.repeat(jnp.array(pbt.frequencies), groups.shape[1])
+    keys = jax.random.split(key, len(groups)) if len(groups) > 1 else key[None]
+    is_due = ((index + 1) % period == 0) | diverged
+
+    def select_in(group: Array, key: Key) -> Array:
+        return group[select(scores[group], pbt.bottom_ratio, pbt.top_ratio, key)]
+
+    parent = jnp.where(is_due, jax.vmap(select_in)(groups, keys).ravel(), members)
+    if len(groups) == 1 or pbt.bottom_ratio == 0:
+        return parent, parent, parent != members
+    sound = jnp.where(jnp.isfinite(scores), scores, -jnp.inf)
+    is_stranded = diverged & (parent == members) & jnp.isfinite(scores).any()  # with all its group
+    parent = jnp.where(is_stranded, sound.argmax(), parent)
+    kept = parent == members
+    source = jax.vmap(partial(migrate, pbt, scores))(groups, kept[groups], keys).ravel()
+    source = jnp.where(is_due, source, members)
+    # A faster group's options were chosen for short-term gain, so they stay behind.
+    leader = jnp.repeat(groups[:, 0] + sound[groups].argmax(axis=1), groups.shape[1])
+    donor = jnp.where(period[source] < period, leader, source)
+    return jnp.where(kept, source, parent), jnp.where(kept, donor, parent), ~kept
 
 
 # ---- Training ----
@@ -125,22 +212,22 @@ def iterate(
     score_key, select_key, perturb_key, restart_key = jax.random.split(key, 4)
     epochs = pbt.workflow_steps_per_iter
     state, metrics = population.train(state, options, index * epochs, (index + 1) * epochs)
-    scores = population.score(state, options, score_key)  # NaN for a member that has diverged
+    scores = population.score(state, options, score_key, pbt.score_by, metrics)  # NaN: diverged
 
     members = jnp.arange(pbt.pop_size)
     warm = index >= math.ceil(pbt.warmup_steps / epochs)
-    parent = jnp.where(warm, select(scores, pbt.bottom_ratio, pbt.top_ratio, select_key), members)
-    replaced = parent != members
-    state = population.restart_workers(state, options, replaced & jnp.isnan(scores), restart_key)
+    parent, donor, explores = exploit(pbt, scores, select_key, index)
+    parent, donor = jnp.where(warm, parent, members), jnp.where(warm, donor, members)
+    is_revived = (parent != members) & jnp.isnan(scores)
+    state = population.restart_workers(state, options, is_revived, restart_key)
     state = population.copy(state, parent, buffers=pbt.copy_buffer)
 
     options = dict(options)
     for number, (name, span) in enumerate(sorted(pbt.search_space.items())):
         factor = pbt.perturb_factor.get(name, DEFAULT_FACTOR)
-        moved = perturb(
-            options[name][parent], span, factor, jax.random.fold_in(perturb_key, number)
-        )
-        options[name] = jnp.where(replaced, moved, options[name])
+        copied = options[name][donor]
+        moved = perturb(copied, span, factor, jax.random.fold_in(perturb_key, number))
+        options[name] = jnp.where(warm & explores, moved, copied)
     return Round(state, options, metrics, scores, parent)
 
 

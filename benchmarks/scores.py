@@ -7,8 +7,6 @@ was cut off goes on from its last checkpoint.
 """
 
 import argparse
-import hashlib
-import json
 import math
 import shutil
 import sys
@@ -17,20 +15,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from benchmarks import baselines, peers
+from benchmarks.fingerprints import fingerprint
 from benchmarks.measure import HERE, Result, Results, machine, on_cpu, train_in
 from benchmarks.score_table import ENTRIES, Entry
 from benchmarks.tables import show
-from scanrl._config.compose import compose
 from scanrl._config.experiment import Experiment
-from scanrl._config.problems import Problems
 from scanrl._config.resolve import load
-from scanrl._core.options.nodes import Node
 from scanrl._store.records import iter_rows
 from scanrl._tools.statistics import t_interval
 
@@ -43,16 +38,7 @@ def _experiment(entry: Entry) -> Experiment:
 
 
 def _fingerprint(entry: Entry) -> str:
-    """Of what the config states, so that a new key with a default outdates no result."""
-
-    def text(node: Node) -> Any:
-        if isinstance(node.value, list):
-            return [text(item) for item in node.value]
-        return node.value if node.is_text else {key: text(x) for key, x in node.entries.items()}
-
-    words = [*entry.overrides, f"num_seeds={entry.seeds}"]
-    stated = json.dumps(text(compose(entry.config, words, Problems(), None).tree), sort_keys=True)
-    return hashlib.sha256(stated.encode()).hexdigest()[:12]
+    return fingerprint(entry.config, [*entry.overrides, f"num_seeds={entry.seeds}"])
 
 
 def _curves(run: Path, seeds: int, steps: int) -> list[list[float | None]]:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from jax.interpreters import partial_eval
-from runs import DQN, PPO, ROOT, SAC, TINY, edited, same
+from runs import CONTINUOUS, DQN, PPO, ROOT, SAC, TINY, edited, same
 
 import scanrl
 from scanrl._config.schema import Settings
@@ -29,6 +29,8 @@ BASES = {
         ["policy.target_period=40", "policy.n_step=2", SHORT_DECAY, PRIORITIZED],
     ),
     "sac": (SAC, ["policy.target_entropy=-1", PRIORITIZED]),
+    "pqn": (PPO, [SHORT_DECAY, PRIORITIZED]),
+    "td3": (SAC, [PRIORITIZED]),
 }
 # Another value for each static option that is neither a number nor a flag, and what it needs.
 OTHER = {
@@ -89,6 +91,9 @@ ELSEWHERE = {
     "test_a_users_option_is_searched_and_a_diverged_member_starts_clean": "search_space "
     "perturb_factor",
     "test_the_parents_buffer_is_copied_only_on_request": "copy_buffer",
+    "test_a_slow_group_selects_only_in_its_own_rounds": "frequencies",
+    "test_a_round_is_ranked_by_the_metric_that_is_named": "score_by",
+    "test_a_replay_uses_the_values_that_the_winner_did": "train.schedule",
 }
 TUNABLE = {"train.lr", "buffer.sampler.alpha", "buffer.sampler.beta"}
 
@@ -159,9 +164,9 @@ def test_each_static_option_changes_the_program(name):
             other, needs = (not value if isinstance(value, bool) else 2 * value + 1), []
         else:
             other, needs = OTHER[key]
-        if (name, key) == ("dqn", "exploration_config.type"):
+        if name in ("dqn", "pqn") and key == "exploration_config.type":
             continue  # it has one choice
-        if (name, key) == ("sac", "model_cfg.encoder"):
+        if name in CONTINUOUS and key == "model_cfg.encoder":
             needs = [f"env.task={ROOT / 'tests' / 'tasks.py'}:Pictured"]
         if key == "learn_temperature":
             needs = ["policy.target_entropy=null"]

@@ -98,5 +98,7 @@ def build(
                 "train.init_from: an algorithm's own `init` starts afresh. "
                 "scanrl.load_policy(run).agent has a run's weights."
             )
+        if experiment.settings.train.schedule:
+            log.warning("train.schedule: `cfg` has its first values. Only a run goes through it.")
         env = env_of(experiment)
         return experiment.run_config(env), env

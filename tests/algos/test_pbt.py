@@ -1,41 +1,19 @@
+import functools
 import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from runs import QUIET, TINY, arrays, cli, edited, rows, same, summary, timeless
+from pbt_runs import evolve
+from runs import arrays, cli, edited, rows, same, summary, timeless
 
 import scanrl
 
 pbt = scanrl.load_algorithm("pbt")
 KEY = jax.random.key(0)
-CONFIGS = {"ppo": "pbt/ppo_cartpole", "dqn": "pbt/dqn_cartpole", "sac": "pbt/sac_pendulum"}
-FLAT = "target_workflow.policy.optim_cfg.anneal_lr=false"
-
-
-def small(algorithm):
-    kept = [
-        word for word in TINY[algorithm][1] if "max_epochs" not in word and "eval_int" not in word
-    ]
-    mounted = [word if word.startswith("env.") else f"target_workflow.{word}" for word in kept]
-    return [
-        *mounted,
-        FLAT,
-        "pop_size=4",
-        "num_iters=4",
-        "workflow_steps_per_iter=3",
-        "warmup_steps=2",
-    ]
-
-
-def evolve(folder, algorithm, /, *overrides, **options):
-    place = [f"log.log_dir={folder.parent}", f"log.name={folder.name}"]
-    return scanrl.train(
-        CONFIGS[algorithm], [*small(algorithm), *QUIET, *place, *overrides], **options
-    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -67,12 +45,97 @@ def test_the_ratios_reach_the_selection(tmp_path):
     assert len(copies) == 4 and len({copy["parent"] for copy in copies}) == 1
 
 
-def test_perturbed_values_stay_in_range_and_a_zero_is_drawn_again():
-    span = pbt.Range(low=0.0, high=1.0)
-    top, middle, zero = (pbt.perturb(jnp.full(1000, x), span, 0.2, KEY) for x in (1.0, 0.5, 0.0))
-    assert 0.8 <= top.min() < 0.81 and top.max() == 1
-    assert 0.4 <= middle.min() < 0.41 and 0.59 < middle.max() <= 0.6
-    assert zero.min() > 0 and zero.mean() == pytest.approx(0.5, abs=0.05)
+def moved(value, low, high, log=False, factor=0.2):
+    span = pbt.Range(low=low, high=high, log=log)
+    return np.asarray(pbt.perturb(jnp.full(1000, value), span, factor, KEY))
+
+
+@pytest.mark.parametrize(
+    ("value", "span", "least", "most"),
+    [
+        (0.4, (0, 1), 0.32, 0.48),
+        (0.99, (0.9, 0.999), 0.988, 0.992),  # a fifth of the horizon's inverse
+        (101, (100, 102), 100.6, 101.4),  # a fifth of the range
+        (-2, (-5, 5), -2.4, -1.6),
+        (1e-3, (1e-5, 1e-2, True), 1e-3 / 1.2, 1.2e-3),
+        (4, (1, 4), 3.4, 4),  # reflected
+    ],
+)
+def test_a_step_suits_its_option(value, span, least, most):
+    values = moved(value, *span)
+    assert (values.min(), values.max()) == pytest.approx((least, most), abs=(most - least) / 50)
+
+
+@settings(max_examples=25)
+@given(st.floats(0.01, 2), st.floats(0.01, 2), st.booleans(), st.booleans(), st.floats(0.1, 1))
+def test_values_at_a_bound_stay_in_range_and_leave_the_bound(low, width, log, at_top, factor):
+    assume(abs(1 - low - width * at_top) > 1e-3)
+    ends = np.float32([low, low + width])
+    values = moved(ends[int(at_top)], *map(float, ends), log, factor)
+    assert ends[0] <= values.min() and values.max() <= ends[1]
+    assert np.isin(values, ends).mean() < 0.01
+
+
+def test_steps_in_a_log_range_do_not_drift():
+    assert np.log(moved(1.5, 0.01, 100, True, 1)).mean() == pytest.approx(np.log(1.5), abs=0.04)
+
+
+@pytest.mark.parametrize("stuck", [0.0, 1.0])
+def test_a_value_that_could_not_move_is_drawn_again(stuck):
+    assert moved(stuck, 0, 1).mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_member_with_no_score_is_neither_replaced_nor_copied():
+    scores = jnp.array([-jnp.inf, 1, 3, -jnp.inf, jnp.nan, 2])
+    assert pbt.select(scores, 0.25, 0.25, KEY).tolist() == [0, 1, 2, 3, 2, 5]
+    assert pbt.select(scores.at[4].set(0), 0.5, 0.25, KEY).tolist() == [0, 2, 2, 3, 2, 5]
+    assert pbt.select(scores[:2], 0.25, 0.25, KEY).tolist() == [0, 1]
+
+
+@functools.cache
+def exploiter(size, frequencies, ratio):
+    config = pbt.Config(pop_size=size, frequencies=frequencies, bottom_ratio=ratio, search_space={})
+    return jax.jit(lambda scores, index: pbt.exploit(config, scores, KEY, index))
+
+
+def exploited(scores, index, frequencies=(1, 5), ratio=0.25):
+    """Each member that changes → whose agent it takes, whose options, and whether they move."""
+    found = exploiter(len(scores), frequencies, ratio)(np.float32(scores), index)
+    changes = enumerate(zip(*(x.tolist() for x in found), strict=True))
+    return {member: change for member, change in changes if change != (member, member, False)}
+
+
+def test_a_slow_group_selects_only_in_its_own_rounds():
+    scores = [14, 13, 12, 11, 1, 2, 3, 4]
+    for index in (0, 3, 5):
+        assert exploited(scores, index) == {3: (0, 0, True)}
+    for index in (4, 9):
+        assert exploited(scores, index)[4] == (7, 7, True)
+    assert exploited(scores, 4, ratio=0.0) == {}
+
+
+def test_a_migrant_brings_its_options_only_from_a_group_that_is_no_faster():
+    assert exploited([14, 13, 12, 11, 1, 2, 3, 4], 4)[5] == (0, 7, False)
+    assert exploited([4, 3, 2, 1, 11, 12, 13, 14], 0)[2] == (7, 7, False)
+    assert exploited([14, 13, 12, 11, 1, 2, 3, 4], 0, (1, 1))[5] == (0, 0, False)
+
+
+def test_the_third_quarter_gives_way_best_first_and_only_to_a_better_member():
+    def migrants(*outside):
+        found = exploited([80, 70, 60, 50, 40, 30, 20, 10, *outside, 5, 4, 3, 2, 1, 0], 0)
+        return {member: source for member, (source, _, moves) in found.items() if not moves}
+
+    assert migrants(35, 45) == {4: 9, 5: 8}
+    assert migrants(25, 45) == {4: 9}
+    assert migrants(25, 35) == {5: 9}
+    assert migrants(25, 30) == {}
+
+
+def test_a_diverged_member_waits_for_no_round_and_a_diverged_group_is_refilled():
+    nan = np.nan
+    assert exploited([14, 13, 12, 11, 1, nan, 3, 4], 0)[5] == (7, 7, True)
+    refilled = exploited([11, 13, 12, 10, nan, nan, nan, nan], 0)
+    assert refilled == dict.fromkeys((3, 4, 5, 6, 7), (1, 1, True))
 
 
 def test_a_log_range_is_drawn_uniformly_in_the_logarithm():

@@ -63,7 +63,7 @@ class Experiment:
     def members(self) -> list[tuple[int, dict[str, float]]]:
         """Each member's seed and swept values. Seeds vary fastest."""
         first, sweep = self.settings.seed, self.settings.sweep
-        count = self.settings.num_seeds if self.pbt is None else self.pbt.pop_size
+        count = self.settings.num_seeds * (1 if self.pbt is None else self.pbt.pop_size)
         return [
             (seed, dict(zip(sweep, values, strict=True)))
             for values in itertools.product(*sweep.values())
@@ -85,7 +85,7 @@ class Experiment:
             data["sweep"]["seed"] = list(self.listed_seeds)
         if self.pbt is None:
             return data
-        del data["num_seeds"], data["sweep"], data["train"]["eval_interval"]
+        del data["sweep"], data["train"]["eval_interval"]
         agent = {group: data.pop(group) for group in AGENT_GROUPS}
         workflow = {"workflow_cls": written_name(self.workflow, paths), **dump.plain(self.pbt)}
         return {**workflow, **data, MOUNT: agent}

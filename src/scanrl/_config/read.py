@@ -44,7 +44,7 @@ def shown_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def read_file(path: Path, problems: Problems, literal: bool) -> Document:
+def read_text(path: Path, kind: str) -> str:
     name = shown_path(path)
     try:
         with path.open("rb") as stream:
@@ -52,8 +52,12 @@ def read_file(path: Path, problems: Problems, literal: bool) -> Document:
     except OSError as error:
         raise InputError(f"{name}: cannot be read ({error.strerror}).") from None
     if len(data) > MAX_BYTES:
-        raise InputError(f"{name}: is over the limit of {MAX_BYTES:,} bytes for a config file.")
-    text = _decode(releases.config_text(path, data), name)
+        raise InputError(f"{name}: is over the limit of {MAX_BYTES:,} bytes for {kind}.")
+    return _decode(releases.config_text(path, data), name)
+
+
+def read_file(path: Path, problems: Problems, literal: bool) -> Document:
+    name, text = shown_path(path), read_text(path, "a config file")
     if text.lstrip().startswith("{"):  # JSON writes an emoji as two escapes, which YAML refuses
         text = _SURROGATES.sub(lambda pair: _joined(pair[0]), text)
     template = Node("", name, folder=path.absolute().parent, literal=literal)

@@ -20,6 +20,7 @@ from scanrl._config.experiment import Experiment, ask
 from scanrl._config.groups import AGENT_GROUPS, MOUNT
 from scanrl._config.overrides import Override
 from scanrl._config.problems import Problems
+from scanrl._config.schedule import with_schedule
 from scanrl._config.schema import MAX_MEMBERS, Settings
 from scanrl._config.shorthands import without_shorthands
 from scanrl._config.sizes import check_sizes, sized
@@ -87,6 +88,7 @@ def load(
         taken = {name for x in chosen for name in x.swept}
         variables = whole.without(*tree.entries, *pbt_node.entries, MOUNT).entries
         settings, seeds = search.read_sweep(tree, taken, variables, settings, problems)
+        settings = with_schedule(settings, tree, algorithm, problems)
     checks.check_settings(settings, problems)
     if algorithm is None or "policy" in problems.unusable:
         problems.raise_any()
@@ -255,18 +257,17 @@ def _check(experiment: Experiment, problems: Problems, is_resumed: bool) -> None
 
 def _member_problems(experiment: Experiment, problems: Problems) -> dict[str, str]:
     settings, pbt, found = experiment.settings, experiment.pbt, {}
-    if problems.mounted and settings.num_seeds > 1:
-        found["num_seeds"] = "PBT's members are its population. Use pop_size, and sweep seed."
     if pbt is not None and problems.swept:
         keys = keys_by_name(RunConfig(settings.policy, settings.train, settings.buffer, 0))
         for name in (name for name in pbt.search_space if keys[name] in problems.swept):
             found[f"sweep.{name}"] = "PBT searches this. Remove it here, or from search_space."
-    seeds = len(experiment.listed_seeds) or (settings.num_seeds if pbt is None else pbt.pop_size)
+    seeds = len(experiment.listed_seeds) or settings.num_seeds * (pbt.pop_size if pbt else 1)
     if settings.seed + seeds > 2**32:
         found["seed"] = f"with {seeds} seeds, it can be at most {2**32 - seeds}."
     count = seeds * math.prod(len(values) for values in settings.sweep.values())
     if count > MAX_MEMBERS:
-        found["sweep"] = f"makes {count:,} members with the seeds, and the most is {MAX_MEMBERS:,}."
+        key, others = ("num_seeds", "pop_size") if pbt else ("sweep", "the seeds")
+        found[key] = f"makes {count:,} members with {others}, and the most is {MAX_MEMBERS:,}."
     return found
 
 

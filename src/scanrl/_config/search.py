@@ -62,7 +62,7 @@ def read_sweep(
         problems.refuse("sweep", message, node.origin)
     if not (swept := sweeps.entries(tree, taken, problems)):
         return settings, ()
-    floats = _floats(_as_cfg(settings))
+    floats = floats_of(as_cfg(settings))
     tunable = [*floats, "seed"] * (not problems.mounted)  # PBT's members are its population
     stated = _keys(settings.policy, "policy")  # which may be a subclass's
     keys = dict.fromkeys([*problems.known, *stated, "policy.type", *variables])
@@ -76,10 +76,10 @@ def read_sweep(
             next(iter(syntax.children(item).values()), item),
         )
         if len(found) == 1 and floats[found[0]] is None and not item.is_null:
-            settings = _with(
+            settings = with_value(
                 settings, found[0].split("."), scalars.to_float(str(first.value)) or 0.0
             )
-    settings = settings.replace(sweep=_values(node.holding(swept), _as_cfg(settings), problems))
+    settings = settings.replace(sweep=_values(node.holding(swept), as_cfg(settings), problems))
     if seeds is None or (seeds.is_null and seeds.value):
         return settings, ()
     return _with_seeds(settings, seeds, problems)
@@ -110,7 +110,7 @@ def _with_seeds(
 def _values(node: Node, cfg: RunConfig, problems: Problems) -> dict[str, tuple[float, ...]]:
     sweep = {}
     for name, item in by_option(node, "sweep", cfg, problems).entries.items():
-        key, (owner, field) = f"sweep.{name}", _declaration(cfg, name)
+        key, (owner, field) = f"sweep.{name}", declaration(cfg, name)
         values = convert(tuple[float, ...], item, key, rule_of(field), problems)
         if values is BAD:
             continue
@@ -132,7 +132,7 @@ def search_problems(
     """Ranges that leave an option's bounds, and options that searching would not change."""
     found, keys = {}, keys_by_name(cfg)
     for name, span in space.items():
-        owner, field = _declaration(cfg, name)
+        owner, field = declaration(cfg, name)
         if why := fixed.get(name) or fixed.get(keys[name]) or unmet_need(owner, field):
             found[f"search_space.{name}"] = why
         for end in ("low", "high"):
@@ -144,17 +144,17 @@ def search_problems(
     return found
 
 
-def _as_cfg(settings: Settings) -> RunConfig:
+def as_cfg(settings: Settings) -> RunConfig:
     return RunConfig(settings.policy, settings.train, settings.buffer, 0)
 
 
-def _floats(config: Any, key: str = "") -> dict[str, float | None]:
+def floats_of(config: Any, key: str = "") -> dict[str, float | None]:
     """Each tunable option by its dotted key, with those that are null."""
     found: dict[str, Any] = {}
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         if isinstance(value, BaseConfig):
-            found |= _floats(value, join(key, field.name))
+            found |= floats_of(value, join(key, field.name))
         elif is_tunable(type(config), field):
             found[join(key, field.name)] = value
     return found
@@ -167,8 +167,10 @@ def _keys(config: Any, key: str) -> Iterator[str]:
         yield from _keys(value, join(key, name)) if is_group else [join(key, name)]
 
 
-def _with(config: Any, key: list[str], value: float) -> Any:
-    return config.replace(**{key[0]: _with(config[key[0]], key[1:], value) if key[1:] else value})
+def with_value(config: Any, key: list[str], value: float) -> Any:
+    return config.replace(
+        **{key[0]: with_value(config[key[0]], key[1:], value) if key[1:] else value}
+    )
 
 
 def _file(node: Node) -> str:
@@ -185,7 +187,7 @@ def _flattened(node: Node, prefix: str, known: list[str]) -> Iterator[tuple[str,
             yield join(prefix, name), item
 
 
-def _declaration(cfg: RunConfig, name: str) -> tuple[Any, hints.Field]:
+def declaration(cfg: RunConfig, name: str) -> tuple[Any, hints.Field]:
     """The config that holds a tunable option, and the option's field."""
     *path, last = keys_by_name(cfg)[name].split(".")
     owner: Any = functools.reduce(getattr, path, cfg)

@@ -35,6 +35,7 @@ class Play(NamedTuple):
     time: jax.Array
     episodes: Episodes
     info: Books | None
+    alike: jax.Array | None  # whether all have gone as the first, if they are being compared
 
 
 class Plays(NamedTuple):
@@ -104,7 +105,19 @@ def extras(env: Env, plays: Plays) -> dict[str, jax.Array]:
     return columns | {name: jnp.stack(means).mean() for name, means in shared.items()}
 
 
-def begin(algorithm: Any, cfg: Any, env: Env, key: jax.Array, count: int) -> Plays:
+def were_alike(plays: list[Play]) -> jax.Array | None:
+    """Whether each task's episodes were all one episode. None if they were not compared."""
+    flags = [play.alike for play in plays if play.alike is not None]
+    return jnp.stack(flags).all() if flags else None
+
+
+def _as_the_first(tree: Any) -> jax.Array:
+    return jnp.stack([(x == x[:1]).all() for x in jax.tree.leaves(tree)]).all()
+
+
+def begin(
+    algorithm: Any, cfg: Any, env: Env, key: jax.Array, count: int, compare: bool = False
+) -> Plays:
     zeros, no = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
     plays = [
         Play(
@@ -113,6 +126,7 @@ def begin(algorithm: Any, cfg: Any, env: Env, key: jax.Array, count: int) -> Pla
             jnp.zeros((), jnp.int32),
             Episodes(jnp.zeros(count, jnp.float32), zeros, ~no, no, zeros),
             Books.empty(copies.info, count) if copies.info else None,
+            jnp.array(count > 1) if compare else None,
         )
         for index, copies in enumerate(_all_tasks(env))
     ]
@@ -155,7 +169,10 @@ def proceed(
                 strays if is_stray is None else strays + (playing & is_stray),
             )
             books = now.info and now.info.add(copies.info, info, playing & ~broken)
-            return Play(snapshot, memory, now.time + 1, episodes, books), None
+            alike = now.alike
+            if alike is not None:
+                alike &= ~playing.any() | _as_the_first((obs, action, reward, episodes.playing))
+            return Play(snapshot, memory, now.time + 1, episodes, books, alike), None
 
         def stretch(now: Play) -> Play:
             if switch.is_on():

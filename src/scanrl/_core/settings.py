@@ -95,6 +95,12 @@ class InitFrom(BaseConfig):
     checkpoint: Literal["last", "best"] = option("last", "Which of that member's agents.")
 
 
+@dataclass(kw_only=True)
+class Schedule(BaseConfig):
+    until: tuple[int, ...] = option(help="The step at which each stretch ends.", ge=1)
+    options: dict[str, tuple[float, ...]] = option(help="Option → its value in each stretch.")
+
+
 @dataclass
 class TrainConfig(BaseConfig):
     total_timesteps: int | None = option(
@@ -118,6 +124,9 @@ class TrainConfig(BaseConfig):
         None, "Folder for checkpoints. Default: `checkpoints/` in the run."
     )
     init_from: str | InitFrom | None = option(None, "A run to start from: its path, or a mapping.")
+    schedule: str | Schedule | None = option(
+        None, "Values of tunable options to replay: a PBT run's `schedule.csv`, or a mapping."
+    )
 
 
 @dataclass

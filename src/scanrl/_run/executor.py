@@ -50,6 +50,7 @@ class Outcome(NamedTuple):
     nan_episodes: jax.Array
     stray_indices: jax.Array
     extras: dict[str, jax.Array]  # further columns to log
+    alike: jax.Array | None  # whether each task's episodes were all one, if they were compared
 
 
 class Executor:
@@ -208,9 +209,11 @@ class Executor:
             )
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes[1])
 
-    def begin(self, cfg: RunConfig, key: jax.Array) -> Plays:
+    def begin(self, cfg: RunConfig, key: jax.Array, compare: bool = False) -> Plays:
         """The start of one member's evaluation."""
-        return evaluation.begin(self.algorithm, cfg, self.env, key, cfg.train.eval_episodes)
+        return evaluation.begin(
+            self.algorithm, cfg, self.env, key, cfg.train.eval_episodes, compare
+        )
 
     def play(
         self, cfg: RunConfig, agent: Any, key: jax.Array, plays: Plays | None, until: Any
@@ -225,7 +228,8 @@ class Executor:
         )
         extras = evaluation.extras(self.env, plays)
         extras = {name: jnp.where(is_finite(agent), x, jnp.nan) for name, x in extras.items()}
-        return plays, Outcome(returns, episodes.playing.any(), nans, strays, extras)
+        alike = evaluation.were_alike(plays.trained)
+        return plays, Outcome(returns, episodes.playing.any(), nans, strays, extras, alike)
 
 
 def _first(tree: Any) -> Any:

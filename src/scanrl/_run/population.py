@@ -1,17 +1,23 @@
 """What a workflow such as PBT can do with the members of a run."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from scanrl._core.contract import Metrics, State
+from scanrl._core.contract import Mean, Metrics, State, Total
+from scanrl._core.env import copies_of, held_out_of
+from scanrl._core.errors import InputError, suggest
 from scanrl._core.replay import BufferState
 from scanrl._core.settings import RunConfig
 from scanrl._run import host_memory
 from scanrl._run.executor import Executor, Options
 
 LONGEST_SCORED = 100_000  # steps of an episode; a round cannot be interrupted, so it must end
+RETURN = "eval_return"
+_AXIS = "population"
 
 
 class Round(NamedTuple):
@@ -25,34 +31,55 @@ class Round(NamedTuple):
 
 
 class Population:
-    """All members of a run. A workflow such as PBT drives it from inside one compiled function.
+    """The members that a workflow such as PBT drives, from inside one compiled function.
 
     `state` is opaque here: pass it along. `options` maps each tunable option's name to [P] values.
     """
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
-        self._extras: dict[str, jax.Array] = {}
+    def __init__(self, executor: Executor, count: int = 1) -> None:
+        """A run's `count` populations are mapped over, but share one `state` and train as one."""
+        self._executor, self._count = executor, count
+        self._columns: dict[str, jax.Array] = {}
+        self._scored_by: str | None = None
         self._trace = get_opaque_trace_state()
 
     def train(self, state: State, options: Options, start: Any, stop: Any) -> tuple[State, Metrics]:
         """Train every member for epochs `start` to `stop - 1`."""
-        return self._executor.advance(state, None, options, start, stop)
+        state, metrics = self._executor.advance(state, None, self._all(options), start, stop)
+        return state, self._own(metrics) if self._count > 1 else metrics
 
-    def score(self, state: State, options: Options, key: jax.Array) -> jax.Array:
-        """Each member's greedy return [P], all from the same starts; NaN if it has diverged."""
+    def score(
+        self,
+        state: State,
+        options: Options,
+        key: jax.Array,
+        by: str = RETURN,
+        metrics: Metrics | None = None,
+    ) -> jax.Array:
+        """Each member's greedy return [P], all from the same starts; NaN if it has diverged.
 
-        def returns(cfg: RunConfig, _: jax.Array, agent: Any, key: jax.Array) -> Any:
-            outcome = self._executor.play(cfg, agent, key, None, LONGEST_SCORED)[1]
-            return outcome.returns, outcome.extras
-
-        scores, extras = self._executor.over(returns, options, state.agent, key)
-        if not self._extras and get_opaque_trace_state() == self._trace:  # not inside a loop
-            self._extras = jax.tree.map(lambda x: x[: self._executor.size, 0], extras)
-        return scores[: self._executor.size, 0].mean(axis=-1)
+        `by` may name another column of evaluation, or one of the `metrics` that `train` gave, in
+        which case nothing is played. A `-` before it negates it. With no value, a score is -inf.
+        """
+        name, metrics, options = by.removeprefix("-"), metrics or {}, self._all(options)
+        is_finite = self._own(self._executor.finite(state.agent, options)).all(axis=1)
+        if name in metrics:
+            columns, value = {}, _per_member(metrics[name])[: len(is_finite)]
+        else:
+            columns = self._evaluate(state, options, key)
+            self._check_scored(name, columns, metrics)
+            value = columns[name]
+        if self._scored_by is None and get_opaque_trace_state() == self._trace:  # not in a loop
+            self._scored_by, self._columns = by, columns
+        if by == RETURN:
+            return value
+        value = jnp.where(jnp.isfinite(value), value if by == name else -value, -jnp.inf)
+        return jnp.where(is_finite, value, jnp.nan)
 
     def copy(self, state: State, parent: jax.Array, buffers: bool = False) -> State:
         """Give member i the agent of member `parent[i]`, and with `buffers` its replay buffer."""
+        if self._count > 1:
+            parent = self._all(parent + len(parent) * jax.lax.axis_index(_AXIS))
 
         def take(tree: Any) -> Any:
             return host_memory.take(tree, self._executor.padded(parent), self._executor.spread)
@@ -71,15 +98,106 @@ class Population:
         self, state: State, options: Options, which: jax.Array, key: jax.Array
     ) -> State:
         """Give the members where `which` [P] is true new environments and empty buffers."""
+        options, which = self._all((options, which))
+        salt = self._all(jax.random.bits(key)[None])[0]
 
         def restart(worker: Any) -> Any:
-            fresh = self._executor.init(options, jax.random.bits(key)).worker
+            fresh = self._executor.init(options, salt).worker
             flag = self._executor.padded(which)
             return host_memory.where(flag, fresh, worker, self._executor.spread)
 
         return state._replace(worker=jax.lax.cond(which.any(), restart, lambda w: w, state.worker))
 
+    def _all(self, tree: Any) -> Any:
+        """From this population's [P, ...] to the whole run's."""
+        return jax.lax.all_gather(tree, _AXIS, tiled=True) if self._count > 1 else tree
 
-def extras_of(population: Population) -> dict[str, jax.Array]:
-    """The further columns [P] of the round's first `score`."""
-    return population._extras
+    def _own(self, tree: Any) -> Any:
+        """From the run's [slots, ...] to this population's."""
+        number = jax.lax.axis_index(_AXIS) if self._count > 1 else 0
+        size = self._executor.size
+        return jax.tree.map(lambda x: x[:size].reshape(self._count, -1, *x.shape[1:])[number], tree)
+
+    def _evaluate(self, state: State, options: Options, key: jax.Array) -> dict[str, jax.Array]:
+        executor, keys = self._executor, self._all(jax.random.key_data(key)[None])
+
+        def play(cfg: RunConfig, seed: jax.Array, agent: Any, keys: jax.Array, first: Any) -> Any:
+            number = (seed - first) // (executor.size // self._count) if self._count > 1 else 0
+            key = jax.random.wrap_key_data(keys[number])
+            outcome = executor.play(cfg, agent, key, None, LONGEST_SCORED)[1]
+            tasks = zip(copies_of(executor.env), outcome.returns, strict=True)
+            each = {f"{RETURN}/{task.name}": x for task, x in tasks if len(outcome.returns) > 1}
+            return {RETURN: outcome.returns.mean(), **each, **outcome.extras}
+
+        columns = executor.over(play, options, state.agent, keys, executor.seeds[0])
+        return {name: x[:, 0] for name, x in self._own(columns).items()}
+
+    def _check_scored(self, name: str, columns: Metrics, metrics: Metrics) -> None:
+        held_out = {f"/{task.name}" for task in held_out_of(self._executor.env)}
+        info = {f"eval_info/{x}" for x in self._executor.env.info_names}
+        usable = [x for x in columns if x in info or not x.endswith(tuple(held_out))]
+        if name in columns and name not in usable:
+            raise InputError(
+                f"score_by: {name} is of a held-out task, which selection must never see. "
+                "Use another metric, or move the task to env."
+            )
+        if name not in usable:
+            hint = suggest(name, [*usable, *metrics])
+            raise InputError(f"score_by: this run logs no metric named {name[:100]!r}. {hint}")
+
+
+def _per_member(metric: Any) -> jax.Array:
+    """From [members, data] to the value that is logged."""
+    if isinstance(metric, Mean):
+        return metric.total.sum(axis=1) / metric.weight.sum(axis=1)
+    return metric.value.sum(axis=1) if isinstance(metric, Total) else metric.mean(axis=1)
+
+
+class Played(NamedTuple):
+    """A round of all the run's populations."""
+
+    round: Round  # over all the run's members
+    memory: Any  # [populations, ...]
+    columns: dict[str, jax.Array]  # of the first `score`, if it played episodes
+    scored_by: str
+
+
+def play_round(
+    executor: Executor,
+    iterate: Callable[..., tuple[Round, Any]],
+    state: State,
+    options: Options,
+    keys: jax.Array,
+    memory: Any,
+) -> Played:
+    """Call `iterate(population, state, options, key, memory)` for each population's key."""
+    count, scored_by = len(keys), []
+
+    def one(options: Options, key: jax.Array, memory: Any) -> Any:
+        population = Population(executor, count)
+        result, memory = iterate(population, state, options, key, memory)
+        scored_by.append(population._scored_by or RETURN)
+        return result.state, (tuple(result[1:]), population._columns), memory
+
+    if count == 1:
+        state, (rest, columns), memory = one(options, keys[0], jax.tree.map(lambda x: x[0], memory))
+        memory = jax.tree.map(lambda x: x[None], memory)
+        return Played(Round(state, *rest), memory, columns, scored_by[0])
+    apart = jax.tree.map(lambda x: x.reshape(count, -1), options)
+    try:
+        mapped = jax.vmap(one, out_axes=(None, 0, 0), axis_name=_AXIS)
+        state, results, memory = mapped(apart, keys, memory)
+    except ValueError as error:
+        if "out_axes" not in str(error):
+            raise
+        raise InputError(
+            "num_seeds: the workflow changes `state` in a way that differs between populations, "
+            "and they share it. Change it only through Population's methods, outside any branch "
+            "on scores; or use num_seeds=1 and sweep seed."
+        ) from None
+    rest, columns = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+    options, metrics, scores, parent = rest
+    size = executor.size // count
+    parent += jnp.arange(executor.size) // size * size
+    metrics = jax.tree.map(executor.padded, metrics)
+    return Played(Round(state, options, metrics, scores, parent), memory, columns, scored_by[0])

@@ -21,7 +21,7 @@ from scanrl._core.tunable import options_of
 from scanrl._cpu import xla
 from scanrl._run import host_memory
 from scanrl._run.executor import Executor, Options, Outcome
-from scanrl._run.population import Population, extras_of
+from scanrl._run.population import RETURN, Population, Round, play_round
 from scanrl._store import checkpoints
 
 LONG_EPISODE = 10_000  # steps; with a longer time limit, evaluation is run a stretch at a time
@@ -45,7 +45,7 @@ class Carry(NamedTuple):
     options: Options  # [members]
     best: Best
     metrics: Metrics  # since the last logged row
-    memory: Any  # a workflow's own, [1, ...]; None unless it has `first_memory`
+    memory: Any  # a workflow's own, [populations, ...]; None unless it has `first_memory`
     flight: Any = None  # with async rollouts, what is under way
 
 
@@ -58,6 +58,7 @@ class Programs:
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
         self._workflow: Any = experiment.workflow
         self._pbt, self._executor = experiment.pbt, executor
+        self.scored_by = RETURN  # what ranks a workflow's round; known once that is traced
         self._is_debugging, members = experiment.settings.debug, experiment.members()
         self._seeds = np.array([seed for seed, _ in members], np.uint32)
         self._options = {
@@ -166,13 +167,18 @@ class Programs:
 
     def init(self) -> Carry:
         carry = self.compiled("init")(self._seeds, self._options)
-        return carry._replace(metrics=jax.tree.map(_zeros, self.shapes.metrics))
+        return carry._replace(metrics=jax.tree.map(_filled, self.shapes.metrics))
 
     def train(
         self, carry: Carry, start: int, stop: int, ends_row: bool
     ) -> tuple[Carry, tuple[Metrics, jax.Array]]:
         """Also returns the row's metrics so far and whether each agent is finite: [slots, data]."""
         return self.compiled("train")(self._seeds, carry, *map(np.int32, (start, stop, ends_row)))
+
+    def with_values(self, carry: Carry, values: dict[str, float]) -> Carry:
+        """With these options the same in every member."""
+        new = {name: _filled(self.shapes.options[name], x) for name, x in values.items()}
+        return carry._replace(options=carry.options | new)
 
     def round(self, carry: Carry, index: int) -> tuple[Carry, tuple[Any, ...]]:
         """One round of a workflow. Also returns each member's score, parent and further columns."""
@@ -191,18 +197,32 @@ class Programs:
         return self.compiled("evaluate")(self._seeds, carry, plays, *when, np.int32(until))
 
     def _init(self, executor: Executor, options: Options) -> Carry:
+        def first(seed: jax.Array) -> tuple[Options, Any]:
+            key, memory = partial(key_for, seed, Stream.FIRST_OPTIONS), None
+            if hasattr(self._workflow, "first_memory"):
+                memory = strong(self._workflow.first_memory(self._pbt, key(1)))
+            return self._workflow.first_options(self._pbt, key(0)), memory
+
         memory = None
         if self._workflow:
-            key = partial(key_for, executor.seeds[0], Stream.FIRST_OPTIONS)
-            options = options | self._workflow.first_options(self._pbt, key(0))
-            if hasattr(self._workflow, "first_memory"):
-                memory = self._workflow.first_memory(self._pbt, key(1))
+            drawn, memory = jax.vmap(first)(self._first_seeds(executor))
+            options = options | jax.tree.map(jnp.ravel, drawn)
         agent, worker = executor.init(options)
         lowest = jnp.full(executor.size, -jnp.inf, jnp.float32)
         best = Best(
             agent, *_per_slot(executor, (options, lowest, jnp.zeros_like(lowest, jnp.int32)))
         )
-        return Carry(agent, worker, options, best, {}, _with_axis(memory))
+        return Carry(agent, worker, options, best, {}, memory)
+
+    def _first_seeds(self, executor: Executor) -> jax.Array:
+        """Of each population."""
+        return executor.seeds[:: self._pbt.pop_size]
+
+    def _evaluating(self, executor: Executor) -> Executor:
+        """A population's members play the same episodes, so that they can be compared."""
+        if not self._workflow:
+            return executor
+        return executor.with_seeds(self._first_seeds(executor).repeat(self._pbt.pop_size))
 
     def _train(self, executor: Executor, carry: Carry, start: Any, stop: Any, ends_row: Any) -> Any:
         state = State(carry.agent, carry.worker)
@@ -212,33 +232,31 @@ class Programs:
         return carry, (metrics, executor.finite(state.agent, carry.options))
 
     def _round(self, executor: Executor, carry: Carry, index: jax.Array) -> Any:
-        pbt: Any = self._pbt
-        key = key_for(executor.seeds[0], Stream.ROUND, index)
-        state = State(carry.agent, carry.worker)
-        population = Population(executor)
-        given = (pbt, population, state, carry.options, key, index)
-        if hasattr(self._workflow, "first_memory"):
-            before = jax.tree.map(lambda x: x[0], carry.memory)
-            result, memory = self._workflow.iterate(*given, before)
+        def iterate(population: Population, *rest: Any) -> tuple[Round, Any]:
+            *given, before = rest
+            if not hasattr(self._workflow, "first_memory"):
+                return self._workflow.iterate(self._pbt, population, *given, index), None
+            result, memory = self._workflow.iterate(self._pbt, population, *given, index, before)
             if form(memory := strong(memory)) != form(before):
                 raise InputError(
                     f"{self._workflow.__file__}: iterate must return its memory with the "
                     "structure, shapes and dtypes that first_memory gave it."
                 )
-        else:
-            result, memory = self._workflow.iterate(*given), None
-        agent, worker = result.state
-        carry = Carry(agent, worker, result.options, carry.best, result.metrics, _with_axis(memory))
+            return result, memory
+
+        keys = jax.vmap(lambda x: key_for(x, Stream.ROUND, index))(self._first_seeds(executor))
+        given = State(carry.agent, carry.worker), carry.options, keys, carry.memory
+        result, memory, columns, self.scored_by = play_round(executor, iterate, *given)
+        carry = Carry(*result.state, result.options, carry.best, result.metrics, memory)
         scores = _per_slot(executor, result.scores[result.parent])
-        epoch = (index + 1) * pbt.workflow_steps_per_iter
-        outcome = result.scores, result.parent, extras_of(population)
-        return _keep_best(executor, carry, scores, epoch), outcome
+        epoch = (index + 1) * self._pbt.workflow_steps_per_iter
+        return _keep_best(executor, carry, scores, epoch), (result.scores, result.parent, columns)
 
     def _begin(self, executor: Executor, options: Options, stream: Any, epoch: Any) -> Any:
         def begin(cfg: RunConfig, seed: jax.Array, _: None, stream: Any, epoch: Any) -> Any:
-            return executor.begin(cfg, key_for(seed, stream, epoch))
+            return executor.begin(cfg, key_for(seed, stream, epoch), bool(self._workflow))
 
-        return executor.over(begin, options, None, stream, epoch)
+        return self._evaluating(executor).over(begin, options, None, stream, epoch)
 
     def _evaluate(
         self, executor: Executor, carry: Carry, plays: Any, stream: Any, epoch: Any, until: Any
@@ -246,10 +264,12 @@ class Programs:
         def play(
             cfg: RunConfig, seed: jax.Array, own: Any, stream: Any, epoch: Any, until: Any
         ) -> Any:
-            later, outcome = executor.play(cfg, own[0], key_for(seed, stream, epoch), own[1], until)
+            key = key_for(seed, stream, epoch)
+            first = own[1] or executor.begin(cfg, key, bool(self._workflow))
+            later, outcome = executor.play(cfg, own[0], key, first, until)
             return plays and later, outcome
 
-        own = (carry.agent, plays)
+        own, executor = (carry.agent, plays), self._evaluating(executor)
         later, outcome = executor.over(play, carry.options, own, stream, epoch, until)
         counts = (stream == Stream.EVALUATE) & ~outcome.playing
         scores = jnp.where(counts, outcome.returns.mean(axis=-1), jnp.nan)
@@ -262,11 +282,6 @@ def _keep_best(executor: Executor, carry: Carry, scores: jax.Array, epoch: Any) 
         carry.agent, options, scores.astype(jnp.float32), jnp.full(scores.shape, epoch, jnp.int32)
     )
     return carry._replace(best=where(scores >= carry.best.score, now, carry.best))
-
-
-def _with_axis(tree: Any) -> Any:
-    """A checkpoint's arrays all have a leading axis."""
-    return jax.tree.map(lambda x: x[None], strong(tree))
 
 
 def _per_slot(executor: Executor, tree: Any) -> Any:
@@ -283,6 +298,6 @@ def placed(tree: Any, sharding: Any) -> Any:
     return jax.tree.map(place, tree)
 
 
-def _zeros(like: Any) -> jax.Array:
-    zeros = np.zeros(like.shape, like.dtype)
-    return jax.make_array_from_callback(like.shape, like.sharding, zeros.__getitem__)
+def _filled(like: Any, value: float = 0) -> jax.Array:
+    whole = np.full(like.shape, value, like.dtype)
+    return jax.make_array_from_callback(like.shape, like.sharding, whole.__getitem__)

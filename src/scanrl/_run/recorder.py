@@ -22,6 +22,7 @@ from scanrl._core.tunable import options_of
 from scanrl._run import hosts
 from scanrl._run.executor import Executor
 from scanrl._run.loggers import Loggers
+from scanrl._run.population import RETURN
 from scanrl._run.progress import Progress
 from scanrl._store import counts, records
 from scanrl._store.columns import append_columns, numbers
@@ -74,6 +75,7 @@ def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[s
         "varied": list(pbt["search_space"] if pbt else settings.sweep),
         "pbt": pbt
         and {"epochs_per_round": epochs, "steps_per_round": epochs * cfg.steps_per_epoch},
+        **({"populations": _populations(experiment)} if pbt else {}),
         "members": [
             {
                 "seed": seed,
@@ -96,6 +98,11 @@ def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[s
         "versions": {"python": platform.python_version(), **dict(_versions(packages))},
         "devices": [f"{d.device_kind} {d.id}" for d in executor.devices],
     }
+
+
+def _populations(experiment: Experiment) -> list[dict[str, Any]]:
+    firsts = experiment.members()[:: experiment.pbt.pop_size]
+    return [{"seed": seed, "best": None, "best_eval_return": None} for seed, _ in firsts]
 
 
 def _versions(packages: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -121,6 +128,8 @@ class Recorder:
         self._tasks = [batch.name for batch in copies_of(executor.env)]
         self._leader, self._summary_due = hosts.is_leader(), 0.0
         self._renamed: set[str] = set()
+        self._lacked_scores = False
+        self.scheduled: dict[str, float] = {}  # the values of `train.schedule` that are in force
         if not summary.keys() >= set(counts.NAMES):
             self._start_counts()
         self._clock: float | None = None
@@ -170,6 +179,11 @@ class Recorder:
         self.summary.update(epoch=epoch, steps=epoch * self._steps_per_epoch)
         self._progress.show(self.summary["steps"], self._seconds())
 
+    def follow(self, values: dict[str, float]) -> None:
+        self.scheduled = values
+        for member in self._members:
+            member["hyper"] = member["hyper"] | {name: number(x) for name, x in values.items()}
+
     def log(
         self,
         epoch: int,
@@ -180,6 +194,7 @@ class Recorder:
     ) -> Columns:
         """`finite` is [members], and `returns` [members, tasks] if they were evaluated."""
         columns = self._take_metrics(metrics)
+        columns |= {f"hyper/{name}": np.full(len(finite), x) for name, x in self.scheduled.items()}
         if returns is not None:
             columns["eval_return"] = returns.mean(axis=1)
             if len(self._tasks) > 1:
@@ -195,12 +210,18 @@ class Recorder:
         parent: np.ndarray,
         used: dict[str, np.ndarray],
         options: dict[str, np.ndarray],
-        extras: Columns,
+        evaluation: Columns,
+        scored_by: str,
     ) -> Columns:
         """One round of a workflow, which trained with the options `used` and left `options`."""
         columns = self._take_metrics(metrics)
         columns |= {f"hyper/{name}": used[name] for name in self.summary["varied"]}
-        columns |= {"eval_return": scores} | self.take_extras(extras, ~np.isnan(scores))
+        columns |= {RETURN: np.full(len(scores), np.nan)}
+        columns |= self.take_extras(evaluation, ~np.isnan(scores))
+        if scored_by == RETURN:
+            columns[RETURN] = scores
+        else:
+            self._take_scores(scores, scored_by)
         written = self._write_rows(epoch, columns, ~np.isnan(scores))
         iteration, copies = epoch // self.summary["pbt"]["epochs_per_round"], []
         values = {name: numbers(options[name]) for name in self._members[0]["hyper"]}
@@ -214,6 +235,32 @@ class Recorder:
         if self._leader:
             append_rows(self._directory.path / "lineage.jsonl", copies)
         return written
+
+    def _take_scores(self, scores: np.ndarray, name: str) -> None:
+        for member, score in zip(self._members, numbers(scores), strict=True):
+            member["score"] = score
+        if np.isneginf(scores).any() and self._leader and not self._lacked_scores:
+            self._lacked_scores = True
+            log.warning(
+                f"score_by: {np.isneginf(scores).sum():,} member(s) had no {name} in a round, as "
+                "when no episode ends in it. Such a member is neither replaced nor copied. If "
+                "that is common, raise workflow_steps_per_iter."
+            )
+
+    def close_populations(self, fresh: list[float | None], outcome: Any) -> None:
+        """Name each one's winner, and give every member its `outcome` on new episodes."""
+        winners = records.winners_of(self.summary)
+        for population, best in zip(self.summary["populations"], winners, strict=True):
+            population.update(best=best, best_eval_return=None if best is None else fresh[best])
+        for member, score in zip(self._members, fresh, strict=True):
+            member[RETURN] = score
+        self.take_extras(outcome.extras, np.isfinite(outcome.returns).all(axis=1))
+        self.summary["same_episodes"] = bool(outcome.alike[self.summary["best"]])
+        if self._leader and self.summary["same_episodes"]:
+            log.warning(
+                f"{counts.SAME_EPISODES.format('the winner')} Select with score_by=episode_return, "
+                "and test the winner with `scanrl eval --sample`."
+            )
 
     def take_extras(self, extras: Columns, finite: np.ndarray) -> Columns:
         """An evaluation's further columns, noted in the summary. A diverged member has none."""
@@ -308,7 +355,7 @@ class Recorder:
 
 
 def _unscored(member: Mapping[str, Any]) -> dict[str, None]:
-    return {name: None for name in member if name.startswith("eval_")}
+    return {name: None for name in member if name.startswith("eval_") or name == "score"}
 
 
 def _over_devices(metric: Any) -> np.ndarray:

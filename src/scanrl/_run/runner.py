@@ -12,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanrl._config.experiment import Experiment
+from scanrl._config.schedule import Timetable
 from scanrl._core.contract import Metrics
 from scanrl._core.errors import ScanrlError
 from scanrl._core.keys import Stream
 from scanrl._core.log import log
-from scanrl._core.settings import MAX_INT32
+from scanrl._core.settings import MAX_INT32, Schedule
 from scanrl._run import debug, hosts
 from scanrl._run.callbacks import GO_ON, STOP, Watcher
-from scanrl._run.executor import Executor
+from scanrl._run.executor import Executor, Outcome
 from scanrl._run.guard import Guard
-from scanrl._run.population import LONGEST_SCORED
+from scanrl._run.population import LONGEST_SCORED, RETURN
 from scanrl._run.programs import LONG_EPISODE, Carry, Programs
 from scanrl._run.recorder import Columns, Recorder
 from scanrl._run.signals import Request
@@ -56,6 +57,8 @@ class Runner:
         self._eval_every, self._save_every = cfg.train.eval_interval, cfg.train.save_interval
         self._row_every = max(1, min(self._last // _ROWS, _ROW_STEPS // cfg.steps_per_epoch))
         self._round = pbt["workflow_steps_per_iter"] if pbt else 0
+        given = cfg.train.schedule
+        self._schedule = Timetable(given, cfg) if isinstance(given, Schedule) else None
         self._epoch = self._saved = self._summary["epoch"]
         self._chunk = 1
         self._flags: jax.Array | None = None  # whether each agent is finite, after the last chunk
@@ -81,6 +84,8 @@ class Runner:
             if save_first:
                 self._saved = -1
                 self._save()
+            if self._schedule:
+                self._follow(self._schedule.at(max(self._epoch - 1, 0)))
             if self._summary.pop(_UNEVALUATED, False):
                 self._train(self._epoch, brief=True)
             while self._epoch < self._last:
@@ -109,6 +114,9 @@ class Runner:
             self._play_round()
         else:
             stop = min(start + chunk, self._next(self._row_every, self._eval_every))
+            if self._schedule:
+                self._follow(self._schedule.at(start))
+                stop = min(stop, self._schedule.next_change(start))
             self._train(stop, brief=10 * (stop - start) < chunk)
         self._recorder.reached(self._epoch)
         if all(member["status"] == "diverged" for member in self._summary["members"]):
@@ -119,6 +127,13 @@ class Runner:
             )
         if self._save_every and start // self._save_every < self._epoch // self._save_every:
             self._save()
+
+    def _follow(self, values: dict[str, float]) -> None:
+        """Give every member the values of `train.schedule`."""
+        if values != self._recorder.scheduled:
+            self._write_rows()
+            self._carry = self._programs.with_values(self._carry, values)
+            self._recorder.follow(values)
 
     def _next(self, *intervals: int) -> int:
         """The next epoch that is a multiple of an interval, a save, or the end."""
@@ -133,6 +148,7 @@ class Runner:
         before = jax.tree.map(jnp.copy, self._carry) if debugging else self._carry
         start, evaluating = self._epoch, self._is_due(stop, self._eval_every)
         ends_row = evaluating or self._is_due(stop, self._row_every)
+        ends_row |= bool(self._schedule and self._schedule.next_change(stop - 1) == stop)
         ((metrics, flags),) = self._guarded(self._programs.train, start, stop, ends_row)
         self._write_rows()  # those of the last chunk, while the devices are busy with this one
         self._epoch = stop
@@ -144,7 +160,8 @@ class Runner:
             self._chunk = max(1, min(int(CHUNK_S / pace), 2**30))
         self._flags = flags
         if ends_row:
-            evaluation = self._evaluate(Stream.EVALUATE, metrics) if evaluating else ()
+            outcome = self._evaluate(Stream.EVALUATE, metrics) if evaluating else None
+            evaluation = (outcome.returns, outcome.extras) if outcome else ()
             self._unwritten = lambda: self._recorder.log(
                 stop, hosts.fetch(metrics), self._finite(flags), *evaluation
             )
@@ -191,7 +208,7 @@ class Runner:
         debugging = self._experiment.settings.debug
         before = jax.tree.map(jnp.copy, self._carry) if debugging else self._carry
         (outcome,) = self._guarded(self._programs.round, index)
-        (scores, parent, *extras), metrics, options = hosts.fetch(
+        (scores, parent, columns), metrics, options = hosts.fetch(
             (outcome, self._carry.metrics, self._carry.options)
         )
         start, self._epoch = self._epoch, self._epoch + self._round
@@ -199,22 +216,24 @@ class Runner:
             self._stop_at_nan(
                 before, self._carry.metrics, ~np.isnan(scores), range(start, self._epoch)
             )
-        further = extras[0] if extras and extras[0] else self._extras_after(parent)
-        self._unwritten = partial(
-            self._recorder.log_round, self._epoch, metrics, scores, parent, used, options, further
-        )
+        by = self._programs.scored_by
+        columns = columns or self._columns_after(parent, by == RETURN)
+        given = metrics, scores, parent, used, options, columns, by
+        self._unwritten = partial(self._recorder.log_round, self._epoch, *given)
         self._write_rows()
 
-    def _extras_after(self, parent: np.ndarray) -> Columns:
-        """For a round that gave none. The agent that a replaced member had trained is gone."""
+    def _columns_after(self, parent: np.ndarray, has_returns: bool) -> Columns:
+        """For a round that played no episodes. The agent of a replaced member is gone by now."""
         settings = self._experiment.settings
-        if not (settings.eval_env or any(env.info for env in settings.env)):
+        has_info = any(env.info for env in settings.env)
+        if not (settings.eval_env or (has_info if has_returns else self._epoch == self._last)):
             return {}
         with self._timed("eval_s"):
             given = None, Stream.RESCORE, self._epoch, LONGEST_SCORED
             _, outcome = self._guarded(self._programs.evaluate, *given, saves=False)
-            extras, is_kept = hosts.fetch(outcome.extras), parent == np.arange(self._size)
-        return {name: np.where(is_kept, x[: self._size, 0], np.nan) for name, x in extras.items()}
+            returns, extras = hosts.fetch((outcome.returns, outcome.extras))
+        columns, is_kept = extras | {RETURN: returns.mean(axis=-1)}, parent == np.arange(self._size)
+        return {name: np.where(is_kept, x[: self._size, 0], np.nan) for name, x in columns.items()}
 
     def _stop_at_nan(
         self, before: Carry, metrics: Metrics, finite: np.ndarray, epochs: range
@@ -224,10 +243,8 @@ class Runner:
         if not finite.all():
             raise debug.explain(self._executor, before, int(finite.argmin()), epochs)
 
-    def _evaluate(
-        self, stream: Stream, metrics: Metrics | None = None
-    ) -> tuple[np.ndarray, Columns]:
-        """Returns [members, tasks], and further columns. `metrics` are the waiting row's."""
+    def _evaluate(self, stream: Stream, metrics: Metrics | None = None) -> Outcome:
+        """The outcome's arrays are [members, ...]. `metrics` are the waiting row's."""
         jax.block_until_ready(self._flags)  # so that training is not counted as evaluation
         began, plays, is_saved = time.perf_counter(), None, False
         stretch = until = 1000 if self._programs.time_limit > LONG_EPISODE else MAX_INT32
@@ -257,20 +274,18 @@ class Runner:
             until = min(until + stretch, MAX_INT32)
         self._recorder.count("eval_nan_episodes", outcome.nan_episodes)
         self._recorder.count("eval_stray_indices", outcome.stray_indices)
-        return outcome.returns, outcome.extras
+        return outcome
 
     def _rescore(self) -> None:
         """Score the winner on new episodes: those that chose it would flatter it."""
         best = self._summary["best"] = records.best_member(self._summary)
         if best is None or self._size == 1:
             return
-        returns, extras = self._evaluate(Stream.RESCORE)
-        fresh = [number(x) for x in returns.mean(axis=1)]
+        outcome = self._evaluate(Stream.RESCORE)
+        fresh = [number(x) for x in outcome.returns.mean(axis=1)]
         self._summary["best_eval_return"] = fresh[best]
         if self._round:  # every score so far was used for selection
-            for member, score in zip(self._summary["members"], fresh, strict=True):
-                member["eval_return"] = score
-            self._recorder.take_extras(extras, np.isfinite(returns).all(axis=1))
+            self._recorder.close_populations(fresh, outcome)
 
     def _save(self, unlogged: Metrics | None = None) -> None:
         """With the metrics of a row that is still `unlogged`, a resume evaluates and logs first."""

@@ -23,6 +23,10 @@ FAULTS = {
     ),
 }
 NAMES = tuple(prefix + name for name in FAULTS for prefix in ("", "eval_"))
+SAME_EPISODES = (
+    "every episode of {} was the same, as neither the task nor the policy drew anything at "
+    "random. The return is that of one episode, and says nothing of any other."
+)
 
 
 def describe(totals: Mapping[str, Any], why: bool = True) -> Iterator[str]:

@@ -67,7 +67,19 @@ def _damaged_key(summary: Summary) -> str | None:
         return "members"
     if not all(_is_member(member, summary["varied"]) for member in members):
         return "members"
+    if "populations" in summary and not _are_populations(summary["populations"], len(members)):
+        return "populations"
     return None if summary.get("best") in (None, *range(len(members))) else "best"
+
+
+def _are_populations(populations: Any, members: int) -> bool:
+    return (
+        isinstance(populations, list)
+        and 0 < len(populations) <= members
+        and members % len(populations) == 0
+        and all(isinstance(x, dict) and "best" in x for x in populations)
+        and all(x["best"] is None or x["best"] in range(members) for x in populations)
+    )
 
 
 def _is_member(member: Any, varied: list[str]) -> bool:
@@ -75,6 +87,7 @@ def _is_member(member: Any, varied: list[str]) -> bool:
         isinstance(member, dict)
         and {"seed", "hyper", "eval_return", "status"} <= member.keys()
         and isinstance(member["eval_return"], int | float | None)
+        and isinstance(member.get("score"), int | float | None)
         and isinstance(member["hyper"], dict)
         and all(name in member["hyper"] for name in varied)
     )
@@ -178,11 +191,17 @@ def ranked_settings(summary: Summary) -> list[list[int]]:
     )
 
 
-def best_member(summary: Summary) -> int | None:
-    """The best member of the best setting, or None if no member has a score."""
-    scores = {index: score_of(summary["members"][index]) for index in ranked_settings(summary)[0]}
-    scored = {index: score for index, score in scores.items() if score is not None}
-    return max(scored, key=scored.__getitem__, default=None)
+def best_member(summary: Summary, among: Iterable[int] | None = None) -> int | None:
+    """The best member of the best setting, or None if no member has a score.
+
+    Where PBT ranked them by another `score`, that comes before the evaluation return.
+    """
+    members = {index: summary["members"][index] for index in among or ranked_settings(summary)[0]}
+    ranked = {index: member.get("score") for index, member in members.items()}
+    for scores in (ranked, {index: score_of(member) for index, member in members.items()}):
+        if scored := {index: score for index, score in scores.items() if score is not None}:
+            return max(scored, key=scored.__getitem__)
+    return None
 
 
 def winner_of(summary: Summary) -> int | None:
@@ -190,13 +209,27 @@ def winner_of(summary: Summary) -> int | None:
     return best_member(summary) if summary.get("best") is None else summary["best"]
 
 
+def populations_of(summary: Summary) -> list[range]:
+    """The members of each of a PBT run's populations."""
+    members = len(summary["members"])
+    size = members // len(summary.get("populations", [None]))
+    return [range(first, first + size) for first in range(0, members, size)]
+
+
+def winners_of(summary: Summary) -> list[int | None]:
+    """`winner_of` each population."""
+    recorded = [population.get("best") for population in summary.get("populations", [summary])]
+    pairs = zip(recorded, populations_of(summary), strict=True)
+    return [best_member(summary, among) if best is None else best for best, among in pairs]
+
+
 def round_of(row: Row, summary: Summary) -> int:
     """The PBT round, from 1, that a row of metrics closes."""
     return math.ceil(row["epoch"] / summary["pbt"]["epochs_per_round"])
 
 
-def ancestry(run: Path, summary: Summary) -> Callable[[Row], bool]:
-    """A test for the rows of metrics in which the PBT winner's weights were being trained."""
+def ancestry(run: Path, summary: Summary, winners: Iterable[int | None]) -> Callable[[Row], bool]:
+    """A test for the rows of metrics in which some PBT members' weights were being trained."""
     path = run / "lineage.jsonl"
     try:
         copies = [
@@ -207,22 +240,27 @@ def ancestry(run: Path, summary: Summary) -> Callable[[Row], bool]:
         raise InputError(f"{path} has a row without its iteration, member or parent.") from None
     last = max((iteration for iteration, _, _ in copies), default=0)
     parents = {(iteration, member): parent for iteration, member, parent in copies}
-    winner = owner = winner_of(summary)
+    final = held = {member for member in winners if member is not None}
     owners = {}
     for iteration in range(last, 0, -1):  # a copy made after a round holds the parent's work in it
-        owner = owners[iteration] = (
-            None if owner is None else parents.get((iteration, owner), owner)
-        )
-    return lambda row: row["member"] == owners.get(round_of(row, summary), winner)
+        held = owners[iteration] = {parents.get((iteration, member), member) for member in held}
+    return lambda row: row["member"] in owners.get(round_of(row, summary), final)
+
+
+def used_value(row: Row, name: str) -> float | None:
+    """An option's value at the end of a round. One that is annealed is logged under its name."""
+    return row.get(name, row.get(f"hyper/{name}"))
 
 
 def schedule_of(run: Path, summary: Summary) -> Iterator[Row]:
     """A row per PBT round: the winner's ancestor, its return and the options it trained with."""
-    for row in filter(ancestry(run, summary), iter_metrics(run, summary)):
+    for row in filter(ancestry(run, summary, [winner_of(summary)]), iter_metrics(run, summary)):
         yield {
             "round": round_of(row, summary),
             "step": row["step"],
             "member": row["member"],
             "eval_return": row.get("eval_return"),
+            "episode_return": row.get("episode_return"),
             "hyper": {name: row.get(f"hyper/{name}") for name in summary["varied"]},
+            "used": {name: used_value(row, name) for name in summary["varied"]},
         }

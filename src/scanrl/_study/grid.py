@@ -58,9 +58,9 @@ class Point(NamedTuple):
 
     @property
     def seeds(self) -> list[int]:
-        """Of a population, only the first."""
+        """Of each population, only the first."""
         seeds = list(dict.fromkeys(seed for seed, _ in self.experiment.members()))
-        return seeds if self.experiment.pbt is None else seeds[:1]
+        return seeds if self.experiment.pbt is None else seeds[:: self.experiment.pbt.pop_size]
 
     @property
     def label(self) -> str:

@@ -174,7 +174,7 @@ def _records(study: Study, earlier: list[Record]) -> list[tuple[int, Record]]:
         records = kept[setting]
         for point in (study.points[index] for index in indices):
             taken = {seed for record in records for seed in record.seeds}
-            if seeds := [seed for seed in point.seeds if seed not in taken]:
+            for seeds in _untaken(point, taken):
                 shown = seeds if records or len(indices) > 1 else []
                 records.append(Record(names.folder(point.values, shown, used), point.values, seeds))
                 used.add(records[-1].folder.lower())
@@ -183,6 +183,16 @@ def _records(study: Study, earlier: list[Record]) -> list[tuple[int, Record]]:
             found.append((next(own, indices[0]), record))
     grid.check_count(len(found))
     return sorted(found, key=lambda pair: pair[0])
+
+
+def _untaken(point: Point, taken: set[int]) -> list[list[int]]:
+    """The seeds of each run that is still needed. A run's populations must follow each other."""
+    stretches = [
+        list(x) for has, x in itertools.groupby(point.seeds, taken.__contains__) if not has
+    ]
+    if point.experiment.pbt is None and stretches:
+        return [list(itertools.chain(*stretches))]
+    return stretches
 
 
 def _checked(study: Study, earlier: list[Record], envs: dict[str, Env]) -> list[Record]:
@@ -234,7 +244,7 @@ def _check_origin(origin: InitFrom, experiment: Experiment, cfg: RunConfig, env:
 
 def _reseed(seeds: list[int], point: Point) -> list[str]:
     if point.experiment.pbt is not None:
-        return [f"seed={seeds[0]}"]
+        return [f"seed={seeds[0]}", f"num_seeds={len(seeds)}"]
     if seeds[-1] - seeds[0] < len(seeds):
         return [f"seed={seeds[0]}", f"num_seeds={len(seeds)}", "sweep.seed=null"]
     return ["num_seeds=1", f"sweep.seed={seeds}"]
@@ -275,10 +285,10 @@ def _warn_of_shared_members(points: list[Point]) -> None:
     populations = [x for x in points if x.experiment.pbt is not None]
     ordered = sorted(populations, key=lambda x: (manifest.setting_of(x.values), x.seeds))
     for one, other in itertools.pairwise(ordered):
-        size = one.experiment.pbt.pop_size
+        size = len(one.experiment.members())
         if one.values == other.values and other.seeds[0] - one.seeds[0] < size:
             log.warning(
-                f"sweep.seed: a population takes {size} seeds from its own on, so these share some "
+                f"sweep.seed: a PBT run takes {size} seeds from its own on, so these share some "
                 f"of their first members. For independent ones, choose seeds {size} or more apart."
             )
             return

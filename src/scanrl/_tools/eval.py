@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from scanrl._config.changed_envs import with_changed_envs
@@ -17,7 +18,7 @@ from scanrl._core.evaluation import begin, proceed
 from scanrl._run.guard import unattended
 from scanrl._store import counts, records
 from scanrl._store.policy import SavedRun
-from scanrl._tools.formats import Cell, Table, as_text, emit
+from scanrl._tools.formats import Cell, Table, as_text, emit, printable
 from scanrl._tools.saved import add_policy_arguments, live_env, open_run, other_env, sound_member
 from scanrl._tools.statistics import Estimate, t_estimate
 
@@ -33,6 +34,7 @@ class Played(NamedTuple):
 
     returns: np.ndarray
     info: dict[str, np.ndarray]  # NaN where an episode gave no value
+    alike: bool = False  # whether they were all one episode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,11 +69,27 @@ def run(args: argparse.Namespace) -> int:
             print(f"warning: {error}", file=sys.stderr)
             member = None
         results.append(_result(env, index, play(*member) if member else _unplayed(env), args))
+    if where := _repeated(results):
+        fix = "" if args.sample else " Add --sample for episodes that differ."
+        print(f"warning: {counts.SAME_EPISODES.format(where)}{fix}", file=sys.stderr)
     if args.json:
         print(json.dumps(results if everyone else results[0], allow_nan=False))
     else:
         emit(as_text(_table(saved, results, args)))
     return 0
+
+
+def _repeated(results: list[Result]) -> str:
+    """Whose episodes were all the same, and on which of several tasks."""
+    members: list[int] = []
+    tasks: list[str] = []
+    for result in results:
+        parts = result.get("tasks", {"env": result}) | result.get("held_out", {})
+        if same := [name for name, scores in parts.items() if "same_episodes" in scores]:
+            members.append(result["member"])
+            tasks += [name for name in same if len(parts) > 1 and name not in tasks]
+    whose = f"member {members[0]}" if len(members) == 1 else f"{len(members)} members"
+    return printable(whose + f" on {', '.join(tasks)}" * bool(tasks)) if members else ""
 
 
 def _env(saved: SavedRun, overrides: list[str]) -> Env:
@@ -95,13 +113,11 @@ def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[...
     @jax.jit
     def one_round(cfg: Any, agent: Any, seed: Any, number: Any) -> Any:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _STREAM), number)
-        plays = begin(saved.algorithm, cfg, env, key, count)
+        plays = begin(saved.algorithm, cfg, env, key, count, compare=True)
         plays = proceed(saved.algorithm, cfg, env, agent, key, plays, greedy=not args.sample)
         tasks = (*copies_of(env), *held_out_of(env))
         return [
-            (x.episodes, x.info.reduced(task.info), x.info.skipped)
-            if x.info
-            else (x.episodes, {}, None)
+            _taken(x, task.info)
             for task, x in zip(tasks, (*plays.trained, *plays.held_out), strict=True)
         ]
 
@@ -110,7 +126,7 @@ def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[...
         with unattended(env):
             parts = [jax.device_get(one_round(cfg, agent, seed, n)) for n in range(rounds)]
         played = jax.tree.map(lambda *xs: np.concatenate(xs)[: args.episodes], *parts)
-        episodes, info, skipped = zip(*played, strict=True)
+        episodes, alike, info, skipped = zip(*played, strict=True)
         faults = {
             "eval_nan_episodes": sum(int(x.nan.sum()) for x in episodes),
             "eval_stray_indices": sum(int(x.strays.sum()) for x in episodes),
@@ -123,9 +139,17 @@ def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[...
         returns = [x.returns.astype(float) for x in episodes]
         if not np.isfinite(returns).all():
             raise ScanrlError("an episode's return overflows float32. Scale the rewards down.")
-        return list(map(Played, returns, info))
+        same = [bool(x.all() and np.ptp(y) == 0) for x, y in zip(alike, returns, strict=True)]
+        return list(map(Played, returns, info, same))
 
     return play
+
+
+def _taken(play: Any, rules: Any) -> tuple[Any, ...]:
+    """Of one task: its episodes, whether they were alike, their info and the count left out."""
+    alike = jnp.full(len(play.episodes.returns), play.alike)
+    info = (play.info.reduced(rules), play.info.skipped) if play.info else ({}, None)
+    return play.episodes, alike, *info
 
 
 def _estimate(values: np.ndarray) -> Result:
@@ -141,7 +165,10 @@ def _scores(*tasks: Played) -> Result:
         name: _estimate(np.mean([x.info[name] for x in tasks if name in x.info], axis=0))
         for name in dict.fromkeys(name for task in tasks for name in task.info)
     }
-    return _estimate(returns) | {"returns": returns.tolist()} | ({"info": info} if info else {})
+    same = {"same_episodes": True} if all(task.alike for task in tasks) else {}
+    return (
+        _estimate(returns) | {"returns": returns.tolist()} | same | ({"info": info} if info else {})
+    )
 
 
 def _result(env: Env, index: int, played: list[Played], args: argparse.Namespace) -> Result:

@@ -32,25 +32,40 @@ class Run:
 
     @functools.cached_property
     def samples(self) -> list[Row]:
-        """Independent members. Those of a PBT run are not: it has one, its winner."""
+        """Independent members. Those of a PBT population are not: it has one, its winner."""
         summary, members = self.summary, self.summary["members"]
         if not self.is_pbt:
             return members
-        best, fresh = records.winner_of(summary), summary.get("best_eval_return")
-        if best is None:
-            return [members[0] | {"status": summary["status"]}]
-        winner = members[best] | {"seed": members[0]["seed"]}
-        return [winner if fresh is None else winner | {"eval_return": fresh}]
+
+        def sample(first: Row, best: int | None, population: Row) -> Row:
+            if best is None:
+                return first
+            winner = members[best] | {"seed": first["seed"]}
+            fresh = population.get("best_eval_return")
+            return winner if fresh is None else winner | {"eval_return": fresh}
+
+        firsts = [
+            members[each[0]] | {"status": "diverged" if lost else summary["status"]}
+            for each in records.populations_of(summary)
+            for lost in [records.count_diverged(members[i] for i in each) == len(each)]
+        ]
+        winners = records.winners_of(summary)
+        return list(map(sample, firsts, winners, summary.get("populations", [summary])))
+
+    @functools.cached_property
+    def sample_size(self) -> int:
+        """The members behind each sample."""
+        return len(self.summary["members"]) // len(self.samples)
 
     def rows(self) -> Iterator[Row]:
         """The rows of its samples, whose index is each row's `member`."""
         rows = records.iter_metrics(self.path, self.summary)
         if not self.is_pbt:
             return rows
-        if records.winner_of(self.summary) is None:
-            return (row for row in rows if row["member"] == 0)
-        ancestors = filter(records.ancestry(self.path, self.summary), rows)
-        return (row | {"member": 0} for row in ancestors)
+        size, winners = self.sample_size, records.winners_of(self.summary)
+        shown = [size * number if x is None else x for number, x in enumerate(winners)]
+        ancestors = filter(records.ancestry(self.path, self.summary, shown), rows)
+        return (row | {"member": row["member"] // size} for row in ancestors)
 
 
 class Seed(NamedTuple):
@@ -72,8 +87,7 @@ class Seed(NamedTuple):
     @property
     def steps(self) -> int:
         """What it cost: for PBT, the steps of the whole population."""
-        summary = self.run.summary
-        return summary["steps"] * (len(summary["members"]) if self.run.is_pbt else 1)
+        return self.run.summary["steps"] * self.run.sample_size
 
 
 class Entry(NamedTuple):

@@ -28,7 +28,7 @@ def load_metrics(*runs: str | Path, pool: bool = False) -> list[dict[str, Any]]:
     rows = []
     for run in runs_of(entries):
         added = [
-            (entry := entry_of.get(Seed(run, 0 if run.is_pbt else index)))
+            (entry := entry_of.get(Seed(run, index // run.sample_size)))
             and {"run": str(run.path), "method": entry.method, "task": entry.task}
             | {"seed": member["seed"]}
             for index, member in enumerate(run.summary["members"])

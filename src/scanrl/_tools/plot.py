@@ -4,7 +4,7 @@ import argparse
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from scanrl._core.errors import InputError
 from scanrl._store import records
 from scanrl._tools import figures, selection, statistics
-from scanrl._tools.curves import read_curves, smoothed
+from scanrl._tools.curves import Curve, read_curves, smoothed
 from scanrl._tools.figures import COLOURS, GREY, PENS, Pen, fitted
 from scanrl._tools.formats import as_csv, emit, printable, write_file
 from scanrl._tools.methods import Entry, Run, Warn, read_entries, runs_of
@@ -98,14 +98,18 @@ def write_curves(run: Path) -> None:
     if summary.get("pbt"):
         head = ["round", "step", "member", "eval_return"]
         schedule = records.schedule_of(run, summary)
-        rows = ([*(row[key] for key in head), *row["hyper"].values()] for row in schedule)
-        text = as_csv([[*head, *summary["varied"]], *rows])
+        rows = (
+            [*(row[key] for key in head), *row["hyper"].values(), *row["used"].values()]
+            for row in schedule
+        )
+        names = [*summary["varied"], *(f"used/{name}" for name in summary["varied"])]
+        text = as_csv([[*head, *names], *rows])
         write_file(run / "schedule.csv", f"{text}\n".encode())
 
 
 def draw(chosen: Selection, metrics: Sequence[str], look: Look, warn: Warn) -> "Figure":
     first, *others = runs_of(chosen.entries)
-    if first.is_pbt and not others and not metrics:
+    if first.is_pbt and len(first.samples) == 1 and not others and not metrics:
         return _draw_population(chosen, first, look)
     return draw_panels(chosen, read_panels(chosen, metrics, look.x, warn), look)
 
@@ -243,10 +247,18 @@ def _draw_grey(ax: "Axes", lines: list[Line], stat: str) -> None:
 def _draw_population(chosen: Selection, run: Run, look: Look) -> "Figure":
     summary, (entry,) = run.summary, chosen.entries
     names = {name: chosen.title(name) for name in METRICS}
-    names |= {f"hyper/{name}": name for name in summary["varied"]}
-    size, rows = len(summary["members"]), records.iter_metrics(run.path, summary)
-    population = read_curves(rows, size, names.__contains__, look.x).curves
-    winner = read_curves(run.rows(), 1, names.__contains__, look.x).curves
+    names |= {f"used/{name}": name for name in summary["varied"]}
+
+    def curves(rows: Iterable[records.Row], members: int) -> dict[str, Curve]:
+        used = (
+            row | {f"used/{name}": records.used_value(row, name) for name in summary["varied"]}
+            for row in rows
+        )
+        return read_curves(used, members, names.__contains__, look.x).curves
+
+    size = len(summary["members"])
+    population = curves(records.iter_metrics(run.path, summary), size)
+    winner = curves(run.rows(), 1)
     dots: Pen = {"color": GREY, "ls": "", "marker": "o", "mew": 0}
     legend = [(f"{size} members", dots), ("The winner and its ancestors", {"color": COLOURS[1]})]
     across = min(look.columns or 2, len(names))

@@ -19,7 +19,7 @@ _FREE = re.compile(
     r"cluster\.(num_devices|coordinator_address|num_processes|process_id|timeout_s|deterministic)|"
     r"(target_workflow\.)?(train\.(save_interval|save_dir)|buffer\.storage\.device)"
 )
-_OPTION_GROUPS = ("policy", "train", "buffer")
+_OPTIONS = re.compile(r"policy|train(?!\.schedule)|buffer")
 
 
 def recipe(run: Path, summary: Summary) -> dict[str, str]:
@@ -29,7 +29,7 @@ def recipe(run: Path, summary: Summary) -> dict[str, str]:
         key: value
         for key, value in flat(_config(run)).items()
         if not _FREE.fullmatch(key)
-        and not (key.startswith(_OPTION_GROUPS) and key.rpartition(".")[2] in tunable)
+        and not (_OPTIONS.match(key) and key.rpartition(".")[2] in tunable)
     }
     found |= {key: summary.get(key) for key in ("algorithm", "task", "pbt")}
     found["budget"] = summary.get("budget", summary["steps"])

@@ -22,13 +22,15 @@ def print_results(run: Path) -> None:
         + f"{members}{summary['steps']:,} steps{' each' if members else ''}."
     ]
     if summary.get("pbt"):
-        lines += [_winner(summary), *_schedule(run, summary)]
+        lines += [*_populations(summary), _winner(summary), *_schedule(run, summary)]
     elif count > 1:
         lines += [*_settings(summary), _winner(summary)]
     elif (score := records.score_of(summary["members"][0])) is not None:
         lines.append(f"Evaluation return: {show(score)}")
     lines += _further_scores(summary)
     lines += [f"Warning: {line}" for line in counts.describe(summary, why=False)]
+    if summary.get("same_episodes"):
+        lines.append(f"Warning: {counts.SAME_EPISODES.format('the winner')}")
     emit("\n".join([*lines, printable(str(run))]))
 
 
@@ -41,6 +43,15 @@ def _further_scores(summary: Summary) -> list[str]:
         for name, value in member.items()
         if name.startswith(("eval_return/", "eval_info/")) and value is not None
     ]
+
+
+def _populations(summary: Summary) -> Iterator[str]:
+    found = [each.get("best_eval_return") for each in summary.get("populations", [])]
+    if len(found) > 1 and (scores := [x for x in found if x is not None]):
+        mean = t_estimate([min(scores) if x is None else x for x in found])
+        yield f"Winners of {len(found)} populations: mean return {show(mean)}, a 95% t interval."
+        if lost := len(found) - len(scores):
+            yield f"{lost} had no winner, and count as the lowest, {show(min(scores))}."
 
 
 def _winner(summary: Summary) -> str:
@@ -90,9 +101,11 @@ def _schedule(run: Path, summary: Summary) -> Iterator[str]:
     def cells(rounds: list[Row]) -> list[Cell]:
         first, last = rounds[0], rounds[-1]
         span = f"{first['round']}-{last['round']}" if len(rounds) > 1 else str(last["round"])
-        return [span, last["step"], last["member"], *last["hyper"].values(), last["eval_return"]]
+        return [span, last["step"], last["member"], *last["used"].values(), last[shown_return]]
 
-    schedule = records.schedule_of(run, summary)
+    schedule = list(records.schedule_of(run, summary))
+    is_evaluated = all(row["eval_return"] is not None for row in schedule)
+    shown_return = "eval_return" if is_evaluated else "episode_return"
     stretches = itertools.groupby(schedule, lambda row: (row["member"], row["hyper"]))
     rows = [cells(list(rounds)) for _, rounds in stretches]
     if not rows:
@@ -100,8 +113,10 @@ def _schedule(run: Path, summary: Summary) -> Iterator[str]:
     shown = rows
     if len(rows) > MAX_ROWS:
         shown = [rows[i * (len(rows) - 1) // (MAX_ROWS - 1)] for i in range(MAX_ROWS)]
-    head = ["rounds", "to step", "member", *summary["varied"], "return"]
-    yield "\n" + as_text(Table("The winner's schedule, through its ancestors", head, shown))
+    head = ["rounds", "to step", "member", *summary["varied"]]
+    head.append("return" if is_evaluated else "training return")
+    title = "The winner's schedule, through its ancestors: the values used at each step shown"
+    yield "\n" + as_text(Table(title, head, shown))
     if shown is not rows:
         yield f"These are {MAX_ROWS} of {len(rows)} stretches: schedule.csv has every round."
     yield ""

@@ -75,8 +75,8 @@ def read_results(entries: list[Entry], scoring: Scoring, warn: Warn) -> list[Res
                 warn(f"{run.path} has not finished: it is scored on what it has logged so far.")
             if run.is_pbt:
                 warn(
-                    f"{run.path} is a PBT run: it counts as one seed, with the steps of all its "
-                    "members."
+                    f"{run.path} is a PBT run: a population counts as one seed, with the steps of "
+                    "all its members."
                 )
         if result.diverged:
             warn(

@@ -1,0 +1,19 @@
+defaults: [/agent@target_workflow: ppo, /env: gymnax/breakout]
+env: {num_envs: 32}
+pop_size: 16
+num_iters: 25
+workflow_steps_per_iter: 20
+warmup_steps: 40
+score_by: episode_return
+search_space:
+  lr: {low: 1e-4, high: 3e-2, log: true}
+  entropy_coeff: {low: 1e-3, high: 0.3, log: true}
+  clip_eps: {low: 0.05, high: 0.5, log: true}
+  gamma: {low: 0.9, high: 0.999}
+  gae_lambda: {low: 0.5, high: 0.99}
+target_workflow:
+  policy:
+    update_epochs: 1
+    normalize_reward: true
+    model_cfg: {activation: relu}
+  train: {max_rollout_steps: 32, batch_size: 256, save_interval: 200}

@@ -1,0 +1,147 @@
+"""`train.schedule`: options that change as a run goes on, as they did for PBT's winner.
+
+A file is read into the config, so the run keeps what it said and needs it no more.
+"""
+
+import bisect
+import csv
+import io
+import itertools
+import os
+from pathlib import Path
+from types import ModuleType
+
+from scanrl._config import search, sweeps
+from scanrl._config.experiment import ask
+from scanrl._config.files import locate
+from scanrl._config.problems import Problems
+from scanrl._config.read import read_text, shown_path
+from scanrl._config.schema import Settings
+from scanrl._core.errors import InputError, suggest
+from scanrl._core.log import log
+from scanrl._core.options import rule_of, scalars
+from scanrl._core.options.convert import unmet_need
+from scanrl._core.options.nodes import Node
+from scanrl._core.options.problems import brief
+from scanrl._core.settings import MAX_INT32, RunConfig, Schedule
+from scanrl._core.tunable import keys_by_name
+
+_KEY = "train.schedule"
+_MOST_VALUES = 40_000  # so that the run's config.yaml stays within the limit on a config file
+_NOT_OPTIONS = ("round", "step", "member", "eval_return")
+
+
+class Timetable:
+    """A schedule by epoch. An epoch has the values of the stretch in which it begins."""
+
+    def __init__(self, schedule: Schedule, cfg: RunConfig) -> None:
+        self._options = schedule.options
+        self._changes = [-(-step // cfg.steps_per_epoch) for step in schedule.until[:-1]]
+        last, budget = schedule.until[-1], cfg.train.total_timesteps or 0
+        if abs(budget - last) >= cfg.steps_per_epoch:
+            effect = "Its last values hold to the end" if budget > last else "It is cut short"
+            log.warning(
+                f"{_KEY} ends at step {last:,}, and this run at {budget:,}. {effect}, and "
+                f"annealing follows this run. To replay it whole, set train.total_timesteps={last}."
+            )
+
+    def at(self, epoch: int) -> dict[str, float]:
+        stretch = bisect.bisect_right(self._changes, epoch)
+        return {name: values[stretch] for name, values in self._options.items()}
+
+    def next_change(self, epoch: int) -> int:
+        """The first later epoch that begins a stretch."""
+        stretch = bisect.bisect_right(self._changes, epoch)
+        return self._changes[stretch] if stretch < len(self._changes) else MAX_INT32
+
+
+def with_schedule(
+    settings: Settings, tree: Node, algorithm: ModuleType, problems: Problems
+) -> Settings:
+    """The settings with their schedule read and checked, and its options at their first values."""
+    given = settings.train.schedule
+    if given is None or not problems.sound("policy", _KEY):
+        return settings
+    try:
+        if problems.mounted:
+            raise InputError("PBT makes its own schedule. Replay this one in an ordinary run.")
+        if isinstance(given, str):
+            given = _read(locate(given, tree.at(("train", "schedule")) or Node("")))
+        return _applied(_checked(given), settings, tree, algorithm)
+    except InputError as error:
+        problems.refuse(_KEY, str(error))
+        return settings
+
+
+def _read(path: Path) -> Schedule:
+    path = path / "schedule.csv" if os.path.isdir(path) else path
+    name, text = shown_path(path), read_text(path, "a schedule").strip()
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)  # as a spreadsheet may save it
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        lines = [(reader.line_num, row) for row in reader if any(map(str.strip, row))]
+    except csv.Error as error:
+        raise InputError(f"{name}:{reader.line_num}: is not CSV ({error}).") from None
+    head = [cell.strip() for cell in lines[0][1]] if lines else []
+    if "step" not in head or len(lines) < 2:
+        raise InputError(f"{name} has no rows with a `step`. Give a PBT run's schedule.csv.")
+    options = [x for x in head if x and x not in _NOT_OPTIONS and not x.startswith("used/")]
+    columns: dict[str, list[float]] = {column: [] for column in ("step", *options)}
+    if twice := next((column for column in columns if head.count(column) > 1), None):
+        raise InputError(f"{name} has two columns named {brief(twice)}. Keep one.")
+    places = {column: head.index(column) for column in columns}
+    for line, row in lines[1:]:
+        if len(row) != len(head):
+            raise InputError(f"{name}:{line}: has {len(row)} cells for {len(head)} columns.")
+        for column, values in columns.items():
+            cell, is_step = row[places[column]], column == "step"
+            is_decimal_comma = delimiter == ";" and "." not in cell and not is_step
+            number = scalars.to_int if is_step else scalars.to_float
+            if (value := number(cell.replace(",", ".") if is_decimal_comma else cell)) is None:
+                kind = "a whole number" if is_step else "a number"
+                raise InputError(f"{name}:{line}: {brief(column)} is '{brief(cell)}', not {kind}.")
+            values.append(value)
+    until = tuple(map(int, columns.pop("step")))
+    return Schedule(until=until, options={key: tuple(x) for key, x in columns.items()})
+
+
+def _checked(schedule: Schedule) -> Schedule:
+    until, options = schedule.until, schedule.options
+    if not (until and options):
+        raise InputError("gives no values. Each stretch needs its last step, and an option.")
+    for before, step in itertools.pairwise((0, *until)):
+        if step <= before:
+            raise InputError(f"steps must rise from 0, but {step} follows {before}. Sort them.")
+    for name, values in options.items():
+        if len(values) != len(until):
+            raise InputError(f"{brief(name)} has {len(values)} values for {len(until)} stretches.")
+    if len(until) * (1 + len(options)) > _MOST_VALUES:
+        raise InputError(f"is over the limit of {_MOST_VALUES:,} numbers. Use longer stretches.")
+    return schedule
+
+
+def _applied(schedule: Schedule, settings: Settings, tree: Node, algorithm: ModuleType) -> Settings:
+    floats, by_key = search.floats_of(search.as_cfg(settings)), {}
+    for name, values in schedule.options.items():
+        if len(found := sweeps.matches(name, floats)) != 1:
+            hint = suggest(name[:100], found or [key.rpartition(".")[2] for key in floats])
+            raise InputError(f"'{brief(name)}' is not one tunable option of this algorithm. {hint}")
+        if found[0] in by_key:
+            raise InputError(f"{found[0]} is given twice. Keep one.")
+        by_key[found[0]], stated = values, tree.at(tuple(found[0].split(".")))
+        if stated and not stated.folder and floats[found[0]] != values[0]:
+            log.warning(f"{_KEY} sets {found[0]}, so the value given for that is not used.")
+        settings = search.with_value(settings, found[0].split("."), values[0])
+    cfg = search.as_cfg(settings)
+    fixed, names = ask(algorithm, "fixed_options", cfg), keys_by_name(cfg)
+    options = {name: by_key[key] for name, key in names.items() if key in by_key}
+    for name, values in options.items():
+        owner, field = search.declaration(cfg, name)
+        if name in settings.sweep:
+            raise InputError(f"sets {name}, which is swept too. Remove it from one of the two.")
+        if why := fixed.get(name) or fixed.get(names[name]) or unmet_need(owner, field):
+            raise InputError(f"{name}: {why}")
+        for value in (x for x in values if not scalars.within(x, rule_of(field))):
+            raise InputError(f"{name} must be {scalars.bounds(rule_of(field))}, not {value}.")
+    schedule = schedule.replace(options=options)
+    return settings.replace(train=settings.train.replace(schedule=schedule))
