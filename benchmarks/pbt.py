@@ -26,7 +26,7 @@ from scanrl._tools.statistics import t_interval
 TASKS = {
     "space_invaders": ("--episodes", "512", "--sample"),
     "breakout": ("--episodes", "512", "--sample"),
-    "double_pendulum": ("--episodes", "128"),
+    "hopper": ("--episodes", "128"),
 }
 _SEARCHED = ("lr", "entropy_coeff", "clip_eps", "gamma", "gae_lambda")
 _RELEASED = HERE.parent / "tests" / "fixtures" / "release1" / "pbt.py"

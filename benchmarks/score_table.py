@@ -28,22 +28,24 @@ def _exploring(config: str, seeds: int, kind: str, steps: int) -> Entry:
     return Entry(config, seeds, overrides=(f"policy.exploration_config={schedule}",))
 
 
-_MINATAR = {  # PPO's and DQN's
-    "breakout": (28.8, 50.3),
-    "asterix": (3.4, 2.1),
-    "space_invaders": (141, 150.1),
-    "freeway": (24.1, 55.8),
+_MINATAR = {  # Ajax's PPO, DQN and PQN at 5.24M steps, and gymnax's PPO at 10M
+    "breakout": (27.1, 83.6, 23.8, 28),
+    "asterix": (5.8, 1.0, 4.1, 15),
+    "space_invaders": (149.9, 143, 138, 131),
+    "freeway": (41.7, 51.9, 23.4, 58),
 }
 _BRAX = {"hopper": 1400, "halfcheetah": None, "walker2d": None, "ant": 5800}
 _MUJOCO = {"halfcheetah": (1443, 5819), "hopper": (2383, 2410), "walker2d": (2288, 3479)}
 _SUITES = {"ppo/cartpole_balance": 32, "ppo/knapsack": 100, "ppo/craftax_classic": 32}  # episodes
 
-TOO_LONG = ("ppo/pong", "dqn/pong", "sac/mujoco_halfcheetah")  # for two cores, so not scored
+# For two cores, so they are not scored.
+TOO_LONG = ("ppo/pong", "dqn/pong", "sac/mujoco_halfcheetah", *(f"td3/mujoco_{x}" for x in _MUJOCO))
 ENTRIES = {
     "ppo/cartpole": _classic("ppo/cartpole", (500, "100k", "Zoo")),
     "ppo/cartpole, 500k": _classic("ppo/cartpole", (490, "500k", "CleanRL"), steps=500_000),
     "dqn/cartpole": _classic("dqn/cartpole", (500, "50k", "Zoo")),
     "dqn/cartpole, 500k": _classic("dqn/cartpole", (489, "500k", "CleanRL"), steps=500_000),
+    "pqn/cartpole": _classic("pqn/cartpole", (495, "500k", "CleanRL")),
     "ppo/acrobot": _classic("ppo/acrobot", (-86.4, "500k", "CleanRL")),
     "ppo/acrobot, 1M": _classic("ppo/acrobot", (-73.5, "1M", "Zoo"), steps=1_000_000),
     "dqn/acrobot": _classic("dqn/acrobot", (-76.6, "100k", "Zoo")),
@@ -52,10 +54,16 @@ ENTRIES = {
     "dqn/mountaincar": _classic("dqn/mountaincar", (-100.8, "120k", "Zoo")),
     "ppo/pendulum": _classic("ppo/pendulum", (-172, "100k", "Zoo")),
     "sac/pendulum": _classic("sac/pendulum", (-157, "20k", "Zoo"), (-146.7, "20k", "Ajax")),
+    "td3/pendulum": _classic("td3/pendulum"),
     **{
-        f"{name}/{game}": Entry(f"{name}/{game}", 3, (Published(score, "5.24M", "Ajax"),))
-        for game, scores in _MINATAR.items()
-        for name, score in zip(("ppo", "dqn"), scores, strict=True)
+        f"{name}/{game}": Entry(
+            f"{name}/{game}",
+            3,
+            (Published(longer, "10M", "gymnax"),) * (name == "ppo")
+            + (Published(score, "5.24M", "Ajax"),),
+        )
+        for game, (*scores, longer) in _MINATAR.items()
+        for name, score in zip(("ppo", "dqn", "pqn"), scores, strict=True)
     },
     "ppo/inverted_pendulum": Entry("ppo/inverted_pendulum", 3, (Published(1000, "819k", "Ajax"),)),
     **{
@@ -63,10 +71,10 @@ ENTRIES = {
             f"{name}/{task}",
             3,
             (Published(score, "50M", "Brax"),) if score and name == "ppo" else (),
-            beside="Brax's trainer",
+            beside="" if name == "td3" else "Brax's trainer",
         )
         for task, score in _BRAX.items()
-        for name in ("ppo", "sac")
+        for name in ("ppo", "sac", "td3")
     },
     "ppo/lunarlander": Entry("ppo/lunarlander", 3, (Published(242, "1M", "Zoo"),)),
     "dqn/lunarlander": Entry("dqn/lunarlander", 3, (Published(154, "100k", "Zoo"),)),

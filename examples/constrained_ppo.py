@@ -30,7 +30,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from jax.nn.initializers import orthogonal
+from jax.nn.initializers import constant, orthogonal
 
 import scanrl
 from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
@@ -56,6 +56,7 @@ class ModelConfig(BaseConfig):
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
     actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
     critic_obs: tuple[str, ...] | None = option(None, "Those for the critic. null: all.")
+    initial_log_std: float = option(0.0, "Of a continuous action.", ge=-10, le=2, static=True)
 
 
 @dataclass
@@ -115,6 +116,8 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
         return {"policy.cost": f"env.info has no '{name}'. Add env.info.{name}=sum."}
     if env and explores(cfg) and (env.choices or not env.discrete):
         return {"policy.exploration_config.type": "needs discrete actions, one a step. Remove it."}
+    if env and env.discrete and cfg.policy.model_cfg.initial_log_std:
+        return {"policy.model_cfg.initial_log_std": "needs continuous actions. Remove it."}
     if cfg.policy.normalize_advantage and cfg.train.batch_size == 1:
         return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
     return {}
@@ -135,10 +138,9 @@ class Trunk(nn.Module):
         activation, weights = getattr(nn, self.model.activation), orthogonal(2**0.5)
         parts = []
         for x in jax.tree.leaves({key: obs[key] for key in keys} if keys else obs):
-            x = x.astype(jnp.float32)
             if self.model.encoder == "cnn" and x.ndim == 4:
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=weights)(x))
-            parts.append(x.reshape(x.shape[0], -1))
+            parts.append(scanrl.flatten(x))
         x = jnp.concatenate(parts, axis=1)
         for width in self.model.hidden_sizes:
             x = activation(scanrl.Dense(width, kernel_init=weights)(x))
@@ -160,7 +162,7 @@ class ActorCritic(nn.Module):
         value = scanrl.Dense(1, kernel_init=orthogonal(1.0), name="critic_head")(critic)[:, 0]
         if self.env.discrete:
             return scanrl.Categorical.masked(out, mask, self.env.choices), value
-        log_std = self.param("log_std", nn.initializers.zeros, (self.env.num_actions,))
+        log_std = self.param("log_std", constant(self.model.initial_log_std), out.shape[1:])
         return scanrl.Gaussian(out, jnp.broadcast_to(log_std, out.shape)), value
 
 

@@ -54,6 +54,7 @@ class ModelConfig(BaseConfig):
     hidden_sizes: tuple[int, ...] = option((120, 84), "Widths of the dense layers.", ge=1)
     activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("relu", "Nonlinearity.")
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
+    layer_norm: bool = option(False, "Put LayerNorm after each hidden dense layer.")
 
 
 @dataclass
@@ -125,13 +126,13 @@ class Network(nn.Module):
             obs = scanrl.NatureCNN()(obs)
         parts = []
         for x in jax.tree.leaves(obs):  # a dict observation has several
-            x = x.astype(jnp.float32)
             if self.model.encoder == "cnn" and x.ndim == 4:
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID")(x))
-            parts.append(x.reshape(x.shape[0], -1))
+            parts.append(scanrl.flatten(x))
         x = jnp.concatenate(parts, axis=1)
         for width in self.model.hidden_sizes:
-            x = activation(scanrl.Dense(width)(x))
+            x = scanrl.Dense(width)(x)
+            x = activation(nn.LayerNorm()(x) if self.model.layer_norm else x)
         return scanrl.Dense(self.outputs)(x)
 
 

@@ -5,6 +5,8 @@ num_iters: 25
 workflow_steps_per_iter: 20
 warmup_steps: 40
 score_by: episode_return
+frequencies: [1, 5]
+perturb_factor: {lr: 1, entropy_coeff: 1, clip_eps: 1, gamma: 1, gae_lambda: 1}
 search_space:
   lr: {low: 1e-4, high: 3e-2, log: true}
   entropy_coeff: {low: 1e-3, high: 0.3, log: true}

@@ -7,7 +7,7 @@ policy:
   normalize_reward: true
   model_cfg: {activation: relu}
 train:
-  total_timesteps: 2_048_000
+  total_timesteps: 10_000_000
   max_rollout_steps: 32
   batch_size: 256
   lr: 3e-3

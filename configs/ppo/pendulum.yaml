@@ -8,4 +8,5 @@ policy:
   update_epochs: 10
   normalize_obs: true
   normalize_reward: true
-train: {total_timesteps: 100_000, lr: 3e-3, eval_interval: 20, eval_episodes: 100, save_interval: 100}
+  model_cfg: {activation: swish, initial_log_std: -0.7}
+train: {total_timesteps: 100_000, lr: 2e-3, eval_interval: 20, eval_episodes: 100, save_interval: 100}

@@ -6,7 +6,7 @@ policy:
   normalize_reward: true
   model_cfg: {activation: relu}
 train:
-  total_timesteps: 3_072_000
+  total_timesteps: 5_242_880
   max_rollout_steps: 32
   batch_size: 256
   lr: 6e-3

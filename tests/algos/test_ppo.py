@@ -257,3 +257,17 @@ def test_a_batch_of_configs_maps_without_the_runner():
     params = jax.jit(jax.vmap(lambda c: ppo.train(c, env, state, KEY, 0, 1)[0].agent.params))(both)
     first, second = (jax.tree.map(lambda x, i=i: x[i], params) for i in range(2))
     assert same(first, state.agent.params) and not same(second, first)
+
+
+def test_continuous_actions_start_with_the_noise_that_is_asked_for():
+    narrow = "policy.model_cfg.initial_log_std=-2"
+    cfg, env = scanrl.build(PPO, [*TINY["ppo"][1], "env=gymnax/pendulum", narrow])
+
+    @jax.jit
+    def actions():
+        agent = ppo.init(cfg, env, KEY, KEY).agent
+        return ppo.act(cfg, env, agent, jnp.zeros((4000, 3)), None, None, KEY)[0]
+
+    assert actions().std() == pytest.approx(np.exp(-2), rel=0.05)
+    with pytest.raises(scanrl.InputError, match=r"initial_log_std.*continuous"):
+        scanrl.build(PPO, [narrow])

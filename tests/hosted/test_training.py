@@ -162,7 +162,8 @@ def test_no_environment_is_stepped_twice(layout, tmp_path):
 def test_pbt_resumes_exactly(tmp_path):
     def pbt(name, rounds):
         small = "{train: {max_rollout_steps: 8, batch_size: 16, eval_episodes: 2}}"
-        words = [*gym("Drift", 13), "pop_size=4", "workflow_steps_per_iter=2", "warmup_steps=0"]
+        words = [*gym("Drift", 13), "pop_size=2", "num_seeds=2", "workflow_steps_per_iter=2"]
+        words += ["warmup_steps=0"]
         words += [f"target_workflow={small}", f"target_workflow.{FLAT}", f"num_iters={rounds}"]
         place = [f"log.log_dir={tmp_path}", f"log.name={name}"]
         return scanrl.train("pbt/ppo_cartpole", [*words, *QUIET, *place], resume=True)

@@ -124,3 +124,13 @@ def test_a_workflow_that_branches_on_the_shared_state_is_refused(tmp_path):
     file = edited(tmp_path, "pbt", (line, line + branch))
     with pytest.raises(scanrl.InputError, match=r"num_seeds.*Population's methods"):
         evolve(tmp_path / "run", "ppo", "num_seeds=2", algorithm=file)
+
+
+@pytest.mark.slow
+def test_a_study_gains_populations_on_both_sides_of_those_it_has(tmp_path):
+    words = [*own("Thirds"), "sweep.bottom_ratio=[0.25]", "pop_size=2", "num_iters=1"]
+    evolve(tmp_path / "study", "ppo", *words, "seed=2")
+    study = evolve(tmp_path / "study", "ppo", *words, "num_seeds=3", resume=True)
+    listed = json.loads((study / "study.json").read_text())["runs"]
+    assert sorted(run["seeds"] for run in listed) == [[0], [2], [4]]
+    assert [row["seeds"] for row in reported(study)["tasks"]] == [3]
