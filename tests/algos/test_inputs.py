@@ -206,7 +206,7 @@ def test_layer_norm_bounds_the_value_and_leaves_an_actor_alone(name):
         assert not any("LayerNorm" in jax.tree_util.keystr(path) for path, _ in actor)
         return algorithm.value(cfg, env, agent, obs, None, None)
 
-    near, far = values()
+    near, far = values().tolist()
     assert near == pytest.approx(far, abs=1e-3) and near != 0
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
+from offpolicy import copies
 from runs import PPO, TINY, arrays, assert_close, edited, rows, summary, train
 
 import scanrl
@@ -131,6 +132,12 @@ def test_members_never_talk_while_training():
     assert not re.search(COLLECTIVE, compiled())
     groups = re.findall(r"replica_groups=(\{\{.*?\}\})", compiled("cluster.train_worker_num=2"))
     assert set(groups) == {"{{0,1},{2,3},{4,5},{6,7}}"}
+
+
+def test_a_chunk_of_several_members_copies_no_replay_buffer():
+    programs = programs_of("dqn", "num_seeds=3", "cluster.num_devices=1", "buffer.capacity=70_004")
+    programs.compile()
+    assert not copies(programs.compiled("train"), 70_004)
 
 
 @pytest.mark.slow

@@ -73,7 +73,8 @@ def test_pbt_marks_the_winners_ancestry(tmp_path):
     assert line.get_ydata().tolist() == [10, 21, 32, 42]
     plot.write_curves(run)
     schedule = (run / "schedule.csv").read_text().splitlines()
-    assert schedule[0] == "round,step,member,eval_return,lr" and schedule[2] == "2,200,1,21,0.002"
+    assert schedule[0] == "round,step,member,eval_return,lr,used/lr"
+    assert schedule[2] == "2,200,1,21,0.002,0.002"
 
 
 @pytest.mark.parametrize(("scores", "points"), [([2], 1), ([None, None], 5), ([1], 0)])

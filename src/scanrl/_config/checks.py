@@ -72,7 +72,7 @@ def space_problems(cfg: RunConfig, env: Env, algorithm: Any, name: str) -> dict[
         found["env.task"] = (
             f"has {has if choices else f'{kind} actions'}, and {name} handles only "
             f"{' and '.join(handled)} {'actions' if choices else 'ones'}. "
-            f"Use {' or '.join(_shipped_for(kind)[:2])}."
+            f"Use {' or '.join(_shipped_for(kind)[:3])}."
         )
         if choices and about(algorithm).buffer == "RolloutBuffer":
             found["env.task"] += (

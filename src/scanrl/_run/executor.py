@@ -33,7 +33,7 @@ from scanrl._core.keys import Stream, key_for
 from scanrl._core.settings import RunConfig
 from scanrl._core.trees import first_change, is_finite, strong
 from scanrl._core.tunable import with_options
-from scanrl._cpu import switch
+from scanrl._cpu import layouts, switch
 
 Options = dict[str, jax.Array]
 ACTING = "acting"
@@ -133,7 +133,7 @@ class Executor:
                 results = offload.map_in_turn(one, members)
             else:
                 results = jax.lax.map(one, members, batch_size=group if group > 1 else None)
-            return jax.tree.map(lambda x: x[:, None], results)
+            return jax.tree.map(lambda x: layouts.row_major(x[:, None]), results)
 
         # With check_vma, pmean of a gradient gives its sum, and several suites do not trace.
         specs = (PartitionSpec(), _SPREAD, PartitionSpec())
