@@ -121,7 +121,7 @@ def _run(job: Job, mark: str) -> Result:
 def _rows(stage: str, current: dict[Job, Result]) -> list[list[str]]:
     def returns(task: str, method: str, by: str) -> dict[int, float]:
         found = (x for x in current.items() if x[0][:3] == (stage, task, method))
-        return {job.repeat: result["returns"][by] for job, result in found}
+        return {job.repeat: x["returns"][by] for job, x in found if by in x["returns"]}
 
     def interval(values: list[float], sign: str = "") -> str:
         mean, half = t_interval(values)

@@ -207,7 +207,7 @@ def test_a_run_moves_between_a_cpu_and_an_accelerator(tmp_path, monkeypatch):
     assert [row["episode_return"] for row in rows(run)] == [5] * 12
 
 
-@pytest.mark.parametrize("algorithm", TINY)
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
 @pytest.mark.slow
 def test_a_released_file_trains_there_too(algorithm, tmp_path):
     run = train(tmp_path / "run", algorithm, file=RELEASED / f"{algorithm}.py")
