@@ -7,7 +7,6 @@ import pytest
 from runs import (
     PPO,
     RELEASED,
-    TINY,
     arrays,
     assert_close,
     edited,
