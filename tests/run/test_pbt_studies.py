@@ -94,14 +94,15 @@ def test_members_end_on_the_same_episodes_and_the_lowest_of_a_metric_can_win(tmp
 
 
 @pytest.mark.slow
-def test_one_episode_played_over_and_a_round_with_no_episode_are_pointed_out(tmp_path, caplog):
+def test_one_episode_played_over_and_a_round_with_no_episode_are_pointed_out(tmp_path, capsys):
     words = ["env=gymnax/space_invaders", "env.max_episode_steps=30", "~search_space.entropy_coeff"]
     words += ["score_by=episode_return", "warmup_steps=0", "workflow_steps_per_iter=1"]
     run = evolve(tmp_path / "run", "pqn", *words, "num_iters=2")
-    assert "4 member(s) had no episode_return" in caplog.text
+    said = capsys.readouterr().err
+    assert "4 member(s) had no episode_return" in said
     assert rows(run, "lineage.jsonl") == []
     assert {member["status"] for member in summary(run)["members"]} == {"finished"}
-    assert "every episode of the winner was the same" in caplog.text
+    assert "every episode of the winner was the same" in said
     greedy, sampled = (scanrl_command("eval", run, "--json", *x) for x in ([], ["--sample"]))
     assert "was the same" in greedy.stderr and "--sample" in greedy.stderr
     assert json.loads(greedy.stdout)["same_episodes"] and "the same" not in sampled.stderr

@@ -54,12 +54,12 @@ def test_a_replay_uses_the_values_that_the_winner_did(source, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["sync", pytest.param("async", marks=pytest.mark.slow)])
-def test_values_change_at_their_step_and_a_resume_is_exact(mode, tmp_path, caplog):
+def test_values_change_at_their_step_and_a_resume_is_exact(mode, tmp_path, capsys):
     words = ["train.schedule={until: [96, 130, 200], options: {lr: [0.01, 0, 0.002]}}"]
     words += ["policy.optim_cfg.anneal_lr=false", f"policy.rollout_mode={mode}"]
     whole = train(tmp_path / "whole", "ppo", *words)
     assert [row["lr"] for row in rows(whole)] == [0.01] * 3 + [0] * 2 + [0.002] * 7
-    assert "ends at step 200, and this run at 384" in caplog.text
+    assert "ends at step 200, and this run at 384" in capsys.readouterr().err
     train(tmp_path / "run", "ppo", *words, "train.max_epochs=4")
     run = train(tmp_path / "run", "ppo", *words, resume=True)
     assert same(arrays(run, "agent"), arrays(whole, "agent")) and timeless(run) == timeless(whole)
