@@ -20,8 +20,10 @@ from scanrl._core import evaluation, offload, packing
 from scanrl._core.contract import (
     DATA,
     MEMBER,
+    Mean,
     Metrics,
     State,
+    Total,
     accumulate,
     device_index,
     train_one_epoch,
@@ -230,6 +232,13 @@ class Executor:
         extras = {name: jnp.where(is_finite(agent), x, jnp.nan) for name, x in extras.items()}
         alike = evaluation.were_alike(plays.trained)
         return plays, Outcome(returns, episodes.playing.any(), nans, strays, extras, alike)
+
+
+def over_devices(metric: Any) -> Any:
+    """From [slots, data] to the value [slots] that is logged, in JAX or in numpy."""
+    if isinstance(metric, Mean):
+        return metric.total.sum(axis=1) / metric.weight.sum(axis=1)
+    return metric.value.sum(axis=1) if isinstance(metric, Total) else metric.mean(axis=1)
 
 
 def _first(tree: Any) -> Any:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from scanrl._core.contract import Mean, Metrics, State, Total
+from scanrl._core.contract import Metrics, State
 from scanrl._core.env import copies_of, held_out_of
 from scanrl._core.errors import InputError, suggest
 from scanrl._core.replay import BufferState
 from scanrl._core.settings import RunConfig
 from scanrl._run import host_memory
-from scanrl._run.executor import Executor, Options
+from scanrl._run.executor import Executor, Options, over_devices
 
 LONGEST_SCORED = 100_000  # steps of an episode; a round cannot be interrupted, so it must end
 RETURN = "eval_return"
@@ -64,7 +64,7 @@ class Population:
         name, metrics, options = by.removeprefix("-"), metrics or {}, self._all(options)
         is_finite = self._own(self._executor.finite(state.agent, options)).all(axis=1)
         if name in metrics:
-            columns, value = {}, _per_member(metrics[name])[: len(is_finite)]
+            columns, value = {}, over_devices(metrics[name])[: len(is_finite)]
         else:
             columns = self._evaluate(state, options, key)
             self._check_scored(name, columns, metrics)
@@ -144,13 +144,6 @@ class Population:
         if name not in usable:
             hint = suggest(name, [*usable, *metrics])
             raise InputError(f"score_by: this run logs no metric named {name[:100]!r}. {hint}")
-
-
-def _per_member(metric: Any) -> jax.Array:
-    """From [members, data] to the value that is logged."""
-    if isinstance(metric, Mean):
-        return metric.total.sum(axis=1) / metric.weight.sum(axis=1)
-    return metric.value.sum(axis=1) if isinstance(metric, Total) else metric.mean(axis=1)
 
 
 class Played(NamedTuple):

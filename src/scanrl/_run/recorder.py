@@ -13,14 +13,14 @@ import numpy as np
 
 from scanrl._config import suites
 from scanrl._config.experiment import Experiment
-from scanrl._core.contract import Mean, Metrics, Total
+from scanrl._core.contract import Metrics, Total
 from scanrl._core.env import copies_of, spaces_of
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.log import log
 from scanrl._core.settings import WholeItems
 from scanrl._core.tunable import options_of
 from scanrl._run import hosts
-from scanrl._run.executor import Executor
+from scanrl._run.executor import Executor, over_devices
 from scanrl._run.loggers import Loggers
 from scanrl._run.population import RETURN
 from scanrl._run.progress import Progress
@@ -275,7 +275,8 @@ class Recorder:
         missing = np.full(len(self._members), np.nan)
         columns = {"episode_return": missing, "episode_length": missing}
         for name, metric in metrics.items():
-            values = _over_devices(metric)[: len(self._members)]
+            with np.errstate(all="ignore"):  # a mean of nothing is NaN
+                values = over_devices(metric)[: len(self._members)]
             if values.ndim > 1:
                 raise ScanrlError(
                     f"the metric {name!r} has shape {values.shape[1:]}, and must be a scalar. "
@@ -356,11 +357,3 @@ class Recorder:
 
 def _unscored(member: Mapping[str, Any]) -> dict[str, None]:
     return {name: None for name in member if name.startswith("eval_") or name == "score"}
-
-
-def _over_devices(metric: Any) -> np.ndarray:
-    """From [slots, data] to [slots]."""
-    if isinstance(metric, Mean):
-        with np.errstate(all="ignore"):
-            return metric.total.sum(axis=1) / metric.weight.sum(axis=1)
-    return metric.value.sum(axis=1) if isinstance(metric, Total) else metric.mean(axis=1)

@@ -37,20 +37,17 @@ class Run:
         if not self.is_pbt:
             return members
 
-        def sample(first: Row, best: int | None, population: Row) -> Row:
+        def sample(indices: range, best: int | None, population: Row) -> Row:
+            first = members[indices[0]]
             if best is None:
-                return first
+                is_lost = records.count_diverged(members[i] for i in indices) == len(indices)
+                return first | {"status": "diverged" if is_lost else summary["status"]}
             winner = members[best] | {"seed": first["seed"]}
             fresh = population.get("best_eval_return")
             return winner if fresh is None else winner | {"eval_return": fresh}
 
-        firsts = [
-            members[each[0]] | {"status": "diverged" if lost else summary["status"]}
-            for each in records.populations_of(summary)
-            for lost in [records.count_diverged(members[i] for i in each) == len(each)]
-        ]
-        winners = records.winners_of(summary)
-        return list(map(sample, firsts, winners, summary.get("populations", [summary])))
+        indices, winners = records.populations_of(summary), records.winners_of(summary)
+        return list(map(sample, indices, winners, summary.get("populations", [summary])))
 
     @functools.cached_property
     def sample_size(self) -> int:
