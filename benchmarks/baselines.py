@@ -1,4 +1,4 @@
-"""What a score is set beside, where none is published: Brax's own trainers, and random play."""
+"""What a score is set beside, where none is published: a peer, or random play."""
 
 import sys
 from pathlib import Path
@@ -50,8 +50,32 @@ def brax_trainer(name: str, settings: Settings, seed: int, place: Path) -> Resul
             "tau": policy.tau,
         }
     spec = {"algorithm": name, "task": env.task, "network": network, "config": config}
-    variables = peers.cached_in(place / "cache") | ({"PJRT_NPROC": "1"} if on_cpu() else {})
-    run = peers.run("brax", place, spec, variables, seed)
+    return _run("brax", spec, seed, place)
+
+
+def sbx(name: str, settings: Settings, seed: int, place: Path) -> Result:
+    """SBX's SAC or TD3, with the sizes, rates and steps of one of scanrl's configs."""
+    (env,), train = settings.env, settings.train
+    policy: Any = settings.policy
+    config = {
+        "env": env.task,
+        "learning_rate": train.lr,
+        "batch_size": train.batch_size,
+        "train_freq": train.max_rollout_steps,
+        "gradient_steps": policy.updates_per_epoch,
+        "learning_starts": policy.learning_starts,
+        "gamma": policy.gamma,
+        "tau": policy.tau,
+        "policy_kwargs": {"net_arch": list(policy.model_cfg.hidden_sizes)},
+    }
+    spec = {"algorithm": name.upper(), "steps": train.total_timesteps, "config": config}
+    noise = getattr(policy, "exploration_noise", 0.0)
+    return _run("sbx", spec | {"episodes": train.eval_episodes, "noise": noise}, seed, place)
+
+
+def _run(peer: str, spec: Result, seed: int, place: Path) -> Result:
+    variables = peers.cached_in(place / "cache") | (peers.ONE_THREAD if on_cpu() else {})
+    run = peers.run(peer, place, spec, variables, seed)
     return {"steps": run["steps"], "return": run["return"]}
 
 

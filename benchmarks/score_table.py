@@ -14,7 +14,7 @@ class Entry(NamedTuple):
     seeds: int  # from 0, unless overridden. Configs were tuned on seeds from 100.
     published: tuple[Published, ...] = ()
     overrides: tuple[str, ...] = ()
-    beside: str = ""  # "Brax's trainer" or "Random play"
+    beside: str = ""  # "Brax's trainer", "SBX" or "Random play"
     episodes: int = 100  # of the final evaluation
 
 
@@ -39,7 +39,7 @@ _MUJOCO = {"halfcheetah": (1443, 5819), "hopper": (2383, 2410), "walker2d": (228
 _SUITES = {"ppo/cartpole_balance": 32, "ppo/knapsack": 100, "ppo/craftax_classic": 32}  # episodes
 
 # For two cores, so they are not scored.
-TOO_LONG = ("ppo/pong", "dqn/pong", "sac/mujoco_halfcheetah", *(f"td3/mujoco_{x}" for x in _MUJOCO))
+TOO_LONG = ("ppo/pong", "dqn/pong", "td3/mujoco_hopper", "td3/mujoco_walker2d")
 ENTRIES = {
     "ppo/cartpole": _classic("ppo/cartpole", (500, "100k", "Zoo")),
     "ppo/cartpole, 500k": _classic("ppo/cartpole", (490, "500k", "CleanRL"), steps=500_000),
@@ -53,7 +53,12 @@ ENTRIES = {
     "ppo/mountaincar": _classic("ppo/mountaincar", (-110.4, "1M", "Zoo")),
     "dqn/mountaincar": _classic("dqn/mountaincar", (-100.8, "120k", "Zoo")),
     "ppo/pendulum": _classic("ppo/pendulum", (-172, "100k", "Zoo")),
-    "sac/pendulum": _classic("sac/pendulum", (-157, "20k", "Zoo"), (-146.7, "20k", "Ajax")),
+    "sac/pendulum": Entry(
+        "sac/pendulum",
+        8,
+        (Published(-157, "20k", "Zoo"), Published(-146.7, "20k", "Ajax")),
+        episodes=2000,  # with 100, where the pendulum starts outweighs how well it is swung up
+    ),
     "td3/pendulum": _classic("td3/pendulum"),
     **{
         f"{name}/{game}": Entry(
@@ -65,6 +70,9 @@ ENTRIES = {
         for game, (*scores, longer) in _MINATAR.items()
         for name, score in zip(("ppo", "dqn", "pqn"), scores, strict=True)
     },
+    "ppo/freeway, 5.24M": Entry(
+        "ppo/freeway", 3, (Published(41.7, "5.24M", "Ajax"),), ("train.total_timesteps=5242880",)
+    ),
     "ppo/inverted_pendulum": Entry("ppo/inverted_pendulum", 3, (Published(1000, "819k", "Ajax"),)),
     **{
         f"{name}/{task}": Entry(
@@ -89,11 +97,18 @@ ENTRIES = {
         for task, (plain, tuned) in _MUJOCO.items()
     },
     **{
+        f"{config}, 50k": Entry(config, 3, (), ("train.total_timesteps=50000",), "SBX", 10)
+        for config in ("sac/mujoco_halfcheetah", "td3/mujoco_halfcheetah")
+    },
+    "sac/cartpole_swingup": Entry("sac/cartpole_swingup", 3, (Published(865, "1M", "Ajax"),)),
+    **{
         name: Entry(name, 3, beside="Random play", episodes=episodes)
         for name, episodes in _SUITES.items()
     },
     "ppo/2048": Entry("ppo/2048", 2, beside="Random play"),
     "dqn/2048": Entry("dqn/2048", 2),
+    **{f"quick/{task}": _classic(f"quick/{task}") for task in ("cartpole", "acrobot", "pendulum")},
+    **{f"quick/{x}": Entry(f"quick/{x}", 3) for x in ("breakout", "hopper", "lunarlander")},
     "ppo/cartpole, EpsilonGreedy": _exploring("ppo/cartpole", 4, "EpsilonGreedy", 20_000),
     "ppo/cartpole, EpsilonSoft": _exploring("ppo/cartpole", 4, "EpsilonSoft", 20_000),
     "ppo/2048, EpsilonGreedy": _exploring("ppo/2048", 2, "EpsilonGreedy", 50_000),

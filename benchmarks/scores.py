@@ -30,6 +30,7 @@ from scanrl._store.records import iter_rows
 from scanrl._tools.statistics import t_interval
 
 _POINTS = 20  # on a curve. The last is the training return that the table gives.
+_PEERS = {"Brax's trainer": ("Brax", baselines.brax_trainer), "SBX": ("SBX", baselines.sbx)}
 _MEASURING = ("train.eval_interval=0", "log.backend=none")
 
 
@@ -63,7 +64,7 @@ def _train(entry: Entry) -> Result:
 
 
 def _jobs(names: list[str], place: Path) -> dict[str, Callable[[], Result]]:
-    """By the name of their result. Brax's come last, a seed at a time, as they take longest."""
+    """By the name of their result. Peers' come last, a seed at a time, as they take longest."""
     entries = {name: ENTRIES[name] for name in names}
     jobs: dict[str, Callable[[], Result]] = {}
     for name, entry in entries.items():
@@ -72,10 +73,10 @@ def _jobs(names: list[str], place: Path) -> dict[str, Callable[[], Result]]:
             jobs[f"{name}: random"] = partial(baselines.random_play, entry.config)
     for seed in range(max((entry.seeds for entry in entries.values()), default=0)):
         for name, entry in entries.items():
-            if entry.beside == "Brax's trainer" and seed < entry.seeds:
-                found = _experiment(entry)
+            if entry.beside in _PEERS and seed < entry.seeds:
+                found, (label, train) = _experiment(entry), _PEERS[entry.beside]
                 arguments = (found.algorithm_name, found.settings, seed, place)
-                jobs[f"{name}: Brax, seed {seed}"] = partial(baselines.brax_trainer, *arguments)
+                jobs[f"{name}: {label}, seed {seed}"] = partial(train, *arguments)
     return jobs
 
 
@@ -124,7 +125,7 @@ def main() -> None:
     parser.add_argument("--again", action="store_true", help="replace results that exist")
     parser.add_argument("--report", action="store_true", help="run nothing: write what there is")
     parser.add_argument("--jobs", type=int, help="at once; default: one a core, or 1 on a GPU")
-    parser.add_argument("--peers", type=Path, default=peers.FOLDER, help="where Brax installs")
+    parser.add_argument("--peers", type=Path, default=peers.FOLDER, help="where peers install")
     parser.add_argument("--out", type=Path, default=HERE / "results" / "scores.json")
     args = parser.parse_args()
     if unknown := set(args.names) - ENTRIES.keys():

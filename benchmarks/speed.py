@@ -43,7 +43,7 @@ def workloads() -> dict[str, Result]:
 def tunings(names: list[str]) -> dict[str, dict[str, str]]:
     """On a CPU, a peer runs as it comes, and again with each of these that it lists in `also`."""
     known = {
-        "one thread": {"PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"},
+        "one thread": peers.ONE_THREAD,
         "a device per core": {"PJRT_NPROC": "1", "JAX_NUM_CPU_DEVICES": str(machine()["cores"])},
     }
     return {"": {}} | {f", {name}": known[name] for name in names if on_cpu()}

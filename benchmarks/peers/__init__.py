@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.measure import HERE, Environment, Result, run_process
 
 FOLDER = HERE / ".peers"
+ONE_THREAD = {"PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"}
 _EXTRAS = {"jax-cuda12-plugin": "[cuda12]", "jax-cuda13-plugin": "[cuda13]", "libtpu": "[tpu]"}
 _HOMES = {"sb3": "sbx"}  # SBX is built on it, so they share an environment and a script
 _installing = threading.Lock()
@@ -34,11 +35,13 @@ def install(peer: str, folder: Path) -> Path:
     return python
 
 
-def run(peer: str, folder: Path, spec: Result, env: Environment, seed: int) -> Result:
-    """`spec` holds the arguments of the `main` in the peer's script."""
-    script = Path(__file__).with_name(f"run_{_HOMES.get(peer, peer)}.py")
-    python = install(peer, folder)
-    out, process = run_process([python, script, json.dumps({**spec, "first_seed": seed})], env)
+def run(
+    peer: str, folder: Path, spec: Result, env: Environment, seed: int, script: str = "run"
+) -> Result:
+    """`spec` holds the arguments of the `main` in the peer's `run_` or `race_` script."""
+    module = f"{__name__}.{script}_{_HOMES.get(peer, peer)}"
+    words = [install(peer, folder), "-m", module, json.dumps({**spec, "first_seed": seed})]
+    out, process = run_process(words, {**(env or {}), "PYTHONPATH": str(HERE.parent)})
     return json.loads(out.splitlines()[-1]) | process
 
 

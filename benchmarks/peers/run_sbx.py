@@ -6,8 +6,10 @@ import sys
 import time
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 
@@ -20,10 +22,14 @@ def main(
     num_envs: int = 1,
     processes: bool = False,
     episodes: int = 10,
+    noise: float = 0.0,
 ) -> None:
     began, library = time.perf_counter(), importlib.import_module(kit)
     vector = SubprocVecEnv if processes else DummyVecEnv
     env = make_vec_env(config.pop("env"), num_envs, first_seed, vec_env_cls=vector)
+    if noise:
+        ones = np.ones(env.action_space.shape)
+        config["action_noise"] = NormalActionNoise(0 * ones, noise * ones)
     model = getattr(library, algorithm)("MlpPolicy", env, seed=first_seed, **config)
     idle = config.get("learning_starts", 0)
     model.learn(idle + 3 * config.get("train_freq", 0) or 1)  # which compiles it all
