@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import jax.monitoring
 import pytest
 
-from benchmarks import stopwatch, time_to_score
+from benchmarks import race_scanrl, stopwatch, time_to_score
 from benchmarks.measure import Results
 from scanrl._config.resolve import load
 
@@ -79,7 +79,8 @@ def test_the_lead_is_over_the_quickest_median(tmp_path, capsys, ours, rejax, sbx
 def test_every_race_is_on_one_task_and_checks_scanrl_as_often_as_its_peers():
     for task, race in time_to_score.races().items():
         settings = load(f"quick/{task}").settings
-        assert settings.train.max_epochs % stopwatch.CHECKS == 0, task
+        between, spare = divmod(race_scanrl.epochs_of(f"quick/{task}"), stopwatch.CHECKS)
+        assert between and not spare, task
         theirs = {peer.get("task") or peer["config"]["env"] for peer in race["peers"].values()}
         assert theirs == {settings.env[0].task}
 
