@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from scanrl._cpu import switch
+from scanrl._cpu import layouts, switch
 
 _SHORT = 4  # a product with a longer sum is left to the library
 _FEW_ROWS = 8
@@ -124,9 +124,14 @@ def _stack(eqn: Any, count: int, *args: Any) -> Array:
 
 
 def _joined(parts: list[Array], axis: int) -> Array:
-    """On an accelerator, a concatenation ends a kernel, but a sum of padded parts does not."""
-    if switch.is_on() or not jnp.issubdtype(parts[0].dtype, jnp.floating):
+    """On an accelerator, a concatenation ends a kernel, but a sum of padded parts does not.
+
+    On a CPU it should end one: fused into what reads it, it is a branch at each element.
+    """
+    if not jnp.issubdtype(parts[0].dtype, jnp.floating):
         return lax.concatenate(parts, axis)
+    if switch.is_on():
+        return layouts.stored(lax.concatenate(parts, axis))
     ends = np.cumsum([x.shape[axis] for x in parts]).tolist()
 
     def padded(x: Array, end: int) -> Array:

@@ -1,6 +1,7 @@
-"""Keeping XLA from copying a large array only to give it another layout."""
+"""Telling XLA how to hold an array, where its own choice is slow."""
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from scanrl._cpu import switch
@@ -23,3 +24,12 @@ def row_major(x: jax.Array) -> jax.Array:
     ):
         return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
     return x
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """Floats `x` exactly, computed once rather than again for each element that reads them.
+
+    A barrier alone is gone before XLA fuses. But it will not repeat a division, and the barrier
+    hides until then that this one is by 1.
+    """
+    return x / jax.lax.optimization_barrier(jnp.ones_like(x))
