@@ -52,7 +52,7 @@ def test_they_are_logged_and_never_select_and_their_files_are_the_runs(lab, monk
 @pytest.mark.parametrize("in_a_loop", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_round_logs_those_of_the_agent_that_it_scored(lab, in_a_loop):
     """The one that scores lower is then replaced, and must not be given its parent's."""
-    score = "population.score(state, options, score_key)"
+    score = "population.score(state, options, score_key, pbt.score_by, metrics)"
     looped = "jax.lax.map(lambda key: population.score(state, options, key), score_key[None])[0]"
     paces = ("return (jnp.exp(drawn)", "return jnp.array([1.0, 3.0])  # ")
     config = {
