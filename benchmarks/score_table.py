@@ -44,7 +44,13 @@ ENTRIES = {
     "ppo/cartpole": _classic("ppo/cartpole", (500, "100k", "Zoo")),
     "ppo/cartpole, 500k": _classic("ppo/cartpole", (490, "500k", "CleanRL"), steps=500_000),
     "dqn/cartpole": _classic("dqn/cartpole", (500, "50k", "Zoo")),
-    "dqn/cartpole, 500k": _classic("dqn/cartpole", (489, "500k", "CleanRL"), steps=500_000),
+    "dqn/cartpole, 500k": Entry(
+        "dqn/cartpole",
+        8,
+        (Published(489, "500k", "CleanRL"),),
+        # CleanRL's own last ε, as the episodes compared are played with it
+        ("train.total_timesteps=500000", "policy.exploration_config.final_epsilon=0.05"),
+    ),
     "pqn/cartpole": _classic("pqn/cartpole", (495, "500k", "CleanRL")),
     "ppo/acrobot": _classic("ppo/acrobot", (-86.4, "500k", "CleanRL")),
     "ppo/acrobot, 1M": _classic("ppo/acrobot", (-73.5, "1M", "Zoo"), steps=1_000_000),
