@@ -65,7 +65,8 @@ def sbx(name: str, settings: Settings, seed: int, place: Path) -> Result:
         "gradient_steps": policy.updates_per_epoch,
         "learning_starts": policy.learning_starts,
         "gamma": policy.gamma,
-        "tau": policy.tau,
+        # SBX's TD3 moves its targets with every critic step, and the paper's with the actor's.
+        "tau": policy.tau / getattr(policy, "policy_delay", 1),
         "policy_kwargs": {"net_arch": list(policy.model_cfg.hidden_sizes)},
     }
     spec = {"algorithm": name.upper(), "steps": train.total_timesteps, "config": config}

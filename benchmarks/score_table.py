@@ -103,8 +103,11 @@ ENTRIES = {
         for task, (plain, tuned) in _MUJOCO.items()
     },
     **{
-        f"{config}, 50k": Entry(config, 3, (), ("train.total_timesteps=50000",), "SBX", 10)
-        for config in ("sac/mujoco_halfcheetah", "td3/mujoco_halfcheetah")
+        f"{config}, 50k": Entry(config, 3, (), ("train.total_timesteps=50000", *more), "SBX", 10)
+        for config, *more in (
+            ("sac/mujoco_halfcheetah",),
+            ("td3/mujoco_halfcheetah", "policy.tau=0.01"),  # the pace of SBX's default
+        )
     },
     "sac/cartpole_swingup": Entry("sac/cartpole_swingup", 3, (Published(865, "1M", "Ajax"),)),
     **{
