@@ -15,6 +15,7 @@ FIXED, ROWS = np.arange(12.0, dtype=np.float32).reshape(4, 3), np.array([2, 0, 2
 # Each takes x [4, 3] and y [3]. The batch has 3 rows too, so a mixed-up axis gives no error.
 FUNCTIONS = {
     "elementwise": lambda x, y: jnp.where(x > y, jnp.arctan2(x, y), 2.0).clip(y[0], 1.5) ** 2,
+    "angles": lambda x, y: (jnp.stack([jnp.sin(y), jnp.cos(y)]), jnp.arccos(jnp.sin(x) / 2)),
     "shapes": lambda x, y: jnp.concatenate([x.T.reshape(4, 3)[::2], y[None], FIXED]),
     "stacks": lambda x, y: (jnp.stack([x[0], y, FIXED[0]], 1), 1 / jnp.stack([-0.0 * y**2, y])),
     "reductions": lambda x, y: (x.sum(0), x.max(1), x.min(), (x > 0).any(1), (y > -1).all()),

@@ -24,6 +24,8 @@ _ELEMENTWISE = (
     "abs acos add and asin atan2 clamp convert_element_type copy cos div eq exp ge gt integer_pow "
     "is_finite le log lt max min mul ne neg not or pow rem rsqrt select_n sign sin sqrt square sub"
 )
+# A CPU calls the C library for each element of these, and again for each part of a concatenation.
+_DEAR = ("acos", "asin", "atan2", "cos", "sin")
 _REDUCTIONS = "reduce_and reduce_max reduce_min reduce_or reduce_sum"
 
 
@@ -92,7 +94,8 @@ def _spread(x: Any, count: int, shape: tuple[int, ...] | None = None) -> Array:
 def _elementwise(eqn: Any, count: int, *args: Any) -> Array:
     shape = eqn.outvars[0].aval.shape
     arrays = [_spread(x, count, shape) for x in args]
-    return eqn.primitive.bind(*arrays, **eqn.params)
+    out = eqn.primitive.bind(*arrays, **eqn.params)
+    return layouts.stored(out) if eqn.primitive.name in _DEAR and switch.is_on() else out
 
 
 def _broadcast(eqn: Any, count: int, x: _Batched) -> Array:
