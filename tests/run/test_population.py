@@ -1,6 +1,7 @@
 """Members and devices: seeds, sweeps, and one member split over several devices."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +85,22 @@ def test_a_split_batch_gives_the_one_device_update(count):
         *(jax.tree.leaves(jax.jit(f)(batch)) for f in (update, split)), strict=True
     ):
         np.testing.assert_allclose(several, one, atol=1e-6)
+
+
+@pytest.mark.parametrize("side", [3, 300])
+@pytest.mark.parametrize("kind", [np.float32, np.float16, np.int32])
+def test_device_mean_is_the_mean_of_each_array(side, kind, either_path):
+    draw = np.random.default_rng(0).integers
+    tree = {"a": np.float32(draw(9, size=(4, side, side))), "b": (kind(draw(9, size=4)), None)}
+    mesh = Mesh(np.array(jax.devices()[:4]), ("data",))
+    mean = jax.shard_map(
+        lambda tree: scanrl.device_mean(jax.tree.map(lambda x: x[0], tree)),
+        mesh=mesh,
+        in_specs=PartitionSpec("data"),
+        out_specs=PartitionSpec(),
+    )
+    expected = jax.tree.map(lambda x: np.asarray(jnp.mean(x, axis=0)), tree)
+    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), jax.jit(mean)(tree), expected)
 
 
 @pytest.mark.parametrize(

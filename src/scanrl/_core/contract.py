@@ -8,7 +8,9 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
+from scanrl._cpu import layouts
 from scanrl._cpu.lanes import axis_size
 
 DATA = "data"  # the mesh axis along which one member is split
@@ -89,7 +91,12 @@ def device_index() -> jax.Array | int:
 
 def device_mean(tree: Any) -> Any:
     """The mean over the devices that share this member: the identity outside a mesh."""
-    return jax.lax.pmean(tree, DATA) if device_count() > 1 else tree
+    if device_count() == 1:
+        return tree
+    if layouts.is_worth_joining(jax.tree.leaves(tree)):
+        flat, unravel = ravel_pytree(tree)  # cores wait for each other once for every array
+        return unravel(jax.lax.pmean(flat, DATA))
+    return jax.lax.pmean(tree, DATA)
 
 
 def device_gather(tree: Any, axis: int = 0) -> Any:

@@ -1,5 +1,7 @@
 """Telling XLA how to hold an array, where its own choice is slow."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
@@ -33,3 +35,12 @@ def stored(x: jax.Array) -> jax.Array:
     hides until then that this one is by 1.
     """
     return x / jax.lax.optimization_barrier(jnp.ones_like(x))
+
+
+def is_worth_joining(leaves: list[Any]) -> bool:
+    """Whether to treat several arrays as one.
+
+    XLA shares a large concatenation between its threads, and it then takes about 25 ns an element.
+    """
+    are_floats = all(getattr(x, "dtype", None) == jnp.float32 for x in leaves)
+    return switch.is_on() and are_floats and len(leaves) > 1 and sum(map(jnp.size, leaves)) < _LARGE
