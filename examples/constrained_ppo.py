@@ -272,11 +272,22 @@ def loss(params: Params, cfg: Cfg, env: Env, batch: Batch) -> tuple[Array, Metri
 
 def clip_apart(grads: Params, limit: Scalar) -> Params:
     """Limit the norm of the critic's gradient, which has the rewards' scale, and of the rest."""
+
+    def clip(part: Any) -> Any:
+        return optax.tree.scale(limit / optax.tree.norm(part).clip(min=limit), part)
+
+    def clip_joined(part: Params) -> Params:
+        flat, unravel = ravel_pytree(part)
+        return unravel(clip(flat))
+
     clipped: Params = {}
     for is_critic in (True, False):
         part = {name: x for name, x in grads.items() if ("critic" in name) == is_critic}
-        flat, unravel = ravel_pytree(part)
-        clipped |= unravel(flat * (limit / jnp.maximum(jnp.linalg.norm(flat), limit)))
+        # As one array it takes fewer kernels, but a CPU's threads are slow to join a large one.
+        if optax.tree.size(part) < 2**16:
+            clipped |= clip_joined(part)
+        else:
+            clipped |= jax.lax.platform_dependent(part, cpu=clip, default=clip_joined)
     return clipped
 
 

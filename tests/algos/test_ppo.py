@@ -113,6 +113,26 @@ def test_exploration_keeps_to_legal_actions(kind, expected):
     assert counts[0] == 0 and np.allclose(counts / 20_000, expected, atol=0.01)
 
 
+@pytest.mark.parametrize("side", [2, 300])  # the smaller is clipped as one array
+@pytest.mark.parametrize(("limit", "scales"), [(1.0, (0.2, 0.1)), (8.0, (1, 0.8)), (20.0, (1, 1))])
+def test_the_actors_and_the_critics_gradients_are_clipped_apart(side, limit, scales):
+    unit = np.full((side, side), 1 / side, np.float32)
+    actor = {"actor": {"kernel": 3 * unit}, "log_std": np.float32([-4])}  # of norm 5
+    critic = {"critic": {"kernel": 6 * unit}, "critic_head": {"bias": np.float32([8])}}  # and 10
+    expected = jax.tree.map(lambda x: scales[0] * x, actor)
+    expected |= jax.tree.map(lambda x: scales[1] * x, critic)
+    found = jax.jit(ppo.clip_apart)(actor | critic, limit)
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4), found, expected)
+
+
+@pytest.mark.parametrize(("platform", "joins"), [("cpu", 0), ("cuda", 2), ("tpu", 2)])
+def test_only_a_cpu_clips_large_gradients_array_by_array(platform, joins):
+    layer = {"kernel": np.ones((300, 300), np.float32), "bias": np.ones(300, np.float32)}
+    traced = jax.jit(ppo.clip_apart).trace({"actor": layer, "critic": layer}, 1.0)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count("stablehlo.concatenate") == joins
+
+
 def test_samples_are_weighted_by_the_truncated_ratio():
     """The first policy is all but uniform over two actions, so π / μ is 0.5 / 0.9 or 0.5 / 0.1."""
     fixed = "{type: EpsilonGreedy, initial_epsilon: 0.2, final_epsilon: 0.2}"
