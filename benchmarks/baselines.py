@@ -74,6 +74,36 @@ def sbx(name: str, settings: Settings, seed: int, place: Path) -> Result:
     return _run("sbx", spec | {"episodes": train.eval_episodes, "noise": noise}, seed, place)
 
 
+def sb3_ppo(name: str, settings: Settings, seed: int, place: Path) -> Result:
+    """SB3's PPO with the settings of one of scanrl's configs, which must have relu and normalise.
+
+    scanrl has no `vf_coef` or `ortho_init`. They are the Zoo's for HalfCheetah.
+    """
+    (env,), train = settings.env, settings.train
+    policy: Any = settings.policy
+    config = {
+        "env": env.task,
+        "learning_rate": train.lr,
+        "batch_size": train.batch_size,
+        "n_steps": train.max_rollout_steps,
+        "n_epochs": policy.update_epochs,
+        "gamma": policy.gamma,
+        "gae_lambda": policy.gae_lambda,
+        "clip_range": policy.clip_eps,
+        "ent_coef": policy.entropy_coeff,
+        "max_grad_norm": policy.optim_cfg.max_grad_norm,
+        "vf_coef": 0.58096,
+        "policy_kwargs": {
+            "net_arch": list(policy.model_cfg.hidden_sizes),
+            "log_std_init": policy.model_cfg.initial_log_std,
+            "ortho_init": False,
+        },
+    }
+    spec = {"algorithm": name.upper(), "steps": train.total_timesteps, "config": config}
+    spec |= {"kit": "stable_baselines3", "num_envs": env.num_envs, "relu": True, "normalize": True}
+    return _run("sb3", spec | {"episodes": train.eval_episodes}, seed, place)
+
+
 def _run(peer: str, spec: Result, seed: int, place: Path) -> Result:
     variables = peers.cached_in(place / "cache") | (peers.ONE_THREAD if on_cpu() else {})
     run = peers.run(peer, place, spec, variables, seed)

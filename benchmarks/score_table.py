@@ -14,7 +14,7 @@ class Entry(NamedTuple):
     seeds: int  # from 0, unless overridden. Configs were tuned on seeds from 100.
     published: tuple[Published, ...] = ()
     overrides: tuple[str, ...] = ()
-    beside: str = ""  # "Brax's trainer", "SBX" or "Random play"
+    beside: str = ""  # "Brax's trainer", "SBX", "SB3" or "Random play"
     episodes: int = 100  # of the final evaluation
 
 
@@ -28,6 +28,7 @@ def _exploring(config: str, seeds: int, kind: str, steps: int) -> Entry:
     return Entry(config, seeds, overrides=(f"policy.exploration_config={schedule}",))
 
 
+_UNSEEN = "seed=10"  # where the seeds from 0 had a say in a row's settings
 _MINATAR = {  # Ajax's PPO, DQN and PQN at 5.24M steps, and gymnax's PPO at 10M
     "breakout": (27.1, 83.6, 23.8, 28),
     "asterix": (5.8, 1.0, 4.1, 15),
@@ -36,6 +37,18 @@ _MINATAR = {  # Ajax's PPO, DQN and PQN at 5.24M steps, and gymnax's PPO at 10M
 }
 _BRAX = {"hopper": 1400, "halfcheetah": None, "walker2d": None, "ant": 5800}
 _MUJOCO = {"halfcheetah": (1443, 5819), "hopper": (2383, 2410), "walker2d": (2288, 3479)}
+_ZOO_HALFCHEETAH = (  # from RL Baselines3 Zoo's hyperparams/ppo.yml
+    "env.num_envs=1",
+    "train.max_rollout_steps=512",
+    "train.batch_size=64",
+    "train.lr=2.0633e-5",
+    "policy.update_epochs=20",
+    "policy.gae_lambda=0.92",
+    "policy.clip_eps=0.1",
+    "policy.entropy_coeff=4.01762e-4",
+    "policy.optim_cfg={max_grad_norm: 0.8, anneal_lr: false}",
+    "policy.model_cfg={hidden_sizes: [256, 256], activation: relu, initial_log_std: -2}",
+)
 _SUITES = {"ppo/cartpole_balance": 32, "ppo/knapsack": 100, "ppo/craftax_classic": 32}  # episodes
 
 # For two cores, so they are not scored.
@@ -48,8 +61,12 @@ ENTRIES = {
         "dqn/cartpole",
         8,
         (Published(489, "500k", "CleanRL"),),
-        # CleanRL's own last ε, as the episodes compared are played with it
-        ("train.total_timesteps=500000", "policy.exploration_config.final_epsilon=0.05"),
+        (
+            "train.total_timesteps=500000",
+            "buffer.capacity=500000",  # the whole run, as at the config's own budget
+            "policy.exploration_config.final_epsilon=0.05",  # as in the episodes compared
+            "seed=20",  # those from 0 and from 10 had a say in these settings
+        ),
     ),
     "pqn/cartpole": _classic("pqn/cartpole", (495, "500k", "CleanRL")),
     "ppo/acrobot": _classic("ppo/acrobot", (-86.4, "500k", "CleanRL")),
@@ -63,6 +80,7 @@ ENTRIES = {
         "sac/pendulum",
         8,
         (Published(-157, "20k", "Zoo"), Published(-146.7, "20k", "Ajax")),
+        (_UNSEEN,),
         episodes=2000,  # with 100, where the pendulum starts outweighs how well it is swung up
     ),
     "td3/pendulum": _classic("td3/pendulum"),
@@ -97,16 +115,19 @@ ENTRIES = {
             f"ppo/mujoco_{task}",
             3,
             (Published(tuned, "1M", "Zoo"), Published(plain, "1M", "CleanRL")),
-            ("seed=10",) * (task == "hopper"),  # its seeds from 0 had a say in its discount
+            (_UNSEEN,) * (task == "hopper"),
             episodes=20,
         )
         for task, (plain, tuned) in _MUJOCO.items()
     },
+    "ppo/mujoco_halfcheetah, the Zoo's settings": Entry(
+        "ppo/mujoco_halfcheetah", 3, (Published(5819, "1M", "Zoo"),), _ZOO_HALFCHEETAH, "SB3", 20
+    ),
     **{
         f"{config}, 50k": Entry(config, 3, (), ("train.total_timesteps=50000", *more), "SBX", 10)
         for config, *more in (
             ("sac/mujoco_halfcheetah",),
-            ("td3/mujoco_halfcheetah", "policy.tau=0.01"),  # the pace of SBX's default
+            ("td3/mujoco_halfcheetah", "policy.tau=0.01", _UNSEEN),  # the pace of SBX's default
         )
     },
     "sac/cartpole_swingup": Entry("sac/cartpole_swingup", 3, (Published(865, "1M", "Ajax"),)),

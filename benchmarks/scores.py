@@ -30,12 +30,20 @@ from scanrl._store.records import iter_rows
 from scanrl._tools.statistics import t_interval
 
 _POINTS = 20  # on a curve. The last is the training return that the table gives.
-_PEERS = {"Brax's trainer": ("Brax", baselines.brax_trainer), "SBX": ("SBX", baselines.sbx)}
+_PEERS = {
+    "Brax's trainer": ("Brax", baselines.brax_trainer),
+    "SBX": ("SBX", baselines.sbx),
+    "SB3": ("SB3", baselines.sb3_ppo),
+}
 _MEASURING = ("train.eval_interval=0", "log.backend=none")
 
 
+def _sizes(entry: Entry) -> list[str]:
+    return [f"num_seeds={entry.seeds}", f"train.eval_episodes={entry.episodes}"]
+
+
 def _experiment(entry: Entry) -> Experiment:
-    return load(entry.config, [*entry.overrides, f"num_seeds={entry.seeds}"], check_tasks=False)
+    return load(entry.config, [*entry.overrides, *_sizes(entry)], check_tasks=False)
 
 
 def _fingerprint(entry: Entry) -> str:
@@ -54,8 +62,7 @@ def _curves(run: Path, seeds: int, steps: int) -> list[list[float | None]]:
 def _train(entry: Entry) -> Result:
     run = Path("runs", "scores", _fingerprint(entry)).resolve()
     one_core = ["cluster.num_devices=1"] if on_cpu() else []
-    sizes = [f"num_seeds={entry.seeds}", f"train.eval_episodes={entry.episodes}"]
-    words = [*entry.overrides, *sizes, *_MEASURING, *one_core, "--resume"]
+    words = [*entry.overrides, *_sizes(entry), *_MEASURING, *one_core, "--resume"]
     result = train_in(run, entry.config, *words, env={"PJRT_NPROC": "1"} if on_cpu() else {})
     steps = result["steps"] // entry.seeds
     curves = _curves(run, entry.seeds, steps)
