@@ -55,23 +55,16 @@ def brax_trainer(name: str, settings: Settings, seed: int, place: Path) -> Resul
 
 def sbx(name: str, settings: Settings, seed: int, place: Path) -> Result:
     """SBX's SAC or TD3, with the sizes, rates and steps of one of scanrl's configs."""
-    (env,), train = settings.env, settings.train
     policy: Any = settings.policy
     config = {
-        "env": env.task,
-        "learning_rate": train.lr,
-        "batch_size": train.batch_size,
-        "train_freq": train.max_rollout_steps,
+        "train_freq": settings.train.max_rollout_steps,
         "gradient_steps": policy.updates_per_epoch,
         "learning_starts": policy.learning_starts,
-        "gamma": policy.gamma,
         # SBX's TD3 moves its targets with every critic step, and the paper's with the actor's.
         "tau": policy.tau / getattr(policy, "policy_delay", 1),
-        "policy_kwargs": {"net_arch": list(policy.model_cfg.hidden_sizes)},
     }
-    spec = {"algorithm": name.upper(), "steps": train.total_timesteps, "config": config}
     noise = getattr(policy, "exploration_noise", 0.0)
-    return _run("sbx", spec | {"episodes": train.eval_episodes, "noise": noise}, seed, place)
+    return _run("sbx", _sb3_spec(name, settings, config) | {"noise": noise}, seed, place)
 
 
 def sb3_ppo(name: str, settings: Settings, seed: int, place: Path) -> Result:
@@ -79,29 +72,35 @@ def sb3_ppo(name: str, settings: Settings, seed: int, place: Path) -> Result:
 
     scanrl has no `vf_coef` or `ortho_init`. They are the Zoo's for HalfCheetah.
     """
-    (env,), train = settings.env, settings.train
     policy: Any = settings.policy
     config = {
-        "env": env.task,
-        "learning_rate": train.lr,
-        "batch_size": train.batch_size,
-        "n_steps": train.max_rollout_steps,
+        "n_steps": settings.train.max_rollout_steps,
         "n_epochs": policy.update_epochs,
-        "gamma": policy.gamma,
         "gae_lambda": policy.gae_lambda,
         "clip_range": policy.clip_eps,
         "ent_coef": policy.entropy_coeff,
         "max_grad_norm": policy.optim_cfg.max_grad_norm,
         "vf_coef": 0.58096,
-        "policy_kwargs": {
-            "net_arch": list(policy.model_cfg.hidden_sizes),
-            "log_std_init": policy.model_cfg.initial_log_std,
-            "ortho_init": False,
-        },
     }
-    spec = {"algorithm": name.upper(), "steps": train.total_timesteps, "config": config}
-    spec |= {"kit": "stable_baselines3", "num_envs": env.num_envs, "relu": True, "normalize": True}
-    return _run("sb3", spec | {"episodes": train.eval_episodes}, seed, place)
+    network = {"log_std_init": policy.model_cfg.initial_log_std, "ortho_init": False}
+    spec = _sb3_spec(name, settings, config, **network) | {"num_envs": settings.env[0].num_envs}
+    spec |= {"kit": "stable_baselines3", "relu": True, "normalize": True}
+    return _run("sb3", spec, seed, place)
+
+
+def _sb3_spec(name: str, settings: Settings, config: Result, **network: Any) -> Result:
+    """An algorithm's own `config` and `network`, with what all of SB3's and SBX's take alike."""
+    (env,), train = settings.env, settings.train
+    policy: Any = settings.policy
+    common = {
+        "env": env.task,
+        "learning_rate": train.lr,
+        "batch_size": train.batch_size,
+        "gamma": policy.gamma,
+        "policy_kwargs": {"net_arch": list(policy.model_cfg.hidden_sizes), **network},
+    }
+    sizes = {"steps": train.total_timesteps, "episodes": train.eval_episodes}
+    return {"algorithm": name.upper(), "config": common | config, **sizes}
 
 
 def _run(peer: str, spec: Result, seed: int, place: Path) -> Result:

@@ -121,7 +121,12 @@ ENTRIES = {
         for task, (plain, tuned) in _MUJOCO.items()
     },
     "ppo/mujoco_halfcheetah, the Zoo's settings": Entry(
-        "ppo/mujoco_halfcheetah", 3, (Published(5819, "1M", "Zoo"),), _ZOO_HALFCHEETAH, "SB3", 20
+        "ppo/mujoco_halfcheetah",
+        3,
+        (Published(_MUJOCO["halfcheetah"][1], "1M", "Zoo"),),
+        _ZOO_HALFCHEETAH,
+        beside="SB3",
+        episodes=20,
     ),
     **{
         f"{config}, 50k": Entry(config, 3, (), ("train.total_timesteps=50000", *more), "SBX", 10)
