@@ -1,6 +1,8 @@
 PYTHON ?= python3
 CONFIG ?= configs/ppo/cartpole.yaml
 BIN := .venv/bin
+OLDEST ?= python3.11
+SUITES := brax,pgx,playground,jumanji,craftax
 
 # What JAX is installed for. The choice is remembered, so it need be given only once.
 DEVICES := cpu cuda12 cuda13 tpu
@@ -18,14 +20,36 @@ PLUGINS_cuda13 := jax-cuda13-plugin jax-cuda13-pjrt
 PLUGINS_tpu := libtpu
 CHANGED := $(if $(filter $(DEVICE),$(INSTALLED)),,change-device)
 
-.PHONY: train test lint install record change-device
+.PHONY: train test test-device test-oldest lint install gpu-kit gpu-report change-device
 
 train: .venv/installed
 	$(BIN)/python -m scanrl train --config $(CONFIG) $(ARGS)
 
 # Many tests start a Python of their own, which without bytecode compiles the package each time.
-test: .venv/installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
+
+test: .venv/installed-dev $(if $(EXTRA),test-device)
+	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The tests that one device of any kind can run, on DEVICE. They fail if JAX cannot use it.
+test-device: .venv/installed-dev
+	SCANRL_TEST_DEVICE=$(patsubst cuda%,cuda,$(DEVICE)) $(PYTEST) -m any_device
+
+# Python 3.11 gets an older JAX, so every algorithm and suite trains briefly there too.
+test-oldest: .venv-oldest/installed
+	PYTHONDONTWRITEBYTECODE= .venv-oldest/bin/python -m pytest -n 2 -m '' tests/test_everywhere.py
+
+.venv-oldest/installed: pyproject.toml
+	$(OLDEST) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --editable '.[$(SUITES)]' hypothesis pytest pytest-xdist
+	@touch $@
+
+gpu-kit:
+	$(PYTHON) -m benchmarks.gpu.kit $(ARGS)
+
+# With the machine's own Python and JAX: nothing is installed.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -33,10 +57,6 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 install: .venv/installed-dev
-
-# Notes the shipped files' hashes, by which a resume tells an upgrade from an edit.
-record: .venv/installed
-	$(BIN)/python -m scanrl._tools.release $(VERSION)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "scanrl needs Python 3.11 or later: make PYTHON=python3.11")'

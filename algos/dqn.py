@@ -27,19 +27,7 @@ import optax
 from jax import Array
 
 import scanrl
-from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
-
-ABOUT = scanrl.About(
-    actions=("discrete",),
-    buffer="ReplayBuffer",
-    halves=True,
-    default_config="dqn/cartpole",
-    check_overrides=(
-        "policy={learning_starts: 256, updates_per_epoch: 8, target_period: 16, tau: 0.2}",
-        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {anneal_lr: true}}",
-        "policy.exploration_config.epsilon_timesteps=5000",
-    ),
-)
+from scanrl import BaseConfig, Env, Mask, Obs, Transition, option
 
 # ---- Options ----
 
@@ -90,20 +78,6 @@ class Config(BaseConfig):
 Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 
-def needs(cfg: Cfg) -> scanrl.Needs:
-    model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
-
-
-def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
-    """Settings that cannot work together, by key. `env` is None until it has been built."""
-    if (capacity := cfg.buffer.capacity or 0) < (least := cfg.policy.learning_starts):
-        why = f"{capacity} is below policy.learning_starts ({least}). Raise it, or lower that."
-        return {"buffer.capacity": why}
-    return {}
-
-
 # ---- Networks ----
 
 
@@ -134,7 +108,7 @@ def network(cfg: Cfg, env: Env) -> Network:
     return Network(cfg.policy.model_cfg, env.num_actions + (1 if cfg.policy.dueling else 0))
 
 
-def q_values(cfg: Cfg, env: Env, params: Params, obs: Obs, mask: Mask) -> Array:
+def q_values(cfg: Cfg, env: Env, params: Any, obs: Obs, mask: Mask) -> Array:
     out: Any = network(cfg, env).apply(params, obs)
     return dueling(out[:, :1], out[:, 1:], mask) if cfg.policy.dueling else out
 
@@ -143,8 +117,8 @@ def q_values(cfg: Cfg, env: Env, params: Params, obs: Obs, mask: Mask) -> Array:
 
 
 class Agent(NamedTuple):
-    params: Params
-    target_params: Params
+    params: Any
+    target_params: Any
     opt_state: optax.OptState
     since_sync: Array  # environment steps; always below `target_period`, so it cannot wrap
 
@@ -182,13 +156,7 @@ def dueling(value: Array, advantage: Array, mask: Mask) -> Array:
 
 def best_value(q: Array, chooser: Array, mask: Mask) -> Array:
     """`q` of the legal action that `chooser` rates highest, or 0 where no action is legal."""
-    mask = legal(q, mask)
-    best = (
-        q.max(axis=1, where=mask, initial=-jnp.inf)
-        if chooser is q
-        else pick(q, greedy(chooser, mask))
-    )
-    return jnp.where(mask.any(axis=1), best, 0.0)
+    return jnp.where(legal(q, mask).any(axis=1), pick(q, greedy(chooser, mask)), 0.0)
 
 
 def td_target(reward: Array, discount: Array, q: Array, chooser: Array, mask: Mask) -> Array:
@@ -196,7 +164,7 @@ def td_target(reward: Array, discount: Array, q: Array, chooser: Array, mask: Ma
     return reward + discount * best_value(q, chooser, mask)
 
 
-def epsilon_greedy(q: Array, mask: Mask, epsilon: Scalar, key: Key) -> Array:
+def epsilon_greedy(q: Array, mask: Mask, epsilon: Array | float, key: Array) -> Array:
     """With probability ε any legal action, or else the greedy one."""
     noise = jax.random.uniform(key, (len(q), 1 + q.shape[1]))  # the largest is a fair choice
     return greedy(jnp.where(noise[:, :1] < epsilon, noise[:, 1:], q), mask)
@@ -218,7 +186,7 @@ def sync_target(cfg: Cfg, agent: Agent, steps: Array) -> Agent:
 
 
 def loss(
-    params: Params, cfg: Cfg, env: Env, step: Transition, target: Array, weight: Array
+    params: Any, cfg: Cfg, env: Env, step: Transition, target: Array, weight: Array
 ) -> tuple[Array, Array]:
     q = pick(q_values(cfg, env, params, step.obs, step.mask), step.action)
     losses = optax.huber_loss(q, target) if cfg.policy.huber else optax.l2_loss(q, target)
@@ -228,7 +196,7 @@ def loss(
 # ---- Training ----
 
 
-def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Any) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
     limit = options.max_grad_norm
     clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
@@ -239,7 +207,7 @@ def replay_buffer(cfg: Cfg, env: Env) -> scanrl.ReplayBuffer:
     return scanrl.ReplayBuffer.from_config(cfg.buffer, env.num_envs)
 
 
-def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
+def init(cfg: Cfg, env: Env, agent_key: Array, worker_key: Array) -> State:
     envs = env.reset(worker_key)
     params = network(cfg, env).init(agent_key, envs.obs)
     opt_state = optimiser(cfg, cfg.train.lr).init(params)
@@ -250,32 +218,25 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     return State(agent, Worker(envs, buffer))
 
 
-def split_keys(cfg: Cfg, key: Key) -> tuple[Key, Key]:
-    """From an epoch's key, two for each step of its rollout [T, 2], and one for each update."""
-    updates, length = cfg.policy.updates_per_epoch, cfg.train.max_rollout_steps
-    keys = jax.random.split(key, updates + 2 * length)
-    return keys[updates:].reshape(length, 2), keys[:updates]
-
-
 def collect(
-    cfg: Cfg, env: Env, state: State, key: Key, index: Array
-) -> tuple[State, Transition, Metrics]:
+    cfg: Cfg, env: Env, state: State, key: Array, index: Array
+) -> tuple[State, Transition, dict]:
     """One rollout, [T, N, ...]."""
     (agent, worker), length = state, cfg.train.max_rollout_steps
 
-    def step(envs: scanrl.EnvState, now: tuple[Key, Array]) -> tuple[scanrl.EnvState, Transition]:
+    def step(envs: scanrl.EnvState, now: tuple[Array, Array]) -> tuple[scanrl.EnvState, Transition]:
         (action_key, step_key), epsilon = now
         q = q_values(cfg, env, agent.params, envs.obs, envs.mask)
         return env.step(envs, epsilon_greedy(q, envs.mask, epsilon, action_key), step_key)
 
     epsilons = epsilon_at(cfg, index + jnp.arange(length) / length)
-    envs, steps = scanrl.scan(step, worker.envs, (split_keys(cfg, key)[0], epsilons))
+    envs, steps = scanrl.scan(step, worker.envs, (jax.random.split(key, (length, 2)), epsilons))
     envs, metrics = env.episode_metrics(envs)
     metrics["epsilon"] = epsilon_at(cfg, index + 1)
     return State(agent, worker._replace(envs=envs)), steps, metrics
 
 
-def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[State, Metrics]:
+def update(cfg: Cfg, env: Env, state: State, key: Array, lr: Any) -> tuple[State, dict]:
     """One gradient step on a batch from the buffer."""
     (agent, worker), options = state, cfg.policy
     replay = replay_buffer(cfg, env)
@@ -297,8 +258,8 @@ def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[Stat
 
 
 def learn(
-    cfg: Cfg, env: Env, state: State, steps: Transition, key: Key, index: Array
-) -> tuple[State, Metrics]:
+    cfg: Cfg, env: Env, state: State, steps: Transition, key: Array, index: Array
+) -> tuple[State, dict]:
     """Store a rollout, and update. The updates share out its steps, so a sync can fall between."""
     buffer = replay_buffer(cfg, env).add(state.worker.buffer, steps)
     state = State(state.agent, state.worker._replace(buffer=buffer))
@@ -306,33 +267,33 @@ def learn(
     share, spare = divmod(cfg.steps_per_epoch, count)
     lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
 
-    def step(state: State, now: tuple[Key, Array]) -> tuple[State, Metrics]:
+    def step(state: State, now: tuple[Array, Array]) -> tuple[State, dict]:
         (agent, worker), stats = update(cfg, env, state, now[0], lr)
         return State(sync_target(cfg, agent, now[1]), worker), stats
 
-    plan = (split_keys(cfg, key)[1], share + (jnp.arange(count) < spare))
+    plan = (jax.random.split(key, count), share + (jnp.arange(count) < spare))
     warm_up_epochs = -(-cfg.policy.learning_starts // cfg.steps_per_epoch)
     state, stats = scanrl.run_updates(step, state, plan, when=index + 1 >= warm_up_epochs)
     return state, stats | {"lr": lr}
 
 
-def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    state, steps, metrics = collect(cfg, env, state, key, index)
-    state, stats = learn(cfg, env, state, steps, key, index)
-    return state, metrics | stats
-
-
 def train(
-    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
-) -> tuple[State, Metrics]:
-    return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
+    cfg: Cfg, env: Env, state: State, key: Array, start: Array, stop: Array
+) -> tuple[State, dict]:
+    def epoch(state: State, key: Array, index: Array) -> tuple[State, dict]:
+        collect_key, learn_key = jax.random.split(key)
+        state, steps, metrics = collect(cfg, env, state, collect_key, index)
+        state, stats = learn(cfg, env, state, steps, learn_key, index)
+        return state, metrics | stats
+
+    return scanrl.run_epochs(epoch, state, key, start, stop)
 
 
 # ---- Using the policy ----
 
 
 def act(
-    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Key | None
+    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Array | None
 ) -> tuple[Array, None]:
     q = q_values(cfg, env, agent.params, obs, mask)
     if key is None:
@@ -345,6 +306,35 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
     """The largest Q of a legal action."""
     q = q_values(cfg, env, agent.params, obs, mask)
     return best_value(q, q, mask)
+
+
+# ---- Harness hooks ----
+
+ABOUT = scanrl.About(
+    actions=("discrete",),
+    buffer="ReplayBuffer",
+    halves=True,
+    default_config="dqn/cartpole",
+    check_overrides=(
+        "policy={learning_starts: 256, updates_per_epoch: 8, target_period: 16, tau: 0.2}",
+        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {anneal_lr: true}}",
+        "policy.exploration_config.epsilon_timesteps=5000",
+    ),
+)
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
+    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    if (capacity := cfg.buffer.capacity or 0) < (least := cfg.policy.learning_starts):
+        why = f"{capacity} is below policy.learning_starts ({least}). Raise it, or lower that."
+        return {"buffer.capacity": why}
+    return {}
 
 
 if __name__ == "__main__":

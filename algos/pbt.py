@@ -25,7 +25,6 @@ from jax import Array
 import scanrl
 from scanrl import BaseConfig, Key, Population, Round, State, option
 
-ABOUT = scanrl.About(default_config="pbt/ppo_cartpole")
 DEFAULT_FACTOR = 0.2
 
 # ---- Options ----
@@ -55,31 +54,6 @@ class Config(BaseConfig):
     search_space: dict[str, Range] = option(help="Tunable option → `{low, high, log}`.")
     perturb_factor: dict[str, float] = option(dict, "Option → f. Default: 0.2 each.", ge=0, le=1)
     copy_buffer: bool = option(False, "Copy the parent's replay buffer too.")
-
-
-def problems(pbt: Config) -> dict[str, str]:
-    """Settings that cannot work together, by key."""
-    found = {}
-    if pbt.bottom_ratio + pbt.top_ratio > 1:
-        found["bottom_ratio"] = "overlaps top_ratio. Lower one, so that they sum to at most 1."
-    groups = len(pbt.frequencies)
-    if not groups:
-        found["frequencies"] = "is empty. Give [1] for one group that selects in every round."
-    elif pbt.pop_size % groups or pbt.pop_size < 2 * groups:
-        found["frequencies"] = (
-            f"pop_size ({pbt.pop_size}) does not make {groups} equal groups of 2 or more. "
-            f"Use a pop_size such as {4 * groups}."
-        )
-    if not pbt.search_space:
-        found["search_space"] = "is empty. Give an option to search: {lr: {low: 1e-4, high: 1e-2}}"
-    for name, span in pbt.search_space.items():
-        if span.low >= span.high:
-            found[f"search_space.{name}"] = f"low ({span.low}) must be below high ({span.high})."
-        elif span.log and span.low <= 0:
-            found[f"search_space.{name}"] = "a log range needs low above 0."
-    for name in pbt.perturb_factor.keys() - pbt.search_space.keys():
-        found[f"perturb_factor.{name}"] = "is not searched. Add it to search_space, or remove it."
-    return found
 
 
 # ---- Mathematics ----
@@ -229,6 +203,36 @@ def iterate(
         moved = perturb(copied, span, factor, jax.random.fold_in(perturb_key, number))
         options[name] = jnp.where(warm & explores, moved, copied)
     return Round(state, options, metrics, scores, parent)
+
+
+# ---- Harness hooks ----
+
+ABOUT = scanrl.About(default_config="pbt/ppo_cartpole")
+
+
+def problems(pbt: Config) -> dict[str, str]:
+    """Settings that cannot work together, by key."""
+    found = {}
+    if pbt.bottom_ratio + pbt.top_ratio > 1:
+        found["bottom_ratio"] = "overlaps top_ratio. Lower one, so that they sum to at most 1."
+    groups = len(pbt.frequencies)
+    if not groups:
+        found["frequencies"] = "is empty. Give [1] for one group that selects in every round."
+    elif pbt.pop_size % groups or pbt.pop_size < 2 * groups:
+        found["frequencies"] = (
+            f"pop_size ({pbt.pop_size}) does not make {groups} equal groups of 2 or more. "
+            f"Use a pop_size such as {4 * groups}."
+        )
+    if not pbt.search_space:
+        found["search_space"] = "is empty. Give an option to search: {lr: {low: 1e-4, high: 1e-2}}"
+    for name, span in pbt.search_space.items():
+        if span.low >= span.high:
+            found[f"search_space.{name}"] = f"low ({span.low}) must be below high ({span.high})."
+        elif span.log and span.low <= 0:
+            found[f"search_space.{name}"] = "a log range needs low above 0."
+    for name in pbt.perturb_factor.keys() - pbt.search_space.keys():
+        found[f"perturb_factor.{name}"] = "is not searched. Add it to search_space, or remove it."
+    return found
 
 
 if __name__ == "__main__":

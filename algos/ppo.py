@@ -22,23 +22,14 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.flatten_util import ravel_pytree
 from jax.nn.initializers import constant, orthogonal
 
 import scanrl
-from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
-
-ABOUT = scanrl.About(
-    actions=("discrete", "multi_discrete", "continuous"),
-    side_by_side=True,
-    halves=True,
-    default_config="ppo/cartpole",
-    check_overrides=("policy.model_cfg.hidden_sizes=[32]", "policy.entropy_coeff=1e-3"),
-)
+from scanrl import BaseConfig, Env, Transition, option
 
 # ---- Options ----
 
-EPSILON = {"type": ("EpsilonGreedy", "EpsilonSoft")}
+EPSILON = {"type": (EPSILON_TYPES := ("EpsilonGreedy", "EpsilonSoft"))}
 
 
 @dataclass
@@ -65,12 +56,8 @@ class ExplorationConfig(BaseConfig):
     type: Literal["StochasticSampling", "EpsilonGreedy", "EpsilonSoft"] = option(
         "StochasticSampling", "Sample; or, unless acting at random, be greedy, or sample."
     )
-    initial_epsilon: float = option(
-        1.0, "First chance of acting at random.", ge=0, le=1, needs=EPSILON
-    )
-    final_epsilon: float = option(
-        0.05, "Last chance of acting at random.", ge=0, le=1, needs=EPSILON
-    )
+    initial_epsilon: float = option(1.0, "First chance of a random act.", ge=0, le=1, needs=EPSILON)
+    final_epsilon: float = option(0.05, "Last chance of one.", ge=0, le=1, needs=EPSILON)
     epsilon_timesteps: int = option(10_000, "Steps from first to last.", ge=1, needs=EPSILON)
 
 
@@ -92,27 +79,9 @@ class Config(BaseConfig):
 Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 
-def needs(cfg: Cfg) -> scanrl.Needs:
-    model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    width, actor, critic = max(model.hidden_sizes, default=1), model.actor_obs, model.critic_obs
-    return scanrl.Needs(width=width, images=images, actor_obs=actor, critic_obs=critic)
+# ---- Networks and state ----
 
-
-def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
-    """Settings that cannot work together, by key. `env` is None until it has been built."""
-    if env and explores(cfg) and (env.choices or not env.discrete):
-        return {"policy.exploration_config.type": "needs discrete actions, one a step. Remove it."}
-    if env and env.discrete and cfg.policy.model_cfg.initial_log_std:
-        return {"policy.model_cfg.initial_log_std": "needs continuous actions. Remove it."}
-    if cfg.policy.normalize_advantage and cfg.train.batch_size == 1:
-        return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
-    return {}
-
-
-# ---- Networks ----
-
-Policy = scanrl.Categorical | scanrl.Gaussian
+CRITIC = ("critic", "critic_head")  # its layers, whose gradient has the scale of the rewards
 
 
 class Trunk(nn.Module):
@@ -121,7 +90,7 @@ class Trunk(nn.Module):
     model: ModelConfig
 
     @nn.compact
-    def __call__(self, obs: Obs, keys: tuple[str, ...] | None) -> Array:
+    def __call__(self, obs: Any, keys: tuple[str, ...] | None) -> Array:
         activation, weights = getattr(nn, self.model.activation), orthogonal(2**0.5)
         parts = []
         for x in jax.tree.leaves({key: obs[key] for key in keys} if keys else obs):
@@ -139,7 +108,7 @@ class ActorCritic(nn.Module):
     env: Env
 
     @nn.compact
-    def __call__(self, obs: Obs, mask: Mask) -> tuple[Policy, Array]:
+    def __call__(self, obs: Any, mask: Array | None) -> tuple[Any, Array]:
         """π [B] and V [B]. To share a trunk, set `critic = actor`."""
         if self.model.encoder == "nature":
             obs = scanrl.NatureCNN(orthogonal(2**0.5), name="encoder")(obs)
@@ -153,16 +122,12 @@ class ActorCritic(nn.Module):
         return scanrl.Gaussian(out, jnp.broadcast_to(log_std, out.shape)), value
 
 
-def forward(cfg: Cfg, env: Env, params: Params, obs: Obs, mask: Mask) -> tuple[Policy, Array]:
-    out: Any = ActorCritic(cfg.policy.model_cfg, env).apply({"params": params}, obs, mask)
-    return out
-
-
-# ---- State ----
+def forward(cfg: Cfg, env: Env, params: dict, obs: Any, mask: Array | None) -> Any:
+    return ActorCritic(cfg.policy.model_cfg, env).apply({"params": params}, obs, mask)
 
 
 class Agent(NamedTuple):
-    params: Params
+    params: dict
     opt_state: optax.OptState
     obs_moments: scanrl.Moments
     return_moments: scanrl.Moments  # of the discounted return, which sets the scale of rewards
@@ -176,42 +141,37 @@ class Worker(NamedTuple):
 State = scanrl.State[Agent, Worker]
 
 
-class Rollout(NamedTuple):
-    steps: Transition  # [T, N, ...]
-    log_prob: Array  # [T, N], under the π of the weights that acted
-    log_mu: Array  # [T, N], under μ: the same, but for epsilon exploration
-
-
 class Batch(NamedTuple):
-    obs: Obs  # [B, ...], normalised
-    mask: Mask  # [B, A]
+    obs: Any  # [B, ...], normalised
+    mask: Array | None  # [B, A]
     action: Array  # [B], [B, K] or [B, A]
     log_prob: Array  # [B], under π_old
     weight: Array  # [B]: 1, unless μ differs from π_old
     advantage: Array  # [B]
     target: Array  # [B], for the critic
+    value: Array  # [B], by the critic before the update
 
 
 # ---- Mathematics ----
 
 
-def gae(step: Transition, value: Array, next_value: Array, gamma: Scalar, trace: Array) -> Array:
+def gae(step: Transition, value: Array, next_value: Array, gamma: float, trace: Any) -> Array:
     """Generalised advantage estimation (Schulman et al., 2016, arXiv:1506.02438). All are [T, N].
 
     δ_t = r_t + γ V(s'_t) - V(s_t), where V(s'_t) is 0 only if the episode really terminated.
-    A_t = δ_t + γ trace_{t+1} A_{t+1} within an episode, where trace is λ for plain GAE.
+    A_t = δ_t + γ trace_t A_{t+1} within an episode, where trace is λ for plain GAE.
     """
     delta = step.reward + gamma * jnp.where(step.terminated, 0.0, next_value) - value
-    decay = jnp.where(step.terminated | step.truncated, 0.0, gamma * jnp.roll(trace, -1, axis=0))
+    decay = jnp.where(step.terminated | step.truncated, 0.0, gamma * trace)
     return scanrl.discounted_sums(delta, decay, reverse=True)
 
 
-def clipped_objective(ratio: Array, advantage: Array, clip_eps: Scalar) -> Array:
+def clipped_objective(ratio: Array, advantage: Array, clip_eps: float) -> Array:
     """min(r A, clip(r, 1 - ε, 1 + ε) A): equation 7 of the paper. All are [B]."""
     return jnp.minimum(ratio * advantage, ratio.clip(1 - clip_eps, 1 + clip_eps) * advantage)
 
 
-def loss(params: Params, cfg: Cfg, env: Env, batch: Batch) -> tuple[Array, Metrics]:
+def loss(params: dict, cfg: Cfg, env: Env, batch: Batch) -> tuple[Array, dict]:
     """Equation 9 of the paper, and statistics to log."""
     options, advantage = cfg.policy, batch.advantage
     if options.normalize_advantage:
@@ -233,32 +193,7 @@ def loss(params: Params, cfg: Cfg, env: Env, batch: Batch) -> tuple[Array, Metri
     }
 
 
-def clip_apart(grads: Params, limit: Scalar) -> Params:
-    """Limit the norm of the critic's gradient, which has the rewards' scale, and of the rest."""
-
-    def clip(part: Any) -> Any:
-        return optax.tree.scale(limit / optax.tree.norm(part).clip(min=limit), part)
-
-    def clip_joined(part: Params) -> Params:
-        flat, unravel = ravel_pytree(part)
-        return unravel(clip(flat))
-
-    clipped: Params = {}
-    for is_critic in (True, False):
-        part = {name: x for name, x in grads.items() if ("critic" in name) == is_critic}
-        # As one array it takes fewer kernels, but a CPU's threads are slow to join a large one.
-        if optax.tree.size(part) < 2**16:
-            clipped |= clip_joined(part)
-        else:
-            clipped |= jax.lax.platform_dependent(part, cpu=clip, default=clip_joined)
-    return clipped
-
-
-# ---- Epsilon exploration (off by default: this section can be skipped) ----
-
-
-def explores(cfg: Cfg) -> bool:
-    return cfg.policy.exploration_config.type in EPSILON["type"]
+# ---- Epsilon exploration and async rollouts (off by default: this section can be skipped) ----
 
 
 def epsilon_at(cfg: Cfg, epochs: Array) -> Array:
@@ -268,9 +203,9 @@ def epsilon_at(cfg: Cfg, epochs: Array) -> Array:
     return (1 - done) * options.initial_epsilon + done * options.final_epsilon
 
 
-def behaviour(cfg: Cfg, policy: Policy, mask: Mask, epochs: Array) -> Policy:
+def behaviour(cfg: Cfg, policy: Any, mask: Array | None, epochs: Array) -> Any:
     """μ = ε · uniform over the legal actions + (1 - ε) · the greedy action, or π itself."""
-    if not (explores(cfg) and isinstance(policy, scanrl.Categorical)):
+    if cfg.policy.exploration_config.type not in EPSILON_TYPES:
         return policy
     chosen, epsilon = nn.softmax(policy.logits), epsilon_at(cfg, epochs)
     if cfg.policy.exploration_config.type == "EpsilonGreedy":
@@ -280,16 +215,30 @@ def behaviour(cfg: Cfg, policy: Policy, mask: Mask, epochs: Array) -> Policy:
     return scanrl.Categorical.masked(jnp.log(probs), probs > 0)
 
 
+def off_policy(cfg: Cfg, batch: Batch, network: Any, estimate: Any) -> Batch:
+    """Where μ is not π_old, weigh a batch [T, N, ...] and cut its traces by min(1, π_old / μ)."""
+    explores = cfg.policy.exploration_config.type in EPSILON_TYPES
+    if not (explores or cfg.is_async):
+        return batch
+    (policy,) = scanrl.map_rollout(lambda x: network(*x)[0], (batch.obs, batch.mask))
+    log_mu, batch = batch.log_prob, batch._replace(log_prob=policy.log_prob(batch.action))
+    weight = jnp.exp(jnp.minimum(batch.log_prob - log_mu, 0.0))
+    error = estimate(cfg.policy.gae_lambda * jnp.roll(weight, -1, axis=0))
+    advantage = error if explores else batch.advantage  # older weights do not shorten its horizon
+    return batch._replace(weight=weight, advantage=advantage, target=batch.value + error)
+
+
 # ---- Training ----
 
 
-def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Any) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
-    clip = optax.stateless(lambda grads, _: clip_apart(grads, options.max_grad_norm))
-    return optax.chain(clip, optax.adam(lr, options.b1, options.b2, options.eps))
+    clip = optax.flatten(optax.clip_by_global_norm(options.max_grad_norm))
+    apart = optax.partition({True: clip, False: clip}, lambda x: {k: k in CRITIC for k in x})
+    return optax.chain(apart, optax.adam(lr, options.b1, options.b2, options.eps))
 
 
-def normalised(cfg: Cfg, agent: Agent, obs: Obs) -> Obs:
+def normalised(cfg: Cfg, agent: Agent, obs: Any) -> Any:
     return agent.obs_moments.normalise(obs) if cfg.policy.normalize_obs else obs
 
 
@@ -298,7 +247,7 @@ def reward_scale(agent: Agent) -> Array:
     return jnp.maximum(agent.return_moments.std, 0.1 * jnp.abs(agent.return_moments.mean))
 
 
-def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
+def init(cfg: Cfg, env: Env, agent_key: Array, worker_key: Array) -> State:
     envs, returns = env.reset(worker_key), jnp.zeros(env.num_envs)
     params = ActorCritic(cfg.policy.model_cfg, env).init(agent_key, envs.obs, envs.mask)["params"]
     opt_state = optimiser(cfg, cfg.train.lr).init(params)
@@ -306,25 +255,23 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     return State(agent, Worker(envs, returns))
 
 
-def collect(
-    cfg: Cfg, env: Env, state: State, key: Key, index: Array
-) -> tuple[State, Rollout, Metrics]:
+def collect(cfg: Cfg, env: Env, state: State, key: Array, index: Array) -> tuple[State, Any, dict]:
+    """One rollout [T, N, ...]: its steps, and their log-probabilities under μ."""
     (agent, worker), length = state, cfg.train.max_rollout_steps
 
-    def step(envs: scanrl.EnvState, now: tuple[Key, Array]) -> tuple[scanrl.EnvState, Any]:
+    def step(envs: scanrl.EnvState, now: tuple[Array, Array]) -> tuple[scanrl.EnvState, Any]:
         action_key, step_key = jax.random.split(now[0])
         policy, _ = forward(cfg, env, agent.params, normalised(cfg, agent, envs.obs), envs.mask)
-        action = behaviour(cfg, policy, envs.mask, now[1]).sample(action_key)
-        envs, transition = env.step(envs, action, step_key)
-        return envs, (transition, policy)
+        mu = behaviour(cfg, policy, envs.mask, now[1])
+        envs, transition = env.step(envs, mu.sample(action_key), step_key)
+        return envs, (transition, mu)
 
     times = index + jnp.arange(length) / length  # in epochs
-    envs, (steps, policy) = scanrl.scan(step, worker.envs, (jax.random.split(key, length), times))
-    mu = behaviour(cfg, policy, steps.mask, times[:, None, None])
-    rollout = Rollout(steps, policy.log_prob(steps.action), mu.log_prob(steps.action))
+    envs, (steps, mu) = scanrl.scan(step, worker.envs, (jax.random.split(key, length), times))
     envs, metrics = env.episode_metrics(envs)
-    metrics |= {"epsilon": epsilon_at(cfg, index + 1)} if explores(cfg) else {}
-    return State(agent, worker._replace(envs=envs)), rollout, metrics
+    if cfg.policy.exploration_config.type in EPSILON_TYPES:
+        metrics["epsilon"] = epsilon_at(cfg, index + 1)
+    return State(agent, worker._replace(envs=envs)), (steps, mu.log_prob(steps.action)), metrics
 
 
 def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
@@ -336,35 +283,32 @@ def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
     return State(agent, worker._replace(discounted_return=returns[-1] * going_on[-1]))
 
 
-def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
+def make_batch(cfg: Cfg, env: Env, agent: Agent, steps: Transition, log_mu: Array) -> Batch:
     """Score a rollout [T, N, ...] with the critic, and lay it out as [T · N, ...]."""
-    steps, log_prob, log_mu = rollout
     if cfg.policy.normalize_reward:
         steps = steps._replace(reward=steps.reward / reward_scale(agent))
     obs, next_obs = normalised(cfg, agent, steps.obs), normalised(cfg, agent, steps.next_obs)
     network = partial(forward, cfg, env, agent.params)
     value, next_value = scanrl.map_rollout(lambda x: network(x, None)[1], obs, next_obs)
     estimate = partial(gae, steps, value, next_value, cfg.policy.gamma)
-    weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
-    advantage = error = estimate(cfg.policy.gae_lambda * weight)
-    if cfg.is_async:  # older weights acted, and π_old is the policy that this update starts from
-        (policy,) = scanrl.map_rollout(lambda x: network(*x)[0], (obs, steps.mask))
-        log_prob = policy.log_prob(steps.action)
-        weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
-        error = estimate(cfg.policy.gae_lambda * weight)  # the advantage keeps its horizon
-    batch = Batch(obs, steps.mask, steps.action, log_prob, weight, advantage, value + error)
+    advantage, ones = estimate(cfg.policy.gae_lambda), jnp.ones_like(value)
+    batch = Batch(obs, steps.mask, steps.action, log_mu, ones, advantage, value + advantage, value)
+    batch = off_policy(cfg, batch, network, estimate)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
 
 
-def update(
-    cfg: Cfg, env: Env, agent: Agent, batch: Batch, key: Key, lr: Scalar
-) -> tuple[Agent, Metrics]:
-    """`update_epochs` passes over the batch, with a gradient step for each minibatch."""
+def learn(cfg: Cfg, env: Env, state: State, rollout: Any, key: Array, index: Array) -> tuple:
+    """`update_epochs` passes over a rollout, with a gradient step for each minibatch."""
+    steps, log_mu = rollout
+    state = track_returns(cfg, state, steps) if cfg.policy.normalize_reward else state
+    batch = make_batch(cfg, env, state.agent, steps, log_mu)
+    explained = scanrl.Mean(1 - (batch.target - batch.value).var() / (batch.target.var() + 1e-8))
     batch, deal = scanrl.minibatches(
         cfg.buffer, batch, batch.advantage, key, cfg.train.batch_size, cfg.policy.update_epochs
     )
+    lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
 
-    def step(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, Metrics]:
+    def update(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, dict]:
         rows, weight = dealt
         minibatch = jax.tree.map(lambda x: x[rows], batch)
         minibatch = minibatch._replace(weight=minibatch.weight * weight)
@@ -374,50 +318,62 @@ def update(
         params = optax.apply_updates(agent.params, changes)
         return agent._replace(params=params, opt_state=opt_state), stats
 
-    return scanrl.run_updates(step, agent, deal)
-
-
-def learn(
-    cfg: Cfg, env: Env, state: State, rollout: Rollout, key: Key, index: Array
-) -> tuple[State, Metrics]:
-    if cfg.policy.normalize_reward:
-        state = track_returns(cfg, state, rollout.steps)
-    batch = make_batch(cfg, env, state.agent, rollout)
-    lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
-    agent, stats = update(cfg, env, state.agent, batch, key, lr)
+    agent, stats = scanrl.run_updates(update, state.agent, deal)
     if cfg.policy.normalize_obs:  # only now, so that the update saw what π_old saw
-        agent = agent._replace(obs_moments=agent.obs_moments.update(rollout.steps.obs))
-    explained = scanrl.Mean(1 - batch.advantage.var() / (batch.target.var() + 1e-8))
+        agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
     return State(agent, state.worker), stats | {"explained_variance": explained, "lr": lr}
 
 
-def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    collect_key, learn_key = jax.random.split(key)
-    state, rollout, metrics = collect(cfg, env, state, collect_key, index)
-    state, stats = learn(cfg, env, state, rollout, learn_key, index)
-    return state, metrics | stats
+def train(cfg: Cfg, env: Env, state: State, key: Array, start: Array, stop: Array) -> tuple:
+    def epoch(state: State, key: Array, index: Array) -> tuple[State, dict]:
+        collect_key, learn_key = jax.random.split(key)
+        state, rollout, metrics = collect(cfg, env, state, collect_key, index)
+        state, stats = learn(cfg, env, state, rollout, learn_key, index)
+        return state, metrics | stats
 
-
-def train(
-    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
-) -> tuple[State, Metrics]:
-    return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
-
-
-# ---- Using the policy ----
+    return scanrl.run_epochs(epoch, state, key, start, stop)
 
 
 def act(
-    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Key | None
+    cfg: Cfg, env: Env, agent: Agent, obs: Any, mask: Array | None, memory: None, key: Array | None
 ) -> tuple[Array, None]:
     policy, _ = forward(cfg, env, agent.params, normalised(cfg, agent, obs), mask)
     return policy.mode() if key is None else policy.sample(key), memory
 
 
-def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) -> Array:
-    """V, in the environment's own reward."""
+def value(cfg: Cfg, env: Env, agent: Agent, obs: Any, mask: Array | None, memory: None) -> Array:
     _, scaled = forward(cfg, env, agent.params, normalised(cfg, agent, obs), mask)
-    return scaled * reward_scale(agent)
+    return scaled * reward_scale(agent)  # in the environment's own reward
+
+
+# ---- Harness hooks ----
+
+ABOUT = scanrl.About(
+    actions=("discrete", "multi_discrete", "continuous"),
+    side_by_side=True,
+    halves=True,
+    default_config="ppo/cartpole",
+    check_overrides=("policy.model_cfg.hidden_sizes=[32]", "policy.entropy_coeff=1e-3"),
+)
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
+    width, actor, critic = max(model.hidden_sizes, default=1), model.actor_obs, model.critic_obs
+    return scanrl.Needs(width=width, images=images, actor_obs=actor, critic_obs=critic)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    explores = cfg.policy.exploration_config.type in EPSILON_TYPES
+    if env and explores and (env.choices or not env.discrete):
+        return {"policy.exploration_config.type": "needs discrete actions, one a step. Remove it."}
+    if env and env.discrete and cfg.policy.model_cfg.initial_log_std:
+        return {"policy.model_cfg.initial_log_std": "needs continuous actions. Remove it."}
+    if cfg.policy.normalize_advantage and cfg.train.batch_size == 1:
+        return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
+    return {}
 
 
 if __name__ == "__main__":

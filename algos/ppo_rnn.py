@@ -9,7 +9,9 @@ Where this departs from the paper:
 - A minibatch is whole sequences, each one environment's rollout, replayed from the memory that
   it began with. Memory passes from one rollout to the next, but gradients do not.
 - An episode that a time limit cuts is bootstrapped from its true last observation and its memory.
-- Advantages are normalised in each minibatch, and the gradient's norm is clipped.
+- Advantages are normalised in each minibatch.
+- The gradient's norm is clipped as a whole, so `value_coeff` sets the critic's share of it. ppo.py
+  clips actor and critic apart, and Adam would cancel such a weight there.
 - Illegal actions have no probability, in sampling, log-probabilities and entropy alike.
 - With asynchronous rollouts, the policy μ that acted is an epoch older than π_old. A sample then
   weighs min(1, π_old / μ), and the critic's target is V-trace (arXiv:1802.01561).
@@ -28,18 +30,8 @@ import optax
 from jax import Array
 
 import scanrl
-from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
+from scanrl import BaseConfig, Env, Transition, option
 
-ABOUT = scanrl.About(
-    actions=("discrete", "multi_discrete", "continuous"),
-    buffer="RolloutBuffer",
-    halves=True,
-    default_config="ppo_rnn/memory_chain",
-    check_overrides=(
-        "policy.model_cfg={hidden_sizes: [32], memory_size: 16}",
-        "policy.entropy_coeff=1e-3",
-    ),
-)
 ACTOR, CRITIC = 0, 1  # the rows of an environment's memory, [2, H]
 
 # ---- Options ----
@@ -53,6 +45,7 @@ class ModelConfig(BaseConfig):
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
     actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
     critic_obs: tuple[str, ...] | None = option(None, "Those for the critic. null: all.")
+    initial_log_std: float = option(0.0, "Of a continuous action.", ge=-10, le=2, static=True)
 
 
 @dataclass
@@ -82,29 +75,6 @@ class Config(BaseConfig):
 Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 
-def needs(cfg: Cfg) -> scanrl.Needs:
-    model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    width = max(*model.hidden_sizes, model.memory_size, 1)
-    keys = {"actor_obs": model.actor_obs, "critic_obs": model.critic_obs}
-    return scanrl.Needs(width=width, images=images, sequence=cfg.train.max_rollout_steps, **keys)
-
-
-def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
-    """Settings that cannot work together, by key. `env` is None until it has been built."""
-    length, size = cfg.train.max_rollout_steps, cfg.train.batch_size
-    if cfg.steps_per_epoch and size % length:  # it is 0 until the rollout's length is known
-        envs = cfg.steps_per_epoch // length
-        fitting = (n * length for n in range(1, envs + 1) if envs % n == 0)
-        return {
-            "train.batch_size": f"{size} is not a whole number of sequences of {length} steps "
-            f"(train.max_rollout_steps). Use {min(fitting, key=lambda n: abs(n - size))}."
-        }
-    if cfg.policy.normalize_advantage and size == 1:
-        return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
-    return {}
-
-
 def sequences_per_batch(cfg: Cfg) -> int:
     """Over all of a member's devices, whose number `problems` cannot know."""
     length, devices = cfg.train.max_rollout_steps, scanrl.device_count()
@@ -129,7 +99,7 @@ class Network(nn.Module):
     gain: float  # of the last layer's initial weights
 
     @nn.compact
-    def __call__(self, memory: Array, obs: Obs, done: Array) -> tuple[Array, Array]:
+    def __call__(self, memory: Array, obs: Any, done: Array) -> tuple[Array, Array]:
         """From memory [N, H], obs [T, N, ...] and whether each step ended its episode [T, N].
 
         Returns the outputs, and the memory after each observation, not yet cleared [T, N, H].
@@ -163,7 +133,7 @@ def forget(memory: Array, done: Array) -> Array:
     return jnp.where(done[:, None], 0.0, memory)
 
 
-def one_step(obs: Obs) -> tuple[Obs, Array]:
+def one_step(obs: Any) -> tuple[Any, Array]:
     """Observations [N, ...] as a sequence of one step, with its `done`."""
     count = jax.tree.leaves(obs)[0].shape[0]
     return jax.tree.map(lambda x: x[None], obs), jnp.zeros((1, count), bool)
@@ -173,7 +143,7 @@ Policy = scanrl.Categorical | scanrl.Gaussian
 
 
 def actor(
-    cfg: Cfg, env: Env, params: Params, memory: Array, obs: Obs, done: Array, mask: Mask
+    cfg: Cfg, env: Env, params: dict, memory: Array, obs: Any, done: Array, mask: Array | None
 ) -> tuple[Policy, Array]:
     """The policy [T, N], and the memories [T, N, H]."""
     model = cfg.policy.model_cfg
@@ -184,7 +154,7 @@ def actor(
     return scanrl.Gaussian(out, jnp.broadcast_to(params["log_std"], out.shape)), memories
 
 
-def critic(cfg: Cfg, params: Params, memory: Array, obs: Obs, done: Array) -> tuple[Array, Array]:
+def critic(cfg: Cfg, params: dict, memory: Array, obs: Any, done: Array) -> tuple[Array, Array]:
     """The values [T, N], and the memories [T, N, H]."""
     network: Any = Network(cfg.policy.model_cfg, cfg.policy.model_cfg.critic_obs, 1, 1.0)
     out, memories = network.apply(params["critic"], memory, obs, done)
@@ -195,7 +165,7 @@ def critic(cfg: Cfg, params: Params, memory: Array, obs: Obs, done: Array) -> tu
 
 
 class Agent(NamedTuple):
-    params: Params
+    params: dict
     opt_state: optax.OptState
     obs_moments: scanrl.Moments
     return_moments: scanrl.Moments  # of the discounted return, which sets the scale of rewards
@@ -221,20 +191,21 @@ class Rollout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    obs: Obs  # [T, N, ...], normalised
+    obs: Any  # [T, N, ...], normalised
     done: Array  # [T, N]
-    mask: Mask  # [T, N, A]
+    mask: Array | None  # [T, N, A]
     action: Array  # [T, N], [T, N, K] or [T, N, A]
     log_prob: Array  # [T, N], under π_old
     weight: Array | None  # [T, N]; None if μ is π_old
     advantage: Array  # [T, N]
     target: Array  # [T, N], for the critic
+    error: Array  # [T, N]: the target less the value
 
 
 # ---- Mathematics ----
 
 
-def gae(step: Transition, value: Array, next_value: Array, gamma: Scalar, trace: Scalar) -> Array:
+def gae(step: Transition, value: Array, next_value: Array, gamma: float, trace: Any) -> Array:
     """Generalised advantage estimation (Schulman et al., 2016, arXiv:1506.02438). All are [T, N].
 
     δ_t = r_t + γ V(s'_t) - V(s_t), where V(s'_t) is 0 only if the episode really terminated.
@@ -245,14 +216,14 @@ def gae(step: Transition, value: Array, next_value: Array, gamma: Scalar, trace:
     return scanrl.discounted_sums(delta, decay, reverse=True)
 
 
-def clipped_objective(ratio: Array, advantage: Array, clip_eps: Scalar) -> Array:
+def clipped_objective(ratio: Array, advantage: Array, clip_eps: float) -> Array:
     """min(r A, clip(r, 1 - ε, 1 + ε) A): equation 7 of the paper. All are [T, N]."""
     return jnp.minimum(ratio * advantage, ratio.clip(1 - clip_eps, 1 + clip_eps) * advantage)
 
 
 def loss(
-    params: Params, cfg: Cfg, env: Env, memory: Array, batch: Batch, weight: Array
-) -> tuple[Array, Metrics]:
+    params: dict, cfg: Cfg, env: Env, memory: Array, batch: Batch, weight: Array
+) -> tuple[Array, dict]:
     """`memory` [N, 2, H] is what each sequence began with, and `weight` [N] its importance."""
     options, advantage = cfg.policy, batch.advantage
     if options.normalize_advantage:
@@ -280,7 +251,7 @@ def loss(
 # ---- Training ----
 
 
-def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Any) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
     adam = optax.adam(lr, options.b1, options.b2, options.eps)
     return optax.chain(optax.clip_by_global_norm(options.max_grad_norm), adam)
@@ -291,7 +262,7 @@ def reward_scale(agent: Agent) -> Array:
     return jnp.maximum(agent.return_moments.std, 0.1 * jnp.abs(agent.return_moments.mean))
 
 
-def normalised(cfg: Cfg, agent: Agent, obs: Obs) -> Obs:
+def normalised(cfg: Cfg, agent: Agent, obs: Any) -> Any:
     return agent.obs_moments.normalise(obs) if cfg.policy.normalize_obs else obs
 
 
@@ -299,29 +270,29 @@ def initial_memory(cfg: Cfg) -> Array:
     return jnp.zeros((2, cfg.policy.model_cfg.memory_size))
 
 
-def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
+def init(cfg: Cfg, env: Env, agent_key: Array, worker_key: Array) -> State:
     envs, model = env.reset(worker_key), cfg.policy.model_cfg
     memory = jnp.tile(initial_memory(cfg), (env.num_envs, 1, 1))
     example = (memory[:, ACTOR], *one_step(envs.obs))
     actor_key, critic_key = jax.random.split(agent_key)
-    params: Params = {
+    params: dict = {
         "actor": Network(model, model.actor_obs, env.num_actions, 0.01).init(actor_key, *example),
         "critic": Network(model, model.critic_obs, 1, 1.0).init(critic_key, *example),
     }
     if not env.discrete:
-        params["log_std"] = jnp.zeros(env.num_actions)
+        params["log_std"] = jnp.zeros(env.num_actions) + model.initial_log_std
     opt_state, returns = optimiser(cfg, cfg.train.lr).init(params), jnp.zeros(env.num_envs)
     agent = Agent(params, opt_state, scanrl.Moments.like(envs.obs), scanrl.Moments.like(returns))
     return State(agent, Worker(envs, memory, returns))
 
 
 def collect(
-    cfg: Cfg, env: Env, state: State, key: Key, index: Array
-) -> tuple[State, Rollout, Metrics]:
+    cfg: Cfg, env: Env, state: State, key: Array, index: Array
+) -> tuple[State, Rollout, dict]:
     (agent, worker), length = state, cfg.train.max_rollout_steps
 
     def step(
-        carry: tuple[scanrl.EnvState, Array], keys: Key
+        carry: tuple[scanrl.EnvState, Array], keys: Array
     ) -> tuple[tuple[scanrl.EnvState, Array], Any]:
         (envs, memory), (action_key, step_key) = carry, keys
         obs, done = one_step(normalised(cfg, agent, envs.obs))
@@ -369,12 +340,13 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
     advantage = error = estimate(cfg.policy.gae_lambda)
     if weight is not None:  # the next action's weight cuts the critic's trace, but not the actor's
         error = estimate(cfg.policy.gae_lambda * jnp.roll(weight, -1, axis=0))
-    return Batch(obs, done, steps.mask, steps.action, log_prob, weight, advantage, value + error)
+    target = value + error
+    return Batch(obs, done, steps.mask, steps.action, log_prob, weight, advantage, target, error)
 
 
 def update(
-    cfg: Cfg, env: Env, agent: Agent, memory: Array, batch: Batch, key: Key, lr: Scalar
-) -> tuple[Agent, Metrics]:
+    cfg: Cfg, env: Env, agent: Agent, memory: Array, batch: Batch, key: Array, lr: Any
+) -> tuple[Agent, dict]:
     """`update_epochs` passes of minibatch gradient descent over the batch's sequences."""
     swap = partial(jax.tree.map, lambda x: x.swapaxes(0, 1))  # sequences are dealt as [N, T, ...]
     error, size = jnp.abs(batch.advantage).mean(axis=0), sequences_per_batch(cfg)
@@ -382,7 +354,7 @@ def update(
         cfg.buffer, (memory, swap(batch)), error, key, size, cfg.policy.update_epochs
     )
 
-    def step(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, Metrics]:
+    def step(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, dict]:
         rows, weight = dealt
         first, chosen = jax.tree.map(lambda x: x[rows], sequences)
         gradient = jax.grad(loss, has_aux=True)
@@ -396,8 +368,8 @@ def update(
 
 
 def learn(
-    cfg: Cfg, env: Env, state: State, rollout: Rollout, key: Key, index: Array
-) -> tuple[State, Metrics]:
+    cfg: Cfg, env: Env, state: State, rollout: Rollout, key: Array, index: Array
+) -> tuple[State, dict]:
     if cfg.policy.normalize_reward:
         state = track_returns(cfg, state, rollout.steps)
     batch = make_batch(cfg, env, state.agent, rollout)
@@ -405,28 +377,27 @@ def learn(
     agent, stats = update(cfg, env, state.agent, rollout.memory, batch, key, lr)
     if cfg.policy.normalize_obs:  # only now, so that the update saw what π_old saw
         agent = agent._replace(obs_moments=agent.obs_moments.update(rollout.steps.obs))
-    explained = scanrl.Mean(1 - batch.advantage.var() / (batch.target.var() + 1e-8))
+    explained = scanrl.Mean(1 - batch.error.var() / (batch.target.var() + 1e-8))
     return State(agent, state.worker), stats | {"explained_variance": explained, "lr": lr}
 
 
-def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    collect_key, learn_key = jax.random.split(key)
-    state, rollout, metrics = collect(cfg, env, state, collect_key, index)
-    state, stats = learn(cfg, env, state, rollout, learn_key, index)
-    return state, metrics | stats
-
-
 def train(
-    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
-) -> tuple[State, Metrics]:
-    return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
+    cfg: Cfg, env: Env, state: State, key: Array, start: Array, stop: Array
+) -> tuple[State, dict]:
+    def epoch(state: State, key: Array, index: Array) -> tuple[State, dict]:
+        collect_key, learn_key = jax.random.split(key)
+        state, rollout, metrics = collect(cfg, env, state, collect_key, index)
+        state, stats = learn(cfg, env, state, rollout, learn_key, index)
+        return state, metrics | stats
+
+    return scanrl.run_epochs(epoch, state, key, start, stop)
 
 
 # ---- Using the policy ----
 
 
 def act(
-    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: Array, key: Key | None
+    cfg: Cfg, env: Env, agent: Agent, obs: Any, mask: Array | None, memory: Array, key: Array | None
 ) -> tuple[Array, Array]:
     obs, done = one_step(normalised(cfg, agent, obs))
     policy, actor_memory = actor(cfg, env, agent.params, memory[:, ACTOR], obs, done, mask)
@@ -435,10 +406,49 @@ def act(
     return action[0], jnp.stack([actor_memory[0], critic_memory[0]], axis=1)
 
 
-def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: Array) -> Array:
+def value(cfg: Cfg, env: Env, agent: Agent, obs: Any, mask: Array | None, memory: Array) -> Array:
     """V, in the environment's own reward. `memory` is from before `obs`, as for `act`."""
     values, _ = critic(cfg, agent.params, memory[:, CRITIC], *one_step(normalised(cfg, agent, obs)))
     return values[0] * reward_scale(agent)
+
+
+# ---- Harness hooks ----
+
+ABOUT = scanrl.About(
+    actions=("discrete", "multi_discrete", "continuous"),
+    buffer="RolloutBuffer",
+    halves=True,
+    default_config="ppo_rnn/memory_chain",
+    check_overrides=(
+        "policy.model_cfg={hidden_sizes: [32], memory_size: 16}",
+        "policy.entropy_coeff=1e-3",
+    ),
+)
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
+    width = max(*model.hidden_sizes, model.memory_size, 1)
+    keys = {"actor_obs": model.actor_obs, "critic_obs": model.critic_obs}
+    return scanrl.Needs(width=width, images=images, sequence=cfg.train.max_rollout_steps, **keys)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    length, size = cfg.train.max_rollout_steps, cfg.train.batch_size
+    if cfg.steps_per_epoch and size % length:  # it is 0 until the rollout's length is known
+        envs = cfg.steps_per_epoch // length
+        fitting = (n * length for n in range(1, envs + 1) if envs % n == 0)
+        return {
+            "train.batch_size": f"{size} is not a whole number of sequences of {length} steps "
+            f"(train.max_rollout_steps). Use {min(fitting, key=lambda n: abs(n - size))}."
+        }
+    if env and env.discrete and cfg.policy.model_cfg.initial_log_std:
+        return {"policy.model_cfg.initial_log_std": "needs continuous actions. Remove it."}
+    if cfg.policy.normalize_advantage and size == 1:
+        return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
+    return {}
 
 
 if __name__ == "__main__":

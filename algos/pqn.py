@@ -24,17 +24,7 @@ import optax
 from jax import Array
 
 import scanrl
-from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
-
-ABOUT = scanrl.About(
-    actions=("discrete",),
-    halves=True,
-    default_config="pqn/cartpole",
-    check_overrides=(
-        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {b2: 0.9}}",
-        "policy.exploration_config.epsilon_timesteps=5000",
-    ),
-)
+from scanrl import BaseConfig, Env, Mask, Obs, Transition, option
 
 # ---- Options ----
 
@@ -76,19 +66,6 @@ class Config(BaseConfig):
 Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 
-def needs(cfg: Cfg) -> scanrl.Needs:
-    model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
-
-
-def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
-    """Settings that cannot work together, by key. `env` is None until it has been built."""
-    if 1 in cfg.policy.model_cfg.hidden_sizes:
-        return {"policy.model_cfg.hidden_sizes": "LayerNorm erases a layer of 1. Use 2 or more."}
-    return {}
-
-
 # ---- Networks ----
 
 
@@ -105,8 +82,8 @@ class Network(nn.Module):
 
         parts = []
         for x in jax.tree.leaves(obs):  # a dict observation has several
-            if self.model.encoder == "nature" and (features := scanrl.NatureCNN()(x)) is not x:
-                x = nn.LayerNorm()(features)
+            if self.model.encoder == "nature":
+                x = scanrl.NatureCNN(layer_norm=True)(x)
             if self.model.encoder == "cnn" and x.ndim == 4:
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID")(x))
             parts.append(scanrl.flatten(x))
@@ -116,7 +93,7 @@ class Network(nn.Module):
         return scanrl.Dense(self.outputs)(x)
 
 
-def q_values(cfg: Cfg, env: Env, params: Params, obs: Obs) -> Array:
+def q_values(cfg: Cfg, env: Env, params: Any, obs: Obs) -> Array:
     out: Any = Network(cfg.policy.model_cfg, env.num_actions).apply(params, obs)
     return out
 
@@ -125,7 +102,7 @@ def q_values(cfg: Cfg, env: Env, params: Params, obs: Obs) -> Array:
 
 
 class Agent(NamedTuple):
-    params: Params
+    params: Any
     opt_state: optax.OptState
 
 
@@ -169,7 +146,7 @@ def best_value(q: Array, mask: Mask) -> Array:
     return jnp.where(mask.any(axis=-1), q.max(axis=-1, where=mask, initial=-jnp.inf), 0.0)
 
 
-def lambda_returns(step: Transition, next_q: Array, gamma: Scalar, q_lambda: Scalar) -> Array:
+def lambda_returns(step: Transition, next_q: Array, gamma: float, q_lambda: float) -> Array:
     """Peng's Q(λ): G_t = r_t + γ ((1 - λ) max_a Q(s'_t, a) + λ G_{t+1}). `next_q` is [T, N, A].
 
     λ is 0 at the last step of an episode or of the rollout, and Q is 0 after a real termination.
@@ -181,7 +158,7 @@ def lambda_returns(step: Transition, next_q: Array, gamma: Scalar, q_lambda: Sca
     return scanrl.discounted_sums(own_part, gamma * trace, reverse=True)
 
 
-def epsilon_greedy(q: Array, mask: Mask, epsilon: Scalar, key: Key) -> Array:
+def epsilon_greedy(q: Array, mask: Mask, epsilon: Array | float, key: Array) -> Array:
     """With probability ε any legal action, or else the greedy one."""
     noise = jax.random.uniform(key, (len(q), 1 + q.shape[1]))  # the largest is a fair choice
     return greedy(jnp.where(noise[:, :1] < epsilon, noise[:, 1:], q), mask)
@@ -194,7 +171,7 @@ def epsilon_at(cfg: Cfg, epochs: Array) -> Array:
     return (1 - done) * options.initial_epsilon + done * options.final_epsilon
 
 
-def loss(params: Params, cfg: Cfg, env: Env, batch: Batch, weight: Array) -> tuple[Array, Array]:
+def loss(params: Any, cfg: Cfg, env: Env, batch: Batch, weight: Array) -> tuple[Array, Array]:
     q = pick(q_values(cfg, env, params, batch.obs), batch.action)
     return (weight * optax.l2_loss(q, batch.target)).mean(), q
 
@@ -202,25 +179,25 @@ def loss(params: Params, cfg: Cfg, env: Env, batch: Batch, weight: Array) -> tup
 # ---- Training ----
 
 
-def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Any) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
     limit = options.max_grad_norm
     clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
     return optax.chain(clip, optax.radam(lr, options.b1, options.b2, options.eps))
 
 
-def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
+def init(cfg: Cfg, env: Env, agent_key: Array, worker_key: Array) -> State:
     envs = env.reset(worker_key)
     params = Network(cfg.policy.model_cfg, env.num_actions).init(agent_key, envs.obs)
     return State(Agent(params, optimiser(cfg, cfg.train.lr).init(params)), Worker(envs))
 
 
 def collect(
-    cfg: Cfg, env: Env, state: State, key: Key, index: Array
-) -> tuple[State, Rollout, Metrics]:
+    cfg: Cfg, env: Env, state: State, key: Array, index: Array
+) -> tuple[State, Rollout, dict]:
     (agent, worker), length = state, cfg.train.max_rollout_steps
 
-    def step(envs: scanrl.EnvState, now: tuple[Key, Array]) -> tuple[scanrl.EnvState, Rollout]:
+    def step(envs: scanrl.EnvState, now: tuple[Array, Array]) -> tuple[scanrl.EnvState, Rollout]:
         (action_key, step_key), epsilon = now
         q = q_values(cfg, env, agent.params, envs.obs)
         action = epsilon_greedy(q, envs.mask, epsilon, action_key)
@@ -235,8 +212,8 @@ def collect(
 
 
 def learn(
-    cfg: Cfg, env: Env, state: State, rollout: Rollout, key: Key, index: Array
-) -> tuple[State, Metrics]:
+    cfg: Cfg, env: Env, state: State, rollout: Rollout, key: Array, index: Array
+) -> tuple[State, dict]:
     """Work out the targets once, and make `update_epochs` passes over them in minibatches."""
     (agent, worker), options, steps = state, cfg.policy, rollout.steps
     (next_q,) = scanrl.map_rollout(partial(q_values, cfg, env, agent.params), steps.next_obs)
@@ -250,7 +227,7 @@ def learn(
     )
     lr = cfg.train.lr * (1 - index / cfg.epochs if options.optim_cfg.anneal_lr else 1)
 
-    def update(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, Metrics]:
+    def update(agent: Agent, dealt: tuple[Array, Array]) -> tuple[Agent, dict]:
         rows, weight = dealt
         minibatch = jax.tree.map(lambda x: x[rows], batch)
         (total, q), grads = jax.value_and_grad(loss, has_aux=True)(
@@ -265,24 +242,23 @@ def learn(
     return State(agent, worker), stats | {"lr": lr}
 
 
-def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    collect_key, learn_key = jax.random.split(key)
-    state, rollout, metrics = collect(cfg, env, state, collect_key, index)
-    state, stats = learn(cfg, env, state, rollout, learn_key, index)
-    return state, metrics | stats
-
-
 def train(
-    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
-) -> tuple[State, Metrics]:
-    return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
+    cfg: Cfg, env: Env, state: State, key: Array, start: Array, stop: Array
+) -> tuple[State, dict]:
+    def epoch(state: State, key: Array, index: Array) -> tuple[State, dict]:
+        collect_key, learn_key = jax.random.split(key)
+        state, rollout, metrics = collect(cfg, env, state, collect_key, index)
+        state, stats = learn(cfg, env, state, rollout, learn_key, index)
+        return state, metrics | stats
+
+    return scanrl.run_epochs(epoch, state, key, start, stop)
 
 
 # ---- Using the policy ----
 
 
 def act(
-    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Key | None
+    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Array | None
 ) -> tuple[Array, None]:
     q = q_values(cfg, env, agent.params, obs)
     if key is None:
@@ -294,6 +270,32 @@ def act(
 def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) -> Array:
     """The largest Q of a legal action. With λ above 0, it includes some of exploration's cost."""
     return best_value(q_values(cfg, env, agent.params, obs), mask)
+
+
+# ---- Harness hooks ----
+
+ABOUT = scanrl.About(
+    actions=("discrete",),
+    halves=True,
+    default_config="pqn/cartpole",
+    check_overrides=(
+        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {b2: 0.9}}",
+        "policy.exploration_config.epsilon_timesteps=5000",
+    ),
+)
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
+    return scanrl.Needs(width=max(model.hidden_sizes, default=1), images=images)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    if 1 in cfg.policy.model_cfg.hidden_sizes:
+        return {"policy.model_cfg.hidden_sizes": "LayerNorm erases a layer of 1. Use 2 or more."}
+    return {}
 
 
 if __name__ == "__main__":

@@ -22,19 +22,7 @@ import optax
 from jax import Array
 
 import scanrl
-from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
-
-ABOUT = scanrl.About(
-    actions=("continuous",),
-    buffer="ReplayBuffer",
-    halves=True,
-    default_config="sac/pendulum",
-    check_overrides=lambda policy: (
-        "policy={learning_starts: 256, updates_per_epoch: 8, tau: 0.2}",
-        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {anneal_lr: true}}",
-        f"policy.entropy_coeff={0.1 if policy.learn_temperature else 1e-3}",
-    ),
-)
+from scanrl import BaseConfig, Env, Mask, Obs, Transition, option
 
 # ---- Options ----
 
@@ -78,29 +66,6 @@ class Config(BaseConfig):
 Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 
-def needs(cfg: Cfg) -> scanrl.Needs:
-    model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    width, actor, critic = max(model.hidden_sizes, default=1), model.actor_obs, model.critic_obs
-    return scanrl.Needs(width=width, images=images, actor_obs=actor, critic_obs=critic)
-
-
-def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
-    """Settings that cannot work together, by key. `env` is None until it has been built."""
-    if cfg.policy.learn_temperature and cfg.policy.entropy_coeff == 0:
-        return {"policy.entropy_coeff": "a learned temperature must start above 0."}
-    if (capacity := cfg.buffer.capacity or 0) < (least := cfg.policy.learning_starts):
-        why = f"{capacity} is below policy.learning_starts ({least}). Raise it, or lower that."
-        return {"buffer.capacity": why}
-    return {}
-
-
-def fixed_options(cfg: Cfg) -> dict[str, str]:
-    """Options that only `init` reads, so that PBT would change them in vain."""
-    reason = "it is only where the learned temperature starts. Set learn_temperature=false."
-    return {"entropy_coeff": reason} if cfg.policy.learn_temperature else {}
-
-
 # ---- Networks ----
 
 
@@ -133,7 +98,7 @@ def seen(obs: Obs, keys: tuple[str, ...] | None) -> Obs:
     return {key: obs[key] for key in keys} if keys else obs
 
 
-def actor(cfg: Cfg, env: Env, params: Params, obs: Obs) -> tuple[Array, Array]:
+def actor(cfg: Cfg, env: Env, params: Any, obs: Obs) -> tuple[Array, Array]:
     """The mean and log deviation of the Gaussian before the tanh, each [B, A]."""
     model = cfg.policy.model_cfg
     out: Any = Network(model, 2 * env.num_actions).apply(params, seen(obs, model.actor_obs))
@@ -141,7 +106,7 @@ def actor(cfg: Cfg, env: Env, params: Params, obs: Obs) -> tuple[Array, Array]:
     return mean, log_std.clip(-20.0, 2.0)
 
 
-def critics(cfg: Cfg, twins: Params, obs: Obs, action: Array) -> Array:
+def critics(cfg: Cfg, twins: Any, obs: Obs, action: Array) -> Array:
     """Both Qs, [2, B]."""
     model = cfg.policy.model_cfg
     network, inputs = Network(model, 1, model.layer_norm), (seen(obs, model.critic_obs), action)
@@ -152,7 +117,7 @@ def critics(cfg: Cfg, twins: Params, obs: Obs, action: Array) -> Array:
 
 
 class Learner(NamedTuple):
-    params: Params
+    params: Any
     opt_state: optax.OptState
 
 
@@ -160,7 +125,7 @@ class Agent(NamedTuple):
     actor: Learner
     critics: Learner  # the twins' weights are stacked, [2, ...]
     log_temperature: Learner  # unused when the temperature is fixed
-    target_params: Params  # of the critics
+    target_params: Any  # of the critics
     obs_moments: scanrl.Moments
 
 
@@ -185,14 +150,14 @@ def tanh_gaussian(mean: Array, log_std: Array, normal: Array) -> tuple[Array, Ar
     return jnp.tanh(u), (jax.scipy.stats.norm.logpdf(normal) - log_std - log_slope).sum(axis=-1)
 
 
-def soft_value(q: Array, log_prob: Array, alpha: Scalar) -> Array:
+def soft_value(q: Array, log_prob: Array, alpha: Array | float) -> Array:
     """V = min(Q₁, Q₂) - α log π: equation 3. `q` is [2, B] and `log_prob` is [B]."""
     # Not `q.min`, whose gradient is 0 / 0 if XLA computes q twice and rounds the two differently.
     return jnp.where(q[0] < q[1], q[0], q[1]) - alpha * log_prob
 
 
 def critic_loss(
-    twins: Params, cfg: Cfg, obs: Obs, action: Array, target: Array, weight: Array
+    twins: Any, cfg: Cfg, obs: Obs, action: Array, target: Array, weight: Array
 ) -> tuple[Array, Array]:
     """½ (Q - y)², summed over the twins: equation 5."""
     q = critics(cfg, twins, obs, action)
@@ -200,7 +165,7 @@ def critic_loss(
 
 
 def actor_loss(
-    params: Params, cfg: Cfg, env: Env, agent: Agent, obs: Obs, normal: Array
+    params: Any, cfg: Cfg, env: Env, agent: Agent, obs: Obs, normal: Array
 ) -> tuple[Array, Array]:
     """-V at an action that is drawn afresh: equation 9. Only the actor's weights get gradients."""
     action, log_prob = tanh_gaussian(*actor(cfg, env, params, obs), normal)
@@ -208,7 +173,7 @@ def actor_loss(
     return -soft_value(q, log_prob, temperature(cfg, agent)).mean(), -log_prob.mean()
 
 
-def temperature(cfg: Cfg, agent: Agent) -> Scalar:
+def temperature(cfg: Cfg, agent: Agent) -> Array | float:
     learned = cfg.policy.learn_temperature
     return jnp.exp(agent.log_temperature.params) if learned else cfg.policy.entropy_coeff
 
@@ -216,14 +181,14 @@ def temperature(cfg: Cfg, agent: Agent) -> Scalar:
 # ---- Training ----
 
 
-def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Any) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
     limit = options.max_grad_norm
     clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
     return optax.chain(clip, optax.adam(lr, options.b1, options.b2, options.eps))
 
 
-def descend(cfg: Cfg, learner: Learner, grads: Params, lr: Scalar) -> Learner:
+def descend(cfg: Cfg, learner: Learner, grads: Any, lr: Any) -> Learner:
     grads = scanrl.device_mean(grads)
     changes, opt_state = optimiser(cfg, lr).update(grads, learner.opt_state, learner.params)
     return Learner(optax.apply_updates(learner.params, changes), opt_state)
@@ -237,7 +202,7 @@ def replay_buffer(cfg: Cfg, env: Env) -> scanrl.ReplayBuffer:
     return scanrl.ReplayBuffer.from_config(cfg.buffer, env.num_envs)
 
 
-def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
+def init(cfg: Cfg, env: Env, agent_key: Array, worker_key: Array) -> State:
     envs, model = env.reset(worker_key), cfg.policy.model_cfg
     keys = jax.random.split(agent_key, 3)
     actions = jnp.zeros((env.num_envs, env.num_actions))
@@ -265,15 +230,15 @@ def warm_up_epochs(cfg: Cfg) -> int:
 
 
 def collect(
-    cfg: Cfg, env: Env, state: State, key: Key, index: Array
-) -> tuple[State, Transition, Metrics]:
+    cfg: Cfg, env: Env, state: State, key: Array, index: Array
+) -> tuple[State, Transition, dict]:
     """One rollout, [T, N, ...]."""
     (agent, worker), at_random = state, index < warm_up_epochs(cfg)
 
-    def step(envs: scanrl.EnvState, keys: Key) -> tuple[scanrl.EnvState, Transition]:
-        normal = jax.random.normal(keys[0], (env.num_envs, env.num_actions))
+    def step(envs: scanrl.EnvState, keys: Array) -> tuple[scanrl.EnvState, Transition]:
+        normal = jax.random.normal(keys[0], shape := (env.num_envs, env.num_actions))
         policy = actor(cfg, env, agent.actor.params, normalised(cfg, agent, envs.obs))
-        uniform = jax.scipy.special.erf(normal / 2**0.5)  # on [-1, 1], with no second draw
+        uniform = jax.random.uniform(keys[0], shape, minval=-1)  # only one of the two is used
         action = jnp.where(at_random, uniform, tanh_gaussian(*policy, normal)[0])
         return env.step(envs, action, keys[1])
 
@@ -283,7 +248,7 @@ def collect(
     return State(agent, worker._replace(envs=envs)), steps, metrics
 
 
-def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[State, Metrics]:
+def update(cfg: Cfg, env: Env, state: State, key: Array, lr: Any) -> tuple[State, dict]:
     """One gradient step each for the critics, the actor and the temperature."""
     (agent, worker), options = state, cfg.policy
     replay = replay_buffer(cfg, env)
@@ -323,8 +288,8 @@ def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[Stat
 
 
 def learn(
-    cfg: Cfg, env: Env, state: State, steps: Transition, key: Key, index: Array
-) -> tuple[State, Metrics]:
+    cfg: Cfg, env: Env, state: State, steps: Transition, key: Array, index: Array
+) -> tuple[State, dict]:
     """Store a rollout, and update."""
     agent, worker = state
     buffer = replay_buffer(cfg, env).add(worker.buffer, steps)
@@ -341,24 +306,23 @@ def learn(
     return state, stats | {"lr": lr}
 
 
-def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    collect_key, learn_key = jax.random.split(key)
-    state, steps, metrics = collect(cfg, env, state, collect_key, index)
-    state, stats = learn(cfg, env, state, steps, learn_key, index)
-    return state, metrics | stats
-
-
 def train(
-    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
-) -> tuple[State, Metrics]:
-    return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
+    cfg: Cfg, env: Env, state: State, key: Array, start: Array, stop: Array
+) -> tuple[State, dict]:
+    def epoch(state: State, key: Array, index: Array) -> tuple[State, dict]:
+        collect_key, learn_key = jax.random.split(key)
+        state, steps, metrics = collect(cfg, env, state, collect_key, index)
+        state, stats = learn(cfg, env, state, steps, learn_key, index)
+        return state, metrics | stats
+
+    return scanrl.run_epochs(epoch, state, key, start, stop)
 
 
 # ---- Using the policy ----
 
 
 def act(
-    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Key | None
+    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Array | None
 ) -> tuple[Array, None]:
     mean, log_std = actor(cfg, env, agent.actor.params, normalised(cfg, agent, obs))
     if key is None:
@@ -370,6 +334,44 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
     """The smaller Q of the greedy action. It includes the entropy bonus of later steps."""
     action, _ = act(cfg, env, agent, obs, mask, memory, None)
     return critics(cfg, agent.critics.params, normalised(cfg, agent, obs), action).min(axis=0)
+
+
+# ---- Harness hooks ----
+
+ABOUT = scanrl.About(
+    actions=("continuous",),
+    buffer="ReplayBuffer",
+    halves=True,
+    default_config="sac/pendulum",
+    check_overrides=lambda policy: (
+        "policy={learning_starts: 256, updates_per_epoch: 8, tau: 0.2}",
+        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {anneal_lr: true}}",
+        f"policy.entropy_coeff={0.1 if policy.learn_temperature else 1e-3}",
+    ),
+)
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
+    width, actor, critic = max(model.hidden_sizes, default=1), model.actor_obs, model.critic_obs
+    return scanrl.Needs(width=width, images=images, actor_obs=actor, critic_obs=critic)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    if cfg.policy.learn_temperature and cfg.policy.entropy_coeff == 0:
+        return {"policy.entropy_coeff": "a learned temperature must start above 0."}
+    if (capacity := cfg.buffer.capacity or 0) < (least := cfg.policy.learning_starts):
+        why = f"{capacity} is below policy.learning_starts ({least}). Raise it, or lower that."
+        return {"buffer.capacity": why}
+    return {}
+
+
+def fixed_options(cfg: Cfg) -> dict[str, str]:
+    """Options that only `init` reads, so that PBT would change them in vain."""
+    reason = "it is only where the learned temperature starts. Set learn_temperature=false."
+    return {"entropy_coeff": reason} if cfg.policy.learn_temperature else {}
 
 
 if __name__ == "__main__":

@@ -2,17 +2,16 @@
 
     python algos/td3.py --config configs/td3/pendulum.yaml [key=value ...]
 
+As in the paper and its code, an episode that a time limit cuts is bootstrapped from its true last
+observation, and noise is in units of half an action's range.
+
 Where this departs from the paper:
-- An episode that a time limit cuts is bootstrapped from its true last observation.
-- Noise is in units of half an action's range, whatever its bounds.
 - The hidden layers have 256 units each, where the paper's have 400 and 300.
 
 Shapes: T steps of a rollout, N environments, B samples, A action dimensions.
 """
 
-import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -22,18 +21,7 @@ import optax
 from jax import Array
 
 import scanrl
-from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Transition, option
-
-ABOUT = scanrl.About(
-    actions=("continuous",),
-    buffer="ReplayBuffer",
-    halves=True,
-    default_config="td3/pendulum",
-    check_overrides=(
-        "policy={learning_starts: 256, updates_per_epoch: 8, tau: 0.2}",
-        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {anneal_lr: true}}",
-    ),
-)
+from scanrl import BaseConfig, Env, Mask, Obs, Transition, option
 
 # ---- Options ----
 
@@ -76,21 +64,6 @@ class Config(BaseConfig):
 Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 
-def needs(cfg: Cfg) -> scanrl.Needs:
-    model = cfg.policy.model_cfg
-    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    width, actor, critic = max(model.hidden_sizes, default=1), model.actor_obs, model.critic_obs
-    return scanrl.Needs(width=width, images=images, actor_obs=actor, critic_obs=critic)
-
-
-def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
-    """Settings that cannot work together, by key. `env` is None until it has been built."""
-    if (capacity := cfg.buffer.capacity or 0) < (least := cfg.policy.learning_starts):
-        why = f"{capacity} is below policy.learning_starts ({least}). Raise it, or lower that."
-        return {"buffer.capacity": why}
-    return {}
-
-
 # ---- Networks ----
 
 
@@ -123,14 +96,14 @@ def seen(obs: Obs, keys: tuple[str, ...] | None) -> Obs:
     return {key: obs[key] for key in keys} if keys else obs
 
 
-def actor(cfg: Cfg, env: Env, params: Params, obs: Obs) -> Array:
+def actor(cfg: Cfg, env: Env, params: Any, obs: Obs) -> Array:
     """The action [B, A], in [-1, 1]."""
     model = cfg.policy.model_cfg
     out: Any = Network(model, env.num_actions).apply(params, seen(obs, model.actor_obs))
     return jnp.tanh(out)
 
 
-def critics(cfg: Cfg, twins: Params, obs: Obs, action: Array) -> Array:
+def critics(cfg: Cfg, twins: Any, obs: Obs, action: Array) -> Array:
     """The Q of each twin that is given, [2, B] or [1, B]."""
     model = cfg.policy.model_cfg
     network, inputs = Network(model, 1, model.layer_norm), (seen(obs, model.critic_obs), action)
@@ -141,8 +114,8 @@ def critics(cfg: Cfg, twins: Params, obs: Obs, action: Array) -> Array:
 
 
 class Learner(NamedTuple):
-    params: Params
-    target_params: Params
+    params: Any
+    target_params: Any
     opt_state: optax.OptState
 
 
@@ -163,7 +136,7 @@ State = scanrl.State[Agent, Worker]
 # ---- Mathematics ----
 
 
-def noisy(action: Array, noise: Array, limit: Scalar = jnp.inf) -> Array:
+def noisy(action: Array, noise: Array, limit: float = jnp.inf) -> Array:
     """clip(a + clip(noise, -limit, limit), -1, 1): equation 14. All are [B, A]."""
     return (action + noise.clip(-limit, limit)).clip(-1.0, 1.0)
 
@@ -178,14 +151,14 @@ def td_target(
 
 
 def critic_loss(
-    twins: Params, cfg: Cfg, obs: Obs, action: Array, target: Array, weight: Array
+    twins: Any, cfg: Cfg, obs: Obs, action: Array, target: Array, weight: Array
 ) -> tuple[Array, Array]:
     """½ (Q - y)², summed over the twins."""
     q = critics(cfg, twins, obs, action)
     return 0.5 * (weight * (q - target) ** 2).sum(axis=0).mean(), q
 
 
-def actor_loss(params: Params, cfg: Cfg, env: Env, twins: Params, obs: Obs) -> Array:
+def actor_loss(params: Any, cfg: Cfg, env: Env, twins: Any, obs: Obs) -> Array:
     """-Q₁(s, π(s)). The second critic serves the target alone."""
     first = jax.tree.map(lambda x: x[:1], twins)
     return -critics(cfg, first, obs, actor(cfg, env, params, obs)).mean()
@@ -194,20 +167,20 @@ def actor_loss(params: Params, cfg: Cfg, env: Env, twins: Params, obs: Obs) -> A
 # ---- Training ----
 
 
-def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
+def optimiser(cfg: Cfg, lr: Any) -> optax.GradientTransformation:
     options = cfg.policy.optim_cfg
     limit = options.max_grad_norm
     clip = optax.identity() if limit is None else optax.clip_by_global_norm(limit)
     return optax.chain(clip, optax.adam(lr, options.b1, options.b2, options.eps))
 
 
-def descend(cfg: Cfg, learner: Learner, grads: Params, lr: Scalar) -> Learner:
+def descend(cfg: Cfg, learner: Learner, grads: Any, lr: Any) -> Learner:
     grads = scanrl.device_mean(grads)
     changes, opt_state = optimiser(cfg, lr).update(grads, learner.opt_state, learner.params)
     return Learner(optax.apply_updates(learner.params, changes), learner.target_params, opt_state)
 
 
-def move_target(learner: Learner, tau: Scalar) -> Learner:
+def move_target(learner: Learner, tau: float) -> Learner:
     moved = optax.incremental_update(learner.params, learner.target_params, tau)
     return learner._replace(target_params=moved)
 
@@ -220,7 +193,7 @@ def replay_buffer(cfg: Cfg, env: Env) -> scanrl.ReplayBuffer:
     return scanrl.ReplayBuffer.from_config(cfg.buffer, env.num_envs)
 
 
-def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
+def init(cfg: Cfg, env: Env, agent_key: Array, worker_key: Array) -> State:
     envs, model = env.reset(worker_key), cfg.policy.model_cfg
     keys = jax.random.split(agent_key, 3)
     actions = jnp.zeros((env.num_envs, env.num_actions))
@@ -244,16 +217,16 @@ def warm_up_epochs(cfg: Cfg) -> int:
 
 
 def collect(
-    cfg: Cfg, env: Env, state: State, key: Key, index: Array
-) -> tuple[State, Transition, Metrics]:
+    cfg: Cfg, env: Env, state: State, key: Array, index: Array
+) -> tuple[State, Transition, dict]:
     """One rollout, [T, N, ...]."""
     (agent, worker), at_random = state, index < warm_up_epochs(cfg)
 
-    def step(envs: scanrl.EnvState, keys: Key) -> tuple[scanrl.EnvState, Transition]:
+    def step(envs: scanrl.EnvState, keys: Array) -> tuple[scanrl.EnvState, Transition]:
         normal = jax.random.normal(keys[0], (env.num_envs, env.num_actions))
         action = actor(cfg, env, agent.actor.params, normalised(cfg, agent, envs.obs))
         action = noisy(action, cfg.policy.exploration_noise * normal)
-        uniform = jax.scipy.special.erf(normal / 2**0.5)  # on [-1, 1], with no second draw
+        uniform = jax.random.uniform(keys[0], action.shape, minval=-1)  # only one draw is used
         return env.step(envs, jnp.where(at_random, uniform, action), keys[1])
 
     keys = jax.random.split(key, (cfg.train.max_rollout_steps, 2))
@@ -263,8 +236,8 @@ def collect(
 
 
 def update_critics(
-    cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar
-) -> tuple[State, Obs, Metrics]:
+    cfg: Cfg, env: Env, state: State, key: Array, lr: Any
+) -> tuple[State, Obs, dict]:
     """One gradient step on a batch from the buffer, whose observations are returned too."""
     (agent, worker), options = state, cfg.policy
     replay, size = replay_buffer(cfg, env), cfg.train.batch_size // scanrl.device_count()
@@ -284,19 +257,19 @@ def update_critics(
     return State(agent, worker._replace(buffer=buffer)), obs, stats
 
 
-def update_actor(cfg: Cfg, env: Env, agent: Agent, obs: Obs, lr: Scalar) -> tuple[Agent, Metrics]:
+def update_actor(cfg: Cfg, env: Env, agent: Agent, obs: Obs, lr: Any) -> tuple[Agent, Array]:
     """One gradient step, after which all the target networks move."""
     total, grads = jax.value_and_grad(actor_loss)(
         agent.actor.params, cfg, env, agent.critics.params, obs
     )
     policy = move_target(descend(cfg, agent.actor, grads, lr), cfg.policy.tau)
     twins = move_target(agent.critics, cfg.policy.tau)
-    return agent._replace(actor=policy, critics=twins), {"actor_loss": total}
+    return agent._replace(actor=policy, critics=twins), total
 
 
 def learn(
-    cfg: Cfg, env: Env, state: State, steps: Transition, key: Key, index: Array
-) -> tuple[State, Metrics]:
+    cfg: Cfg, env: Env, state: State, steps: Transition, key: Array, index: Array
+) -> tuple[State, dict]:
     """Store a rollout, and update."""
     agent, worker = state
     buffer = replay_buffer(cfg, env).add(worker.buffer, steps)
@@ -305,50 +278,42 @@ def learn(
 
     lr = cfg.train.lr * (1 - index / cfg.epochs if cfg.policy.optim_cfg.anneal_lr else 1)
     count, delay = cfg.policy.updates_per_epoch, cfg.policy.policy_delay
-    group = math.gcd(count, delay)  # if this is `delay`, the actor's step needs no test
 
-    def update(state: State, now: tuple[Key, Array]) -> tuple[State, Metrics]:
-        """A group of critic steps, and the actor's if it falls due with the last."""
-        keys, critic_steps = now
-        for key in keys:
-            state, obs, stats = update_critics(cfg, env, state, key, lr)
-        agent, actor_stats = scanrl.run_updates(
-            lambda agent, _: update_actor(cfg, env, agent, obs, lr),
-            state.agent,
-            jnp.zeros(1),
-            when=group == delay or critic_steps % delay == 0,
+    def update(state: State, now: tuple[Array, Array]) -> tuple[State, dict]:
+        key, is_due = now
+        (agent, worker), obs, stats = update_critics(cfg, env, state, key, lr)
+        agent, total = jax.lax.cond(
+            is_due, lambda: update_actor(cfg, env, agent, obs, lr), lambda: (agent, 0.0)
         )
-        return State(agent, state.worker), stats | actor_stats
+        return State(agent, worker), stats | {"actor_loss": scanrl.Mean(total, is_due)}
 
-    earlier = (index % delay) * (count % delay)  # only the remainder matters, and it cannot wrap
-    critic_steps = earlier + jnp.arange(group, count + 1, group)
+    earlier = (index % delay) * (count % delay)  # critic steps, less some whole delays
     state, stats = scanrl.run_updates(
         update,
         State(agent, worker._replace(buffer=buffer)),
-        (jax.random.split(key, (count // group, group)), critic_steps),
+        (jax.random.split(key, count), (earlier + jnp.arange(1, count + 1)) % delay == 0),
         when=index + 1 >= warm_up_epochs(cfg),
     )
     return state, stats | {"lr": lr}
 
 
-def epoch(cfg: Cfg, env: Env, state: State, key: Key, index: Array) -> tuple[State, Metrics]:
-    collect_key, learn_key = jax.random.split(key)
-    state, steps, metrics = collect(cfg, env, state, collect_key, index)
-    state, stats = learn(cfg, env, state, steps, learn_key, index)
-    return state, metrics | stats
-
-
 def train(
-    cfg: Cfg, env: Env, state: State, key: Key, start: Array, stop: Array
-) -> tuple[State, Metrics]:
-    return scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)
+    cfg: Cfg, env: Env, state: State, key: Array, start: Array, stop: Array
+) -> tuple[State, dict]:
+    def epoch(state: State, key: Array, index: Array) -> tuple[State, dict]:
+        collect_key, learn_key = jax.random.split(key)
+        state, steps, metrics = collect(cfg, env, state, collect_key, index)
+        state, stats = learn(cfg, env, state, steps, learn_key, index)
+        return state, metrics | stats
+
+    return scanrl.run_epochs(epoch, state, key, start, stop)
 
 
 # ---- Using the policy ----
 
 
 def act(
-    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Key | None
+    cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None, key: Array | None
 ) -> tuple[Array, None]:
     action = actor(cfg, env, agent.actor.params, normalised(cfg, agent, obs))
     if key is None:
@@ -361,6 +326,35 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
     """The smaller Q of the greedy action. It includes the cost of the targets' noise."""
     action, _ = act(cfg, env, agent, obs, mask, memory, None)
     return critics(cfg, agent.critics.params, normalised(cfg, agent, obs), action).min(axis=0)
+
+
+# ---- Harness hooks ----
+
+ABOUT = scanrl.About(
+    actions=("continuous",),
+    buffer="ReplayBuffer",
+    halves=True,
+    default_config="td3/pendulum",
+    check_overrides=(
+        "policy={learning_starts: 256, updates_per_epoch: 8, tau: 0.2}",
+        "policy={model_cfg: {hidden_sizes: [32]}, optim_cfg: {anneal_lr: true}}",
+    ),
+)
+
+
+def needs(cfg: Cfg) -> scanrl.Needs:
+    model = cfg.policy.model_cfg
+    images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
+    width, actor, critic = max(model.hidden_sizes, default=1), model.actor_obs, model.critic_obs
+    return scanrl.Needs(width=width, images=images, actor_obs=actor, critic_obs=critic)
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    if (capacity := cfg.buffer.capacity or 0) < (least := cfg.policy.learning_starts):
+        why = f"{capacity} is below policy.learning_starts ({least}). Raise it, or lower that."
+        return {"buffer.capacity": why}
+    return {}
 
 
 if __name__ == "__main__":

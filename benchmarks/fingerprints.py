@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from scanrl._config.compose import compose
-from scanrl._config.problems import Problems
-from scanrl._core.options.nodes import Node
+from scanrl._options.data import Data
+from scanrl._options.problems import Problems
 
 _CLONE = str(Path(__file__).parents[1])
 
@@ -16,12 +16,12 @@ _CLONE = str(Path(__file__).parents[1])
 def fingerprint(config: str, overrides: Sequence[str]) -> str:
     """Defaults have no part in it, so that a new key outdates no result."""
 
-    def text(node: Node) -> Any:
-        if isinstance(node.value, list):
-            return [text(item) for item in node.value]
-        if node.is_text:
-            return str(node.value).removeprefix(_CLONE)
-        return {key: text(x) for key, x in node.entries.items()}
+    def text(data: Data) -> Any:
+        if isinstance(data, list):
+            return [text(item) for item in data]
+        if isinstance(data, dict):
+            return {key: text(x) for key, x in data.items()}
+        return data.removeprefix(_CLONE)
 
-    stated = json.dumps(text(compose(config, overrides, Problems(), None).tree), sort_keys=True)
+    stated = json.dumps(text(compose(config, overrides, Problems()).tree), sort_keys=True)
     return hashlib.sha256(stated.encode()).hexdigest()[:12]

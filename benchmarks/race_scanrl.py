@@ -7,7 +7,7 @@ from typing import Any
 
 import scanrl
 from benchmarks.stopwatch import CHECKS, EPISODES
-from scanrl._config.resolve import load
+from scanrl._config.load import load
 from scanrl._config.sizes import sized
 
 

@@ -17,12 +17,12 @@ from pathlib import Path
 import numpy as np
 
 from scanrl import Mean, Total
-from scanrl._config.resolve import load
+from scanrl._analysis import plot
+from scanrl._analysis.results import print_results
+from scanrl._config.load import load
 from scanrl._run.layout import build_executor
 from scanrl._run.recorder import Recorder, new_summary
 from scanrl._store.directory import RunDirectory
-from scanrl._tools import plot
-from scanrl._tools.results import print_results
 
 MEANS = (
     "episode_return episode_length approx_kl clip_fraction entropy explained_variance lr "
@@ -51,7 +51,7 @@ def measure(members: int, points: int, sweep: bool, folder: Path) -> dict[str, d
     executor, directory = build_executor(experiment), RunDirectory(experiment, False)
     directory.claim()
     with timed("opening"):
-        summary = new_summary(experiment, executor, directory.name)
+        summary = new_summary(experiment, executor, directory)
         directory.write_summary(summary)
         recorder = Recorder(experiment, executor, directory, summary, False)
 
@@ -67,7 +67,7 @@ def measure(members: int, points: int, sweep: bool, folder: Path) -> dict[str, d
     with timed("checkpoint notes"):
         json.dumps(recorder.notes())
     with timed("closing"):
-        recorder.close()
+        recorder.close(False)
         recorder.write_summary()
         recorder.conclude("finished")
     with timed("curves.png"):

@@ -52,7 +52,10 @@ _ZOO_HALFCHEETAH = (  # from RL Baselines3 Zoo's hyperparams/ppo.yml
 _SUITES = {"ppo/cartpole_balance": 32, "ppo/knapsack": 100, "ppo/craftax_classic": 32}  # episodes
 
 # For two cores, so they are not scored.
-TOO_LONG = ("ppo/pong", "dqn/pong", "td3/mujoco_hopper", "td3/mujoco_walker2d")
+TOO_LONG = (
+    *("ppo/pong", "dqn/pong", "td3/mujoco_hopper", "td3/mujoco_walker2d"),
+    *("large/ant", "large/breakout", "large/cheetah", "large/craftax"),
+)
 ENTRIES = {
     "ppo/cartpole": _classic("ppo/cartpole", (500, "100k", "Zoo")),
     "ppo/cartpole, 500k": _classic("ppo/cartpole", (490, "500k", "CleanRL"), steps=500_000),
@@ -144,6 +147,10 @@ ENTRIES = {
     "dqn/2048": Entry("dqn/2048", 2),
     **{f"quick/{task}": _classic(f"quick/{task}") for task in ("cartpole", "acrobot", "pendulum")},
     **{f"quick/{x}": Entry(f"quick/{x}", 3) for x in ("breakout", "hopper", "lunarlander")},
+    **{
+        f"ppo/{task}, bfloat16": Entry(f"ppo/{task}", seeds, (), ("train.precision=bfloat16",))
+        for task, seeds in (("cartpole", 8), ("breakout", 3), ("hopper", 3))
+    },
     "ppo/cartpole, EpsilonGreedy": _exploring("ppo/cartpole", 4, "EpsilonGreedy", 20_000),
     "ppo/cartpole, EpsilonSoft": _exploring("ppo/cartpole", 4, "EpsilonSoft", 20_000),
     "ppo/2048, EpsilonGreedy": _exploring("ppo/2048", 2, "EpsilonGreedy", 50_000),

@@ -24,10 +24,10 @@ from benchmarks.fingerprints import fingerprint
 from benchmarks.measure import HERE, Result, Results, machine, on_cpu, train_in
 from benchmarks.score_table import ENTRIES, Entry
 from benchmarks.tables import show
+from scanrl._analysis.statistics import t_interval
 from scanrl._config.experiment import Experiment
-from scanrl._config.resolve import load
+from scanrl._config.load import load
 from scanrl._store.records import iter_rows
-from scanrl._tools.statistics import t_interval
 
 _POINTS = 20  # on a curve. The last is the training return that the table gives.
 _PEERS = {
@@ -94,17 +94,15 @@ def _mean(values: list[float]) -> str:
 
 
 def _row(name: str, current: Result) -> list[str]:
-    entry, result = ENTRIES[name], current.get(name)
-    if not result:
-        return [f"`{name}`", "not run to its end", *[""] * 4]
+    entry, result = ENTRIES[name], current[name]
+    head = [f"`{name}`", result["machine"]["scanrl"], f"{result['steps']:,}", str(entry.seeds)]
     if None in result["returns"]:
-        return [f"`{name}`", f"{result['steps']:,}", str(entry.seeds), "a seed diverged", "", ""]
+        return [*head, "a seed diverged", "", ""]
     training = [next(x for x in reversed(seed) if x is not None) for seed in result["curves"]]
     others = [f"{source} {score:,g} at {steps}" for score, steps, source in entry.published]
     if beside := [x["return"] for key, x in current.items() if key.startswith(f"{name}:")]:
         others.append(f"{entry.beside} {' and '.join(_mean([x]) for x in beside)}")
-    sizes = [f"{result['steps']:,}", str(entry.seeds)]
-    return [f"`{name}`", *sizes, _mean(result["returns"]), _mean(training), "; ".join(others)]
+    return [*head, _mean(result["returns"]), _mean(training), "; ".join(others)]
 
 
 def _plot(current: Result) -> Figure:
@@ -152,8 +150,10 @@ def main() -> None:
     jobs = _jobs([] if args.report else args.names or list(ENTRIES), args.peers.resolve())
     with ThreadPoolExecutor(args.jobs or (machine()["cores"] if on_cpu() else 1)) as pool:
         list(pool.map(run, [key for key in jobs if args.again or key not in current()]))
-    header = ["Config", "Steps", "Seeds", "Evaluation", "Training", "Beside"]
-    show("scores", args.out, header, [_row(name, current()) for name in ENTRIES])
+    header = ["Config", "Version", "Steps", "Seeds", "Evaluation", "Training", "Beside"]
+    show(
+        "scores", args.out, header, [_row(name, current()) for name in ENTRIES if name in current()]
+    )
     _plot(current()).savefig(args.out.with_suffix(".png"), dpi=90)
 
 

@@ -8,6 +8,22 @@ from matplotlib.figure import Figure
 from benchmarks.measure import Result
 from benchmarks.tables import show
 
+_LIBRARIES = {"rejax": "Rejax", "brax": "Brax", "evorl": "EvoRL", "sbx": "SBX", "sb3": "SB3"}
+_TITLES = {
+    "ppo-1": "PPO, CartPole",
+    "ppo-16": "PPO, CartPole, 16 seeds",
+    "ppo-minatar": "PPO, MinAtar Breakout",
+    "ppo-brax": "PPO, brax's hopper",
+    "dqn": "DQN, CartPole",
+    "sac": "SAC, Pendulum",
+    "pbt": "PBT of PPO, CartPole",
+    "gym-cartpole": "PPO, Gymnasium's CartPole",
+    "gym-lunarlander": "PPO, LunarLander",
+    "gym-halfcheetah": "PPO, MuJoCo's HalfCheetah",
+    "gym-dqn": "DQN, LunarLander",
+    "gym-sac": "SAC, MuJoCo's HalfCheetah",
+}
+
 
 def _rates(runs: list[Result]) -> list[float]:
     return [run["steps"] / run["train_s"] for run in runs]
@@ -55,8 +71,10 @@ def write(entries: dict[str, Result], results: Path) -> None:
     rows = []
     for name, entry in compared.items():
         peer = _fastest_peer(entry)
-        rows.append([f"`{name}`", peer, f"{_lead(entry, peer):.2f}×"])
-    show(f"{results.stem} leads", results, ["Workload", "Fastest peer", "Lead"], rows)
+        library, lead = _LIBRARIES.get(peer.partition(",")[0], peer), f"{_lead(entry, peer):.2f}×"
+        rows.append([f"`{name}`", _TITLES.get(name, ""), library, lead, entry["machine"]["scanrl"]])
+    header = ["Workload", "Work", "Fastest other library", "Lead", "scanrl's version"]
+    show(f"{results.stem} leads", results, header, rows)
     _plot(compared).savefig(results.with_suffix(".png"), dpi=110)
 
 

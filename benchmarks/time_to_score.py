@@ -82,7 +82,6 @@ def _process(runs: list[Result]) -> str:
 
 def report(results: Results) -> None:
     rows: list[list[Any]] = []
-    leads: list[list[Any]] = []
     for task, race in races().items():
         found = {kit: results.entries.get(f"{task}, {kit}") for kit in (OURS, *race["peers"])}
         sides = {kit: entry["runs"] for kit, entry in found.items() if entry}
@@ -93,17 +92,8 @@ def report(results: Results) -> None:
             steps = f"{statistics.median(run['steps'] for run in runs):,.0f}"
             reached = f"{len(times)} of {len(runs)}"
             rows.append([task, kit, reached, _seconds(runs) + spread, lead, steps, _process(runs)])
-        if (ours := sides.pop(OURS, None)) and sides:
-            kit = min(sides, key=lambda kit: median_time(sides[kit])[0])
-            times_s = _seconds(ours), f"{_seconds(sides[kit])} ({kit})"
-            whole = f"{_process(ours[:1])} / {_process(sides[kit][:1])}"
-            leads.append(
-                [f"`quick/{task}`", race["score"], *times_s, _lead(ours, sides[kit]), whole]
-            )
     header = ["Task", "Kit", "Seeds there", "Seconds", "scanrl's lead", "Steps", "Process s"]
     tables.show("time to a score", results.path, header, rows)
-    header = ["Config", "Score", "scanrl, s", "Quickest peer, s", "Lead", "Whole processes, s"]
-    tables.show("time to a score, leads", results.path, header, leads)
 
 
 def main() -> None:

@@ -1,9 +1,9 @@
 """One file per suite, found by its name, which is what `env.backend` says.
 
-A suite's file defines:
+A suite's file imports from `scanrl.suite`, and defines:
 
     tasks()                    The names of its tasks.
-    make(config, user_class)   A `Task`, from an `EnvConfig`. The class is None for a named task.
+    make(config, user_class)   An `Adapter`, from an `EnvConfig`. For a named task, no class.
 
 and any of these that it needs:
 
@@ -11,14 +11,15 @@ and any of these that it needs:
     view(config)     A `Scene` or a `Page` for `scanrl render`, or None.
     has_task(name)   Asked about a name that `tasks()` lacks, before that is refused.
     OFFERS           Which of the keys `wrappers` and `num_workers` it takes. Others are refused.
-    HOSTED           True if Python steps its tasks: `make` gives a `HostTask` of `_core/hosting`.
+    IS_PYTHON        True if Python steps its tasks, so that `make` gives a `PythonAdapter`.
     REFUSED          Why a name cannot be run, by name.
+    ELSEWHERE        What to add when a name is unknown: where further tasks come from.
     KIND             What to call a task in messages.
     PACKAGES         The packages whose versions a run records.
     EXTRA            The extra of scanrl that installs them.
 
-The harness repeats actions. For `env.info`, a `Task` fills `Outcome.info`, and for `env.randomize`
-it gives `parameters` and `with_parameters`. Without them, those keys are refused.
+The harness repeats actions. For `env.info`, an `Adapter` fills `Outcome.info`, and for
+`env.randomize` it gives `parameters` and `with_parameters`. Without them, those keys are refused.
 
 Importing the file and calling `tasks()` must not start JAX, so import the suite's library inside
 the other functions. A file without `make` is a helper, not a suite.

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import importlib
+import inspect
 import io
 import math
 import sys
@@ -16,11 +18,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._core.adapting import Page, construct, converted_params
-from scanrl._core.errors import InputError, import_extra
-from scanrl._core.settings import MAX_INT32, EnvConfig
-from scanrl._core.spaces import Spaces, box_spaces, leaves_of
-from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl.envs import _mjx
+from scanrl.suite import (
+    MAX_INT32,
+    Adapter,
+    EnvConfig,
+    InputError,
+    Outcome,
+    Page,
+    Spaces,
+    TimeStep,
+    box_spaces,
+    construct,
+    converted_params,
+    import_extra,
+    leaves_of,
+    replaced_values,
+)
 
 PACKAGES, EXTRA = ("brax",), "brax"
 REFUSED = {"swimmer": "swimmer does not run in brax 0.14 itself. gymnax has Swimmer-misc."}
@@ -30,6 +44,23 @@ _TASKS = (
     "ant fast halfcheetah hopper humanoid humanoidstandup inverted_double_pendulum "
     "inverted_pendulum pusher reacher walker2d"
 )
+_SAME: tuple[Any, Any] = (lambda x: x, lambda x, _: x)
+# A system holds many values twice: by MuJoCo's name, which the mjx simulator reads, and by its own,
+# which the others do. Each entry has the second name, and the ways there and back.
+_TWINS: dict[str, tuple[str, Any, Any]] = {
+    "opt.gravity": ("gravity", *_SAME),
+    "dof_damping": ("dof.damping", *_SAME),
+    "dof_armature": ("dof.armature", *_SAME),
+    "dof_invweight0": ("dof.invweight", *_SAME),
+    "body_mass": ("link.inertia.mass", lambda x: x[1:], lambda x, old: old.at[1:].set(x)),
+    "body_inertia": (
+        "link.inertia.i",
+        lambda x: x[1:, :, None] * np.eye(3, dtype=np.float32),
+        lambda x, old: old.at[1:].set(x.diagonal(0, 1, 2)),
+    ),
+    "body_invweight0": ("link.invweight", lambda x: x[1:, 0], lambda x, old: old.at[1:, 0].set(x)),
+    "actuator_gear": ("actuator.gear", lambda x: x[:, 0], lambda x, old: old.at[:, 0].set(x)),
+}
 
 
 def _envs() -> Any:
@@ -46,7 +77,7 @@ def base_class() -> type:
     return _envs().Env
 
 
-def make(config: EnvConfig, user_class: type | None) -> Task:
+def make(config: EnvConfig, user_class: type | None) -> Adapter:
     factory = user_class or _envs()._envs[config.task]
     import_extra("mujoco", "brax").set_mju_user_warning(warnings.warn)  # or it writes a log file
     with warnings.catch_warnings():
@@ -54,17 +85,51 @@ def make(config: EnvConfig, user_class: type | None) -> Task:
         return BraxTask(construct(factory, config.env_kwargs), config)
 
 
-class BraxTask(Task):
+class BraxTask(Adapter):
+    is_physics, certain = True, ("gravity", "opt.gravity", "opt.timestep")
     _drawn: Any = None  # the physics system of one episode
 
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self.is_own = env, not type(env).__module__.startswith("brax.")
         self.max_episode_steps = config.max_episode_steps or _TIME_LIMIT
         self.short_vectors = getattr(env, "backend", None) in ("positional", "spring")
+        self._is_old = not config.derives
+        # brax's own inverted pendulum sets this when it falls.
+        falls = _envs().inverted_pendulum.InvertedPendulum
+        marks_falls = isinstance(env.unwrapped, falls) and "time_out" not in _own_texts(env)
+        self._cuts = ("truncation",) if self._is_old or marks_falls else ("truncation", "time_out")
         if config.init_params:
-            _set_params(env.unwrapped, config.init_params)
+            self._set_params(config.init_params)
         for wrapper in _wrappers(env):
             self._take_over(wrapper, config)
+
+    def _set_params(self, overrides: dict[str, Any]) -> None:
+        """Override fields of the physics system, by dotted name: `gravity`, `opt.timestep`."""
+        env = self.env.unwrapped
+        if not hasattr(env, "sys"):
+            raise InputError("it has no physics system for init_params to change. Use env_kwargs.")
+        given = converted_params(overrides, self.parameters())
+        self.replaced = replaced_values(given, self.parameters())
+        env.sys = self._changed(given | self.derived(given))
+
+    def _changed(self, values: Mapping[str, Any]) -> Any:
+        system, (values, fields) = self.env.unwrapped.sys, _mjx.split(values)
+        for theirs, (own, to_own, to_theirs) in _TWINS.items():
+            if own in values and (own == "gravity" or not self._is_old):
+                fields[theirs] = to_theirs(values[own], getattr(system, theirs, None))
+            if theirs in values | fields and own not in values and not self._is_old:
+                fields[own] = to_own((values | fields)[theirs])
+        return system.tree_replace(fields | values)
+
+    @functools.cached_property
+    def _constants(self) -> _mjx.Constants:
+        return _mjx.Constants(self.env.unwrapped.sys.mj_model)
+
+    def derived(self, drawn: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        sources = {*_mjx.SOURCES, *(_TWINS[name][0] for name in _mjx.SOURCES)}
+        if self._is_old or not sources & drawn.keys() or self.env.unwrapped.sys.mj_model is None:
+            return {}
+        return self._constants.of(self._changed(drawn))
 
     def _take_over(self, wrapper: Any, config: EnvConfig) -> None:
         """The harness batches, restarts and cuts episodes, so brax's wrappers need not."""
@@ -78,12 +143,12 @@ class BraxTask(Task):
         elif type(wrapper).step is training.AutoResetWrapper.step:
             wrapper.step = _inner(wrapper, "step")  # its own drops the last observation
         elif isinstance(wrapper, training.AutoResetWrapper):
-            self.warn(
-                "it restarts episodes as an AutoResetWrapper, so a truncated one is valued from "
-                "its first observation, not its last. Subclass brax's Wrapper instead."
+            self.refuse(
+                "it restarts episodes as an AutoResetWrapper, so a truncated one would be valued "
+                "from its first observation, not its last. Subclass brax's Wrapper instead."
             )
 
-    def find_spaces(self, first: Snapshot) -> Spaces:
+    def find_spaces(self, first: TimeStep) -> Spaces:
         leaves, env = leaves_of(first.obs), self.env
         # Unless it is the user's own, this property would reset the environment to find out.
         owner = next(cls for cls in type(env).__mro__ if "observation_size" in vars(cls))
@@ -104,9 +169,9 @@ class BraxTask(Task):
         env = self.env.unwrapped
         return _numeric_fields(env.sys, "") if hasattr(env, "sys") else {}
 
-    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Task:
+    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Adapter:
         task = copy.copy(self)
-        task._drawn = _changed(self.env.unwrapped.sys, drawn)
+        task._drawn = self._changed(drawn)
         return task
 
     @contextlib.contextmanager
@@ -132,9 +197,9 @@ class BraxTask(Task):
             raise InputError(f"{self.origin(method)} returns a {kind}. Return brax's State.")
         return state
 
-    def reset(self, key: jax.Array) -> Snapshot:
+    def reset(self, key: jax.Array) -> TimeStep:
         state = self._run("reset", key)
-        return Snapshot(state, state.obs, None)
+        return TimeStep(state, state.obs, None)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         state = self._run("step", state, action)
@@ -143,17 +208,18 @@ class BraxTask(Task):
             if hasattr(state.pipeline_state, name):
                 sound = jnp.isfinite(getattr(state.pipeline_state, name)).all()
                 reward = jnp.where(sound, reward, jnp.nan)
-        moment, info = Snapshot(state, state.obs, None), getattr(state, "info", None)
-        cut = info.get("truncation") if isinstance(info, Mapping) else None
+        timestep, info = TimeStep(state, state.obs, None), getattr(state, "info", None)
+        cuts = [info[name] for name in self._cuts if isinstance(info, Mapping) and name in info]
         info = {
             name: x
             for part in (info, getattr(state, "metrics", None))
             for name, x in (part.items() if isinstance(part, Mapping) else ())
         }
-        if cut is None:
-            return Outcome(moment, reward, state.done, info=info)
-        truncated = jnp.logical_and(state.done, cut)  # how brax marks a `done` that is only a cut
-        return Outcome(moment, reward, jnp.logical_and(state.done, ~truncated), truncated, info)
+        if not cuts:
+            return Outcome(timestep, reward, state.done, info=info)
+        # These mark a `done` that is only a cut.
+        truncated = jnp.logical_and(state.done, functools.reduce(jnp.logical_or, cuts))
+        return Outcome(timestep, reward, jnp.logical_and(state.done, ~truncated), truncated, info)
 
 
 def _wrappers(env: Any) -> Iterator[Any]:
@@ -166,17 +232,12 @@ def _inner(wrapper: Any, method: str) -> Any:
     return lambda *args: getattr(wrapper.env, method)(*args)
 
 
-def _set_params(env: Any, overrides: dict[str, Any]) -> None:
-    """Override fields of the physics system, by dotted name: `gravity`, `opt.timestep`."""
-    if not hasattr(env, "sys"):
-        raise InputError("it has no physics system for init_params to change. Use env_kwargs.")
-    env.sys = _changed(env.sys, converted_params(overrides, _numeric_fields(env.sys, "")))
-
-
-def _changed(system: Any, values: Mapping[str, Any]) -> Any:
-    if "gravity" in values:
-        values = {**values, "opt.gravity": values["gravity"]}  # where the mjx pipeline reads it
-    return system.tree_replace(values)
+def _own_texts(env: Any) -> set[Any]:
+    """The constants in the `step` methods that a user wrote, for it or for its wrappers."""
+    classes = (cls for layer in (*_wrappers(env), env.unwrapped) for cls in type(layer).__mro__)
+    steps = (vars(cls).get("step") for cls in classes if not cls.__module__.startswith("brax."))
+    found = [x for step in steps if inspect.isfunction(step) for x in step.__code__.co_consts]
+    return {*found, *(y for x in found if isinstance(x, tuple) for y in x)}
 
 
 def _numeric_fields(node: Any, prefix: str) -> dict[str, Any]:
@@ -194,7 +255,7 @@ def view(config: EnvConfig) -> Page:
     return Page(_viewer, "The page loads brax's viewer from a CDN, so it needs a network.")
 
 
-def _viewer(moments: Iterable[Snapshot], task: BraxTask) -> str | None:
+def _viewer(moments: Iterable[TimeStep], task: BraxTask) -> str | None:
     if not hasattr(task.env, "sys"):
         return None
     # The viewer reads only the links' places.

@@ -14,11 +14,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from scanrl._core.adapting import Scene, construct, converted_params, unpacked
-from scanrl._core.errors import InputError, import_extra, suggest
-from scanrl._core.settings import MAX_INT32, EnvConfig
-from scanrl._core.spaces import Spaces, leaves_of
-from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl.suite import (
+    MAX_INT32,
+    Adapter,
+    EnvConfig,
+    InputError,
+    Outcome,
+    Scene,
+    Spaces,
+    TimeStep,
+    construct,
+    converted_params,
+    import_extra,
+    leaves_of,
+    suggest,
+    unpacked,
+)
 
 PACKAGES, EXTRA = ("craftax",), "craftax"
 _LIMIT = "max_timesteps"
@@ -49,7 +60,7 @@ def base_class() -> type:
     return either
 
 
-def make(config: EnvConfig, user_class: type | None) -> Task:
+def make(config: EnvConfig, user_class: type | None) -> Adapter:
     if user_class is None:
         game, kind, name = _GAMES[config.task]
         user_class = getattr(import_extra(f"{game}.envs.craftax_{kind}_env", EXTRA), name)
@@ -103,7 +114,7 @@ def _textures_on_demand() -> Iterator[None]:
         yield
 
 
-class CraftaxTask(Task):
+class CraftaxTask(Adapter):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self.methods = env, {"reset": "reset_env", "step": "step_env"}
         self.is_own = not type(env).__module__.startswith("craftax.")
@@ -118,7 +129,7 @@ class CraftaxTask(Task):
         self.max_episode_steps = changes[_LIMIT] = int(limit)
         self.params: Any = dataclasses.replace(params, **changes)  # type: ignore[type-var]
 
-    def find_spaces(self, first: Snapshot) -> Spaces:
+    def find_spaces(self, first: TimeStep) -> Spaces:
         return Spaces(leaves_of(first.obs), int(self.env.action_space(self.params).n))
 
     def parameters(self) -> Mapping[str, Any]:
@@ -126,15 +137,15 @@ class CraftaxTask(Task):
         lengths = {"day_length", "mob_despawn_distance"}
         return {name: float(x) if name in lengths else x for name, x in vars(self.params).items()}
 
-    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Task:
+    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Adapter:
         task = copy.copy(self)
         task.params = dataclasses.replace(self.params, **drawn)
         return task
 
-    def reset(self, key: jax.Array) -> Snapshot:
+    def reset(self, key: jax.Array) -> TimeStep:
         result = self.env.reset_env(key, self.params)
         obs, state = unpacked(result, self.origin("reset"), "obs", "state")
-        return Snapshot(state, obs, None)
+        return TimeStep(state, obs, None)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         # The game keeps the time limit, as it reports achievements only on a step that ends it.
@@ -145,18 +156,18 @@ class CraftaxTask(Task):
         is_over, is_really_over = (self.env.is_terminal(state, x) for x in (self.params, endless))
         truncated = jnp.logical_and(is_over, jnp.logical_not(is_really_over))
         terminated = jnp.logical_and(done, ~truncated)
-        return Outcome(Snapshot(state, obs, None), reward, terminated, truncated, info)
+        return Outcome(TimeStep(state, obs, None), reward, terminated, truncated, info)
 
 
 def view(config: EnvConfig) -> Scene:
     return Scene(_draw, 150)
 
 
-def _draw(canvas: Any, moment: Snapshot, task: CraftaxTask) -> None:
+def _draw(canvas: Any, timestep: TimeStep, task: CraftaxTask) -> None:
     homes = {cls.__module__.partition(".envs.")[0] for cls in type(task.env).__mro__}
     if not (games := homes & _TEXTURES.keys()):
         raise NotImplementedError
-    canvas.picture(_renderer(*games)(moment.state), zoom=2)
+    canvas.picture(_renderer(*games)(timestep.state), zoom=2)
 
 
 @functools.cache

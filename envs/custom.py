@@ -3,27 +3,33 @@
 import copy
 import inspect
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from scanrl._core import custom
-from scanrl._core.adapting import (
+from scanrl.suite import (
+    MAX_INT32,
+    Adapter,
+    DeclaringAdapter,
+    EnvConfig,
+    InputError,
+    Outcome,
     Scene,
+    Task,
+    TimeStep,
     as_mask,
+    changing,
     construct,
     converted_params,
+    derived_names,
     fields_of,
     replaced,
+    replaced_values,
     traceable_fields,
     unpacked,
 )
-from scanrl._core.declaring import DeclaringTask
-from scanrl._core.errors import InputError
-from scanrl._core.settings import MAX_INT32, EnvConfig
-from scanrl._core.task import Outcome, Snapshot, Task
 
 _ARGUMENTS = {"reset": ("key",), "step": ("state", "action", "key"), "action_mask": ("state",)}
 _WIDTH = 260  # pixels; a smaller picture is enlarged
@@ -34,18 +40,19 @@ def tasks() -> list[str]:
 
 
 def base_class() -> type:
-    return custom.Task
+    return Task
 
 
-def make(config: EnvConfig, user_class: type) -> Task:
+def make(config: EnvConfig, user_class: type) -> Adapter:
     return CustomTask(construct(user_class, config.env_kwargs), config)
 
 
-class CustomTask(DeclaringTask):
+class CustomTask(DeclaringAdapter):
     is_own = True
 
     def __init__(self, env: Any, config: EnvConfig) -> None:
-        self.env = env
+        self.env, self._config = env, config
+        self._follow: dict[tuple[str, ...], set[str]] = {}
         self._check_arguments()
         asked = next((key for key in ("init_params", "randomize") if config[key]), None)
         if asked and not fields_of(env.params):
@@ -53,8 +60,11 @@ class CustomTask(DeclaringTask):
                 f"{asked}: it has no parameters. Give it params = {{{next(iter(config[asked]))!r}: "
                 "...}, and read self.params in reset and step."
             )
-        if config.init_params:
-            _set_params(env, converted_params(config.init_params, fields_of(env.params)))
+        self._given = converted_params(config.init_params, fields_of(env.params))
+        if self._given:
+            self.replaced = replaced_values(self._given, fields_of(env.params))
+            self.env = env = self._built({}) if config.derives else env
+            _set_params(env, self._given)
         self.params = env.params
         limit = config.max_episode_steps or env.max_episode_steps
         if limit is None:
@@ -81,39 +91,73 @@ class CustomTask(DeclaringTask):
     def parameters(self) -> Mapping[str, Any]:
         return traceable_fields(self.params)
 
-    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Task:
+    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Adapter:
         task = copy.copy(self)
         task.env = copy.copy(self.env)
         _set_params(task.env, drawn)
+        if tuple(drawn) not in self._follow:
+            self._follow[tuple(drawn)] = self._derived(drawn)
+        if names := self._follow[tuple(drawn)]:
+            built = vars(self._built(drawn))
+            vars(task.env).update({name: built[name] for name in names})
         return task
 
-    def _snapshot(self, state: Any, obs: Any) -> Snapshot:
-        has_mask = hasattr(self.env, "action_mask")
-        return Snapshot(state, obs, as_mask(self.env.action_mask(state)) if has_mask else None)
+    def _built(self, changes: Mapping[str, Any]) -> Any:
+        """Another instance, whose constructor has seen these values and those of `init_params`."""
+        kind, values = type(self.env), {**self._given, **changes}
+        _require_attribute(self.env)
+        with changing(kind, {"params": lambda own: own and replaced(own, values)}):
+            return construct(kind, self._config.env_kwargs)
 
-    def reset(self, key: jax.Array) -> Snapshot:
+    def _derived(self, names: Collection[str]) -> set[str]:
+        """The attributes that its constructor works out from these parameters."""
+        if not self._config.derives:
+            return set()
+        own = fields_of(self.params)
+        others = {x: self.replaced[x] if x in self.replaced else self._drawn(x, own) for x in names}
+        with jax.ensure_compile_time_eval():
+            return derived_names(self._built({}), self._built({}), self._built(others)) - {"params"}
+
+    def _drawn(self, name: str, own: Mapping[str, Any]) -> Any:
+        """A value that may be drawn, and is unlikely to be the present one."""
+        span = self._config.randomize[name]
+        value = 0.37 * np.array(span.low) + 0.63 * np.array(span.high)
+        return np.broadcast_to(value, shape) if (shape := np.shape(own[name])) else float(value)
+
+    def _snapshot(self, state: Any, obs: Any) -> TimeStep:
+        has_mask = hasattr(self.env, "action_mask")
+        return TimeStep(state, obs, as_mask(self.env.action_mask(state)) if has_mask else None)
+
+    def reset(self, key: jax.Array) -> TimeStep:
         return self._snapshot(*unpacked(self.env.reset(key), self.origin("reset"), "state", "obs"))
 
     def step(self, state: Any, action: Any, key: jax.Array) -> Outcome:
         result, info = self.env.step(state, action, key), None
         values = (
-            list(result) if isinstance(result, tuple | list) else [result] * (result is not None)
+            list(result)
+            if isinstance(result, tuple | list)
+            else ([] if result is None else [result])
         )
         count = len(values)
         if count == 6 or (count == 5 and isinstance(values[-1], Mapping | None)):
             info = values.pop()
         if len(values) not in (4, 5):
             raise InputError(
-                f"{self.origin('step')} returns {count} value{'s' * (count != 1)}. Return state, "
-                "obs, reward and terminated; then, if it has them, truncated and a dict of info."
+                f"{self.origin('step')} returns {count} value{'' if count == 1 else 's'}. "
+                "Return state, obs, reward and terminated; then, if it has them, truncated and a "
+                "dict of info."
             )
         state, obs, reward, terminated, truncated = (*values, False)[:5]
         return Outcome(self._snapshot(state, obs), reward, terminated, truncated, info)
 
 
-def _set_params(env: Any, changes: Mapping[str, Any]) -> None:
+def _require_attribute(env: Any) -> None:
     if isinstance(inspect.getattr_static(env, "params"), property):
         raise InputError("its params is a property, which cannot be set. Make it an attribute.")
+
+
+def _set_params(env: Any, changes: Mapping[str, Any]) -> None:
+    _require_attribute(env)
     vars(env)["params"] = replaced(env.params, changes)  # also in a frozen dataclass
 
 
@@ -121,13 +165,13 @@ def view(config: EnvConfig) -> Scene:
     return Scene(_draw, 100)
 
 
-def _draw(canvas: Any, moment: Snapshot, task: CustomTask) -> None:
+def _draw(canvas: Any, timestep: TimeStep, task: CustomTask) -> None:
     if not hasattr(task.env, "render"):
         raise InputError(
             f"{type(task.env).__name__} has no picture. Give it render(self, state), which returns "
             "an RGB image."
         )
-    pixels = np.asarray(task.env.render(moment.state))
+    pixels = np.asarray(task.env.render(timestep.state))
     if (
         pixels.ndim != 3
         or pixels.shape[2] != 3

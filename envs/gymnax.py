@@ -14,25 +14,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._core.adapting import (
+from scanrl.suite import (
+    MAX_INT32,
+    Adapter,
+    DeclaringAdapter,
+    EnvConfig,
+    InputError,
+    Once,
+    Outcome,
     Scene,
+    TimeStep,
     as_mask,
     construct,
     converted_params,
     fields_of,
+    flat,
+    plain,
     replaced,
+    replaced_values,
+    suggest,
     traceable_fields,
     unpacked,
 )
-from scanrl._core.declaring import DeclaringTask
-from scanrl._core.errors import InputError, suggest
-from scanrl._core.info import flat
-from scanrl._core.settings import MAX_INT32, EnvConfig
-from scanrl._core.spaces import plain
-from scanrl._core.task import Outcome, Snapshot, Task
-from scanrl._core.tracing import Once
 
 PACKAGES = ("gymnax",)
+_DRAWING = ("seaborn", "matplotlib", "matplotlib.colors", "matplotlib.pyplot")
 _LIMIT = "max_steps_in_episode"
 # Listed here because importing gymnax starts JAX, after which the `cluster` keys have no effect.
 _TASKS = (
@@ -45,21 +51,25 @@ _TASKS = (
 
 
 def _gymnax() -> Any:
-    """gymnax imports seaborn to draw Pong, at a second and 100 MiB. Put that off until used."""
-    if "seaborn" in sys.modules or "gymnax" in sys.modules:
-        return importlib.import_module("gymnax")
-
-    def load(name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(importlib.import_module("seaborn"), name)
-
-    sys.modules["seaborn"] = stand_in = ModuleType("seaborn")
-    vars(stand_in)["__getattr__"] = load
+    """gymnax imports libraries for drawing, at two seconds and 100 MiB. Put that off until used."""
+    absent = [x for x in _DRAWING if x not in sys.modules and "gymnax" not in sys.modules]
+    sys.modules.update({name: _stand_in(name) for name in absent})
     try:
         return importlib.import_module("gymnax")
     finally:
-        del sys.modules["seaborn"]
+        for name in absent:
+            del sys.modules[name]
+
+
+def _stand_in(module: str) -> ModuleType:
+    def load(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return sys.modules.get(f"{module}.{name}") or getattr(importlib.import_module(module), name)
+
+    stand_in = ModuleType(module)
+    vars(stand_in)["__getattr__"] = load
+    return stand_in
 
 
 def tasks() -> list[str]:
@@ -74,7 +84,7 @@ def base_class() -> Any:
     return _gymnax().environments.environment.Environment
 
 
-def make(config: EnvConfig, user_class: type | None) -> Task:
+def make(config: EnvConfig, user_class: type | None) -> Adapter:
     gymnax = _gymnax()
     if not user_class and not has_task(config.task):
         raise InputError(f"this version of gymnax lacks it. {suggest(config.task, tasks())}")
@@ -86,25 +96,25 @@ def make(config: EnvConfig, user_class: type | None) -> Task:
     return GymnaxTask(env, config) if is_builtin else OwnTask(env, config)
 
 
-class GymnaxTask(DeclaringTask):
+class GymnaxTask(DeclaringAdapter):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self.methods = env, {"reset": "reset_env", "step": "step_env"}
         self.binary = type(env).__module__.startswith("gymnax.environments.minatar.")
         self._config, params = config, env.default_params
         params = params() if inspect.ismethod(params) else params
         if config.init_params:
-            params = replaced(params, converted_params(config.init_params, fields_of(params)))
+            given = converted_params(config.init_params, fields_of(params))
+            self.replaced = replaced_values(given, fields_of(params))
+            self.replaced.pop(_LIMIT, None)
+            params = replaced(params, given)
+            if config.derives:
+                params = replaced(params, self._derived(params, given))
         limit = config.max_episode_steps or getattr(params, _LIMIT, None)
         if limit is None:
             raise InputError("its parameters have no time limit. Set env.max_episode_steps.")
         if limit < 1:
             raise InputError(f"its max_steps_in_episode is {limit}. Give 1 or more.")
         self.params, self.max_episode_steps = params, int(min(limit, MAX_INT32))
-        for name, value in self._derived(params, config.init_params).items():
-            if not math.isclose(value, getattr(params, name), rel_tol=1e-6):
-                self.warn(
-                    f"gymnax does not work out {name} again. Set init_params.{name}={value:g}."
-                )
 
     def parameters(self) -> Mapping[str, Any]:
         return {name: x for name, x in traceable_fields(self.params).items() if name != _LIMIT}
@@ -127,13 +137,13 @@ class GymnaxTask(DeclaringTask):
         given = (*self._config.init_params, *self._config.randomize)
         return {name: x for name, x in found.items() if name not in given}
 
-    def reset(self, key: jax.Array) -> Snapshot:
+    def reset(self, key: jax.Array) -> TimeStep:
         obs, state = self.env.reset_env(key, self.params)
-        return Snapshot(state, obs, None)
+        return TimeStep(state, obs, None)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         obs, state, reward, terminated, info = self.env.step_env(key, state, action, self.params)
-        return Outcome(Snapshot(state, obs, None), reward, terminated, info=info)
+        return Outcome(TimeStep(state, obs, None), reward, terminated, info=info)
 
     def _is(self, space: Any, kind: str) -> bool:
         """Whether a space is gymnax's or Gymnasium's class of that name. gymnax imports both."""
@@ -168,9 +178,9 @@ class OwnTask(GymnaxTask):
             if self._defines(role) and not self._has(inner):
                 self.methods = {**self.methods, role: role}
             elif self._defines(role):
-                self.warn(
-                    f"its own {role} is never called, as scanrl restarts episodes itself. Whatever "
-                    f"else {role} does is lost: do that in {inner}."
+                self.refuse(
+                    f"its own {role} would never be called, as scanrl restarts episodes itself. "
+                    f"Do in {inner} whatever else {role} does, and remove it."
                 )
 
     def with_parameters(self, drawn: Mapping[str, jax.Array]) -> GymnaxTask:
@@ -187,12 +197,12 @@ class OwnTask(GymnaxTask):
         """Whether it has a method at all, rather than `Environment`'s placeholder."""
         return getattr(type(self.env), name, None) is not getattr(base_class(), name)
 
-    def _snapshot(self, state: Any, obs: Any) -> Snapshot:
+    def _snapshot(self, state: Any, obs: Any) -> TimeStep:
         has_mask = hasattr(self.env, "action_mask")
         mask = as_mask(self.env.action_mask(state, self.params)) if has_mask else None
-        return Snapshot(state, plain(obs), mask)
+        return TimeStep(state, plain(obs), mask)
 
-    def reset(self, key: jax.Array) -> Snapshot:
+    def reset(self, key: jax.Array) -> TimeStep:
         result = getattr(self.env, self.methods["reset"])(key, self.params)
         obs, state = unpacked(result, self.origin("reset"), "obs", "state")
         return self._snapshot(state, obs)
@@ -236,16 +246,20 @@ class OwnTask(GymnaxTask):
 
     def _whole_step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         """For a class with no `step_env`, whose `step` may restart the episode as gymnax's does."""
-        result, origin = self.env.step(key, state, action, self.params), self.origin("step")
+        from unittest import mock
+
+        spy = mock.Mock(wraps=getattr(self.env, self.methods["reset"]))
+        with mock.patch.dict(vars(self.env), {self.methods["reset"]: spy}):
+            result, origin = self.env.step(key, state, action, self.params), self.origin("step")
         names = ("obs", "state", "reward", "terminated", "truncated", "info")
         obs, state, reward, terminated, truncated, info = unpacked(result, origin, *names)
         if "final_observation" in (info or {}):
             done, last = jnp.logical_or(terminated, truncated).any(), info["final_observation"]
             obs = jax.tree.map(functools.partial(jnp.where, done), plain(last), plain(obs))
-        else:
-            self.warn(
-                f"{origin} gives no info['final_observation']. If it restarts episodes, a "
-                "truncated one is valued from the next one's start. Define step_env instead."
+        elif spy.called:
+            self.refuse(
+                f"{origin} restarts episodes and gives no info['final_observation'], so a "
+                "truncated one would be valued from the next one's start. Define step_env instead."
             )
         return Outcome(self._snapshot(state, obs), reward, terminated, truncated, info)
 
@@ -271,7 +285,7 @@ def _has_reached(state: Any, limit: Any) -> jax.Array:
 
 def view(config: EnvConfig) -> Scene | None:
     if config.task.endswith("-MinAtar"):
-        return Scene(lambda canvas, moment, task: canvas.planes(moment.obs), 100)
+        return Scene(lambda canvas, timestep, task: canvas.planes(timestep.obs), 100)
     return {
         "CartPole-v1": Scene(_cartpole, 20),
         "Pendulum-v1": Scene(_pendulum, 50),
@@ -281,29 +295,29 @@ def view(config: EnvConfig) -> Scene | None:
     }.get(config.task)
 
 
-def _cartpole(canvas: Any, moment: Snapshot, task: GymnaxTask) -> None:
-    edge, pole, x = task.params.x_threshold, 2 * task.params.length, float(moment.state.x)
+def _cartpole(canvas: Any, timestep: TimeStep, task: GymnaxTask) -> None:
+    edge, pole, x = task.params.x_threshold, 2 * task.params.length, float(timestep.state.x)
     canvas.frame((-edge - 0.5, -0.4), (edge + 0.5, pole + 0.6), 480)
     canvas.line([(-edge, 0), (edge, 0)], "grey", 0.03)
     canvas.box((x, 0), 0.55, 0.3, "blue")
-    canvas.rod((x, 0.1), float(moment.state.theta), pole, 0.1, "orange")
+    canvas.rod((x, 0.1), float(timestep.state.theta), pole, 0.1, "orange")
 
 
-def _pendulum(canvas: Any, moment: Snapshot, task: GymnaxTask) -> None:
+def _pendulum(canvas: Any, timestep: TimeStep, task: GymnaxTask) -> None:
     canvas.frame((-1.3, -1.3), (1.3, 1.3), 260)
-    canvas.rod((0, 0), -float(moment.state.theta), 1.0, 0.16, "orange")
+    canvas.rod((0, 0), -float(timestep.state.theta), 1.0, 0.16, "orange")
 
 
-def _acrobot(canvas: Any, moment: Snapshot, task: GymnaxTask) -> None:
+def _acrobot(canvas: Any, timestep: TimeStep, task: GymnaxTask) -> None:
     upper, lower = task.params.link_length_1, task.params.link_length_2
-    reach, angle = 1.1 * (upper + lower), math.pi - float(moment.state.joint_angle1)
+    reach, angle = 1.1 * (upper + lower), math.pi - float(timestep.state.joint_angle1)
     canvas.frame((-reach, -reach), (reach, reach), 260)
     canvas.line([(-reach, 1), (reach, 1)], "green", 0.03)  # the height to reach
     elbow = canvas.rod((0, 0), angle, upper, 0.16, "blue")
-    canvas.rod(elbow, angle - float(moment.state.joint_angle2), lower, 0.16, "orange")
+    canvas.rod(elbow, angle - float(timestep.state.joint_angle2), lower, 0.16, "orange")
 
 
-def _mountain_car(canvas: Any, moment: Snapshot, task: GymnaxTask) -> None:
+def _mountain_car(canvas: Any, timestep: TimeStep, task: GymnaxTask) -> None:
     def ground(x: float, above: float = 0.0) -> tuple[float, float]:
         slope = math.atan(1.35 * math.cos(3 * x))
         return x - above * math.sin(slope), 0.45 * math.sin(3 * x) + above * math.cos(slope)
@@ -314,4 +328,4 @@ def _mountain_car(canvas: Any, moment: Snapshot, task: GymnaxTask) -> None:
     x, y = ground(task.params.goal_position)
     canvas.line([(x, y), (x, y + 0.18)], "ink", 0.008)
     canvas.box((x + 0.04, y + 0.15), 0.08, 0.06, "green")
-    canvas.disc(ground(float(moment.state.position), 0.056), 0.05, "blue")
+    canvas.disc(ground(float(timestep.state.position), 0.056), 0.05, "blue")

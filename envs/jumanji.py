@@ -16,11 +16,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._core.adapting import Scene, construct, unpacked
-from scanrl._core.errors import InputError, import_extra, suggest
-from scanrl._core.settings import MAX_INT32, EnvConfig
-from scanrl._core.spaces import Spaces, box_spaces, leaves_of, plain
-from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl.suite import (
+    MAX_INT32,
+    Adapter,
+    EnvConfig,
+    InputError,
+    Outcome,
+    Scene,
+    Spaces,
+    TimeStep,
+    box_spaces,
+    construct,
+    import_extra,
+    leaves_of,
+    plain,
+    suggest,
+    unpacked,
+)
 
 PACKAGES, EXTRA = ("jumanji",), "jumanji"
 _TEAM = (
@@ -60,7 +72,7 @@ def base_class() -> type:
     return _jumanji().Environment
 
 
-def make(config: EnvConfig, user_class: type | None) -> Task:
+def make(config: EnvConfig, user_class: type | None) -> Adapter:
     if config.init_params:
         raise InputError("Jumanji's tasks have no init_params. Use env_kwargs.")
     factory, kwargs = user_class, {}
@@ -115,7 +127,7 @@ def _classes_for(factory: type, name: str) -> Iterator[type]:
             yield kind
 
 
-class JumanjiTask(Task):
+class JumanjiTask(Adapter):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.is_own = not type(env).__module__.startswith("jumanji.")
         self.methods = {"action_space": "action_spec"}
@@ -163,7 +175,7 @@ class JumanjiTask(Task):
             )
         return len(self.counts) > 1 and self.counts == self.mask_shape
 
-    def find_spaces(self, first: Snapshot) -> Spaces:
+    def find_spaces(self, first: TimeStep) -> Spaces:
         spec, leaves, masked = self.env.action_spec, leaves_of(first.obs), first.mask is not None
         if not self.counts:
             low, high = getattr(spec, "minimum", -np.inf), getattr(spec, "maximum", np.inf)
@@ -172,12 +184,12 @@ class JumanjiTask(Task):
             return Spaces(leaves, math.prod(self.counts), masked)
         return Spaces(leaves, sum(self.counts), masked, choices=self.counts)
 
-    def _snapshot(self, state: Any, observation: Any) -> Snapshot:
+    def _snapshot(self, state: Any, observation: Any) -> TimeStep:
         obs = plain(_named(observation))
         mask = obs.get("action_mask") if isinstance(obs, dict) else None
         self.mask_shape: Any = None if mask is None else jnp.shape(mask)
         if mask is None or not self.counts:
-            return Snapshot(state, obs, mask)
+            return TimeStep(state, obs, mask)
         rows = 1 if self.is_joint else len(self.counts)
         if rows > 1 and {*self.counts} != {mask.size / rows}:
             raise InputError(
@@ -186,9 +198,9 @@ class JumanjiTask(Task):
             )
         # A trapped snake has no legal move, and must still make one.
         mask = jnp.asarray(mask, bool).reshape(rows, -1)
-        return Snapshot(state, obs, (mask | ~mask.any(axis=1, keepdims=True)).ravel())
+        return TimeStep(state, obs, (mask | ~mask.any(axis=1, keepdims=True)).ravel())
 
-    def reset(self, key: jax.Array) -> Snapshot:
+    def reset(self, key: jax.Array) -> TimeStep:
         state, now = unpacked(self.env.reset(_raw(key)), self.origin("reset"), "state", "timestep")
         return self._snapshot(state, now.observation)
 
@@ -206,8 +218,8 @@ class JumanjiTask(Task):
         if self.is_own and self.endless is not self.env:  # its rewards may depend on the limit
             after, now = step(self.env)
         terminated = endless.last() & jnp.all(endless.discount == 0)
-        moment, truncated = self._snapshot(after, now.observation), now.last() & ~terminated
-        return Outcome(moment, now.reward, terminated, truncated, now.extras)
+        timestep, truncated = self._snapshot(after, now.observation), now.last() & ~terminated
+        return Outcome(timestep, now.reward, terminated, truncated, now.extras)
 
 
 def _raw(key: jax.Array) -> jax.Array:
@@ -241,14 +253,14 @@ def view(config: EnvConfig) -> Scene:
     return Scene(_draw, 200)
 
 
-def _draw(canvas: Any, moment: Snapshot, task: JumanjiTask) -> None:
+def _draw(canvas: Any, timestep: TimeStep, task: JumanjiTask) -> None:
     """Jumanji's viewers draw on a figure of pyplot's, and most return nothing."""
     plt = importlib.import_module("matplotlib.pyplot")
     if plt.get_backend().lower() != "agg":
         plt.switch_backend("agg")  # or they open a window
     with plt.rc_context({"figure.dpi": 40}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*non-interactive")
-        pixels = task.env.render(moment.state)
+        pixels = task.env.render(timestep.state)
     if pixels is None and not plt.get_fignums():
         raise NotImplementedError
     canvas.picture(plt.gcf().canvas.buffer_rgba() if pixels is None else pixels)

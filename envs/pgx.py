@@ -6,11 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from scanrl._core.adapting import Scene, construct
-from scanrl._core.errors import InputError, import_extra
-from scanrl._core.settings import EnvConfig
-from scanrl._core.spaces import Spaces, leaves_of
-from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl.suite import (
+    Adapter,
+    EnvConfig,
+    InputError,
+    Outcome,
+    Scene,
+    Spaces,
+    TimeStep,
+    construct,
+    import_extra,
+    leaves_of,
+)
 
 PACKAGES, EXTRA, KIND = ("pgx",), "pgx", "one-player game"
 _TIME_LIMIT = 10_000  # pgx has none, and a good Breakout policy would play for ever
@@ -36,7 +43,7 @@ def base_class() -> type:
     return import_extra("pgx", "pgx").Env
 
 
-def make(config: EnvConfig, user_class: type | None) -> Task:
+def make(config: EnvConfig, user_class: type | None) -> Adapter:
     if config.init_params:
         raise InputError("pgx games have no init_params. Use env_kwargs.")
     import_extra("pgx", "pgx")
@@ -46,7 +53,7 @@ def make(config: EnvConfig, user_class: type | None) -> Task:
     return PgxTask(construct(user_class, config.env_kwargs), config)
 
 
-class PgxTask(Task):
+class PgxTask(Adapter):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         if env.num_players != 1:
             raise InputError(f"it has {env.num_players} players. Only one-player games can be run.")
@@ -54,29 +61,29 @@ class PgxTask(Task):
         self.is_own = not type(env).__module__.startswith("pgx.")
         self.max_episode_steps = config.max_episode_steps or _TIME_LIMIT
 
-    def find_spaces(self, first: Snapshot) -> Spaces:
+    def find_spaces(self, first: TimeStep) -> Spaces:
         return Spaces(leaves_of(first.obs), first.mask.size, True)  # type: ignore[union-attr]
 
-    def reset(self, key: jax.Array) -> Snapshot:
+    def reset(self, key: jax.Array) -> TimeStep:
         state = self.env.init(key)
-        return Snapshot(state, state.observation, state.legal_action_mask)
+        return TimeStep(state, state.observation, state.legal_action_mask)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         state = self.env.step(state, action, key)
-        moment = Snapshot(state, state.observation, state.legal_action_mask)
-        return Outcome(moment, state.rewards, state.terminated, state.truncated, state)
+        timestep = TimeStep(state, state.observation, state.legal_action_mask)
+        return Outcome(timestep, state.rewards, state.terminated, state.truncated, state)
 
 
 def view(config: EnvConfig) -> Scene | None:
     if config.task.startswith("minatar-"):
-        return Scene(lambda canvas, moment, task: canvas.planes(moment.obs), 100)
+        return Scene(lambda canvas, timestep, task: canvas.planes(timestep.obs), 100)
     return Scene(_tiles, 150) if config.task == "2048" else None
 
 
-def _tiles(canvas: Any, moment: Snapshot, task: Task) -> None:
+def _tiles(canvas: Any, timestep: TimeStep, task: Adapter) -> None:
     canvas.frame((-0.55, -3.55), (3.55, 0.55), 260)
     canvas.box((1.5, -1.5), 4.1, 4.1, "#BBADA0")
-    for (row, column), power in np.ndenumerate(np.asarray(moment.obs).argmax(axis=2)):
+    for (row, column), power in np.ndenumerate(np.asarray(timestep.obs).argmax(axis=2)):
         canvas.box((column, -row), 0.9, 0.9, _TILES[min(power, len(_TILES) - 1)])
         if power:
             canvas.text((column, -row), str(2**power), 24 if power < 10 else 17)

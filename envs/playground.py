@@ -10,19 +10,32 @@ import io
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from operator import attrgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._core.adapting import Scene, construct, converted_params
-from scanrl._core.errors import InputError, import_extra, suggest
-from scanrl._core.log import log
-from scanrl._core.settings import MAX_INT32, EnvConfig
-from scanrl._core.spaces import Spaces, box_spaces, leaves_of
-from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl.envs._playground_parameters import Parameters
+from scanrl.suite import (
+    MAX_INT32,
+    Adapter,
+    EnvConfig,
+    InputError,
+    Outcome,
+    Range,
+    Scene,
+    Spaces,
+    TimeStep,
+    box_spaces,
+    construct,
+    converted_params,
+    import_extra,
+    leaves_of,
+    log,
+    replaced_values,
+    suggest,
+)
 
 PACKAGES, EXTRA = ("playground", "mujoco", "mujoco-mjx"), "playground"
 _TIME_LIMIT = 1000  # as in Playground's trainers
@@ -49,17 +62,6 @@ _NOT_OURS = {
     "impl": "Warp shares arrays between environments, so they could not restart apart. Use jax.",
     "vision": "Its cameras need Warp, which scanrl cannot run.",
 }
-# The model's fields that can be changed, each with the kind of thing that has a row in it.
-_FIELDS = {
-    "body_mass": "body",
-    "body_inertia": "body",
-    "geom_friction": "geom",
-    "jnt_stiffness": "joint",
-    "dof_damping": "joint",
-    "dof_armature": "joint",
-    "dof_frictionloss": "joint",
-    "actuator_gear": "actuator",
-}
 _WIDTH, _HEIGHT = 320, 240
 
 
@@ -80,7 +82,7 @@ def base_class() -> type:
     return _playground().MjxEnv
 
 
-def make(config: EnvConfig, user_class: type | None) -> Task:
+def make(config: EnvConfig, user_class: type | None) -> Adapter:
     suite = _playground()
     import_extra("mujoco", EXTRA).set_mju_user_warning(warnings.warn)  # or it writes a log file
     if user_class:
@@ -99,6 +101,9 @@ def make(config: EnvConfig, user_class: type | None) -> Task:
         takes = _own_arguments(user_class) if user_class else set()
         changes = {name: kwargs.pop(name) for name in config.env_kwargs if name not in takes}
         kwargs["config"] = _configured(settings, changes, config.max_episode_steps)
+    # These are about the suite's own models and MJX's own code, which a user cannot change.
+    warnings.filterwarnings("ignore", "compiler attribute", module="mujoco_playground")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="mujoco.mjx")
     with _simulated_by_jax():
         return PlaygroundTask(construct(factory, kwargs), config)
 
@@ -169,7 +174,7 @@ def _simulated_by_jax() -> Any:
     return mock.patch.object(mjx, "put_model", lambda *xs, **kw: put(*xs, **kw | {"impl": "jax"}))
 
 
-class PlaygroundTask(Task):
+class PlaygroundTask(Adapter):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self.is_own = env, not type(env).__module__.startswith("mujoco_playground.")
         settings = getattr(env.unwrapped, "_config", {})
@@ -184,49 +189,39 @@ class PlaygroundTask(Task):
             raise InputError(f"its sim_dt must be above 0 and at most its ctrl_dt, {env.dt}.")
         if config.action_repeat == 1 != (repeat := settings.get("action_repeat", 1)):
             self.warn(f"Playground's own trainers run it as with env.action_repeat={repeat}.")
-        if config.init_params:
-            self.model = self._changed(converted_params(config.init_params, self.parameters()))
+        self._is_old = not config.derives
+        if config.init_params or config.randomize:
+            self._set_params(config)
 
-    def _places(self) -> dict[str, tuple[str, Any]]:
-        """Each parameter's field in the model, and its index there."""
-        if self.model is None:
-            return {}
-        places: dict[str, tuple[str, Any]] = {"opt.gravity": ("opt.gravity", ...)}
-        places["gravity"] = ("opt.gravity", ...)
-        named = self.env.mj_model
-        if named.opt.density or named.opt.viscosity:  # or MJX leaves the fluid out
-            places |= {f"opt.{x}": (f"opt.{x}", ...) for x in ("density", "viscosity", "wind")}
-        counts = {"body": named.nbody, "geom": named.ngeom, "joint": named.njnt}
-        for field, kind in _FIELDS.items():
-            for row in range(kind == "body", counts.get(kind, named.nu)):  # body 0 is the world
-                index: Any = row
-                if field.startswith("dof_"):  # a ball joint has three rows, and a free one six
-                    rows = np.flatnonzero(named.dof_jntid == row)
-                    index = rows if len(rows) > 1 else rows[0]
-                elif field in ("geom_friction", "actuator_gear"):
-                    index = (row, 0)  # sliding friction, and the gear along a joint
-                if field != "dof_frictionloss" or named.dof_frictionloss[index].all():
-                    places[f"{field}.{getattr(named, kind)(row).name or row}"] = field, index
-        return places
+    @functools.cached_property
+    def _parameters(self) -> Parameters:
+        return Parameters(self.env.mj_model, follows=not self._is_old)
+
+    def _set_params(self, config: EnvConfig) -> None:
+        own = self.parameters()
+        given = converted_params(config.init_params, own)
+        if given:
+            self.model = self._parameters.changed(self.model, given | self.derived(given))
+        spans = {name: x for name, x in config.randomize.items() if _can_span(x, own.get(name))}
+        usual = given | {name: np.array(span.low) for name, span in spans.items()}
+        others = replaced_values(given, own) | {name: np.array(x.high) for name, x in spans.items()}
+        for name, other in others.items() if not self._is_old else ():
+            if why := self._parameters.idle(usual, name, other):
+                key = "randomize" if name in spans else "init_params"
+                raise InputError(f"{key}.{name} would change nothing: {why}")
 
     def parameters(self) -> Mapping[str, Any]:
-        places = self._places().items()
-        return {name: np.asarray(attrgetter(x)(self.model))[index] for name, (x, index) in places}
+        return {} if self.model is None else self._parameters.values(self.model)
 
-    def _changed(self, values: Mapping[str, Any]) -> Any:
-        model: Any = self.model
-        places = self._places()
-        for name, value in values.items():
-            field, index = places[name]
-            model = model.tree_replace({field: attrgetter(field)(model).at[index].set(value)})
-        return model
+    def derived(self, drawn: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        return self._parameters.derived(self.model, drawn)
 
-    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Task:
+    def with_parameters(self, drawn: Mapping[str, jax.Array]) -> Adapter:
         task = copy.copy(self)
-        task.model = self._changed(drawn)
+        task.model = self._parameters.changed(self.model, drawn)
         return task
 
-    def find_spaces(self, first: Snapshot) -> Spaces:
+    def find_spaces(self, first: TimeStep) -> Spaces:
         return box_spaces(leaves_of(first.obs), -1.0, 1.0, (int(self.env.action_size),))
 
     def _run(self, method: str, *args: Any) -> Any:
@@ -241,9 +236,9 @@ class PlaygroundTask(Task):
             raise InputError(f"{self.origin(method)} returns a {kind}. Return Playground's State.")
         return state
 
-    def reset(self, key: jax.Array) -> Snapshot:
+    def reset(self, key: jax.Array) -> TimeStep:
         state = self._run("reset", key)
-        return Snapshot(state, state.obs, None)
+        return TimeStep(state, state.obs, None)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         state = self._run("step", jax.tree.map(lambda x: x, state), action)  # it edits the dicts
@@ -251,20 +246,28 @@ class PlaygroundTask(Task):
         for name in ("qpos", "qvel"):  # Playground calls NaN physics `done`, but it is no true end
             if hasattr(state.data, name):
                 reward = jnp.where(jnp.isfinite(getattr(state.data, name)).all(), reward, jnp.nan)
-        truncated = jnp.logical_and(state.done, state.info.get("truncation", False))
+        time_out = False if self._is_old else state.info.get("time_out", False)
+        cut = jnp.logical_or(state.info.get("truncation", False), time_out)
+        truncated = jnp.logical_and(state.done, cut)
         terminated = jnp.logical_and(state.done, ~truncated)
-        moment = Snapshot(state, state.obs, None)
-        return Outcome(moment, reward, terminated, truncated, {**state.info, **state.metrics})
+        timestep = TimeStep(state, state.obs, None)
+        return Outcome(timestep, reward, terminated, truncated, {**state.info, **state.metrics})
+
+
+def _can_span(span: Range, own: Any) -> bool:
+    """Whether it is a true range that fits its parameter. The harness refuses one that does not."""
+    fits = own is not None and {np.shape(span.low), np.shape(span.high)} <= {(), np.shape(own)}
+    return fits and span.low != span.high
 
 
 def view(config: EnvConfig) -> Scene:
     return Scene(_draw, lambda task: 1000 * task.env.dt * config.action_repeat)
 
 
-def _draw(canvas: Any, moment: Snapshot, task: PlaygroundTask) -> None:
+def _draw(canvas: Any, timestep: TimeStep, task: PlaygroundTask) -> None:
     if not hasattr(task.env.mj_model, "ngeom"):
         raise NotImplementedError
-    canvas.picture(_camera(task.env.mj_model).shoot(moment.state.data))
+    canvas.picture(_camera(task.env.mj_model).shoot(timestep.state.data))
 
 
 @functools.lru_cache(maxsize=1)

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._core.spaces import Leaf, Spaces, box_spaces
-from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl.suite import Adapter, Leaf, Outcome, Spaces, TimeStep, box_spaces
 
 STATES, CHOICES = 4, 3
 LOW, HIGH = np.array([2.0, -1.0]), np.array([6.0, 0.0])
@@ -85,7 +84,7 @@ def table(name: str) -> Table:
     )
 
 
-class Probe(Task):
+class Probe(Adapter):
     """The task that a table describes. A wrong choice costs 1, and a point its squared distance."""
 
     max_episode_steps = 32
@@ -99,11 +98,11 @@ class Probe(Task):
     def _row(self, state: jax.Array) -> Table:
         return jax.tree.map(lambda column: jnp.asarray(column)[state], self._table)
 
-    def _moment(self, state: jax.Array) -> Snapshot:
+    def _moment(self, state: jax.Array) -> TimeStep:
         row = self._row(state)
-        return Snapshot(state, row.obs, row.legal if self.spaces.masked else None)
+        return TimeStep(state, row.obs, row.legal if self.spaces.masked else None)
 
-    def reset(self, key: jax.Array) -> Snapshot:
+    def reset(self, key: jax.Array) -> TimeStep:
         counted = jnp.cumsum(self._table.start)
         return self._moment((counted > jax.random.uniform(key) * counted[-1]).argmax())
 
@@ -113,6 +112,6 @@ class Probe(Task):
             cost = action != row.choice
         else:
             cost = jnp.sum((2 * (action - row.point) / (HIGH - LOW)) ** 2)
-        moment = self._moment(jnp.where(row.to == END, state, row.to))
+        timestep = self._moment(jnp.where(row.to == END, state, row.to))
         cut = jax.random.uniform(key) < row.cut
-        return Outcome(moment, row.reward - row.stake * cost, row.to == END, cut)
+        return Outcome(timestep, row.reward - row.stake * cost, row.to == END, cut)

@@ -1,26 +1,40 @@
 import gc
 import os
 
-# Tests run for less time than XLA would spend optimising them. Subprocesses inherit these.
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-os.environ["JAX_PLATFORMS"] = "cpu"
+# `make test-device` names one, for the tests marked any_device. As cpu, it is one CPU device that
+# runs an accelerator's operations. Subprocesses inherit these settings.
+DEVICE = os.environ.get("SCANRL_TEST_DEVICE")
+os.environ["JAX_PLATFORMS"] = "cpu" if DEVICE in (None, "cpu") else f"{DEVICE},cpu"
+if DEVICE:
+    os.environ["SCANRL_CPU_TUNING"] = "0"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # known answers have float32's digits
+if DEVICE in (None, "cpu"):  # tests run for less time than XLA would spend optimising them
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["PJRT_NPROC"] = "1"
 
 import jax
 import pytest
 from hypothesis import settings
+from runs import curves
 
-from scanrl._cpu import xla
 from scanrl._run import cache
+from scanrl._speed import cpu
 
-if xla.knows("xla_cpu_use_fusion_emitters"):  # the older emitters compile in half the time
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+# XLA's older emitters for a CPU compile in half the time.
+os.environ["XLA_FLAGS"] = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 gc.set_threshold(100_000)  # tracing makes many objects, and frees few
-jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_num_cpu_devices", 1 if DEVICE else 8)
 jax.devices()  # now, so that no test's config chooses another number
+if DEVICE not in (None, "cpu") and jax.default_backend() == "cpu":
+    raise pytest.UsageError(f"JAX cannot use a {DEVICE} device here, so nothing was tested on one.")
 cache.use_compilation_cache()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"JAX {jax.__version__} on {jax.device_count()} × {jax.devices()[0].device_kind}"
 
 
 def pytest_collection_modifyitems(items):
@@ -28,6 +42,18 @@ def pytest_collection_modifyitems(items):
     longest = "check resume hosts docs population suites accelerator runner key_effects pbt start"
     places = {f"test_{name}": place for place, name in enumerate(longest.split())}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_curves():
+    with curves(drawn=False):
+        yield
+
+
+@pytest.fixture
+def with_curves():
+    with curves():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -43,16 +69,16 @@ def either_path(request, monkeypatch):
 
 
 @pytest.fixture
-def usual_emitters(monkeypatch):
-    """To compare two programs bit for bit, as the older emitters round by what else is fused."""
-    options, name = xla.options, "xla_cpu_use_fusion_emitters"
-    if xla.knows(name):
-        monkeypatch.setattr(xla, "options", lambda *args: {name: True} | options(*args))
+def steady_rounding(monkeypatch):
+    """To compare two programs bit for bit. The older emitters round by what else is fused."""
+    options, unfused = cpu.options, {"xla_disable_hlo_passes": "fusion"}
+    monkeypatch.setattr(cpu, "options", lambda *args: unfused | options(*args))
 
 
 @pytest.fixture
 def optimised():
     """For a test that trains for long enough to repay a full compilation."""
+    before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", False)
     yield
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", before)

@@ -143,11 +143,6 @@ class DeadEnd(Walk):
         return super().action_mask(state, params) & (state.x != 2)
 
 
-class LogitMask(Walk):
-    def action_mask(self, state, params):
-        return jnp.where(super().action_mask(state, params), 0.0, -1e9)
-
-
 class IndexMask(Walk):
     def action_mask(self, state, params):
         return jnp.arange(3)

@@ -1,7 +1,6 @@
 """Users' projects, written for a test. Their algorithm learns nothing, so that runs are cheap."""
 
 import json
-from unittest import mock
 
 from runs import scanrl_command
 
@@ -102,8 +101,7 @@ def lab(folder, files=None):
 
 
 def train(config, *overrides, **options):
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        return scanrl.train(config, overrides, **options)
+    return scanrl.train(config, overrides, **options)
 
 
 def evaluated(run):

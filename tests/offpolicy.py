@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from scanrl import Env, RunConfig
-from scanrl._core.contract import DATA
-from scanrl._core.copies import Copies
-from scanrl._core.settings import BufferConfig, SamplerConfig, TrainConfig
-from scanrl._core.spaces import Spaces, box_spaces, leaves_of
-from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl._algorithm.contract import DATA
+from scanrl._env.adapter import Adapter, Outcome, TimeStep
+from scanrl._env.spaces import Spaces, box_spaces, leaves_of
+from scanrl._env.vector import VectorEnv
+from scanrl._options.settings import BufferConfig, SamplerConfig, TrainConfig
 
 KEY = jax.random.key(0)
 
 
-class Clock(Task):
+class Clock(Adapter):
     """Pays 1 a step and is cut after 5. It shows the time, multiplied by `speed`.
 
     Its three discrete actions are illegal in turn, and an illegal one costs 100. Its continuous
@@ -34,7 +34,7 @@ class Clock(Task):
         obs = jnp.full(1, 1.0 + self.speed * time)
         if self.image:
             obs = {"time": obs, "image": jnp.full((4, 4, 2), time, jnp.uint8)}
-        return Snapshot(time, obs, jnp.arange(3) != time % 3 if self.discrete else None)
+        return TimeStep(time, obs, jnp.arange(3) != time % 3 if self.discrete else None)
 
     def reset(self, key):
         return self.at(jnp.int32(0))
@@ -51,7 +51,7 @@ def setting(policy, task, num_envs=4, sampler=None, capacity=1009, **train):
     train = {"max_epochs": 1000, "max_rollout_steps": 1, "batch_size": 20, "lr": 0.01, **train}
     buffer = BufferConfig(capacity=capacity, sampler=SamplerConfig(type=sampler))
     cfg = RunConfig(policy, TrainConfig(**train), buffer, num_envs * train["max_rollout_steps"])
-    return cfg, Env([Copies("clock", task, num_envs)])
+    return cfg, Env([VectorEnv("clock", task, num_envs)])
 
 
 def compiled(algorithm, env):

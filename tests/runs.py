@@ -17,10 +17,11 @@ import pytest
 import yaml
 
 import scanrl
+from scanrl._analysis import figures, plot
 from scanrl._store import checkpoints
 
 ROOT = Path(__file__).parents[1]
-RELEASED = ROOT / "tests" / "fixtures" / "release1"  # its algorithm files, which never change
+ALGOS = ROOT / "algos"
 QUIET = ["log.backend=none", "verbose=false"]
 # Small runs, with the same shapes wherever possible, so that tests share compiled programs.
 _SMALL = [
@@ -41,6 +42,7 @@ TINY = {"ppo": (PPO, _SMALL), "dqn": (DQN, _SMALL + _REPLAY), "sac": (SAC, _SMAL
 TINY["pqn"] = (PPO, [*_SMALL, "policy.type=pqn"])
 TINY["td3"] = (SAC, [*_SMALL, *_REPLAY, "policy.type=td3"])
 CONTINUOUS = ("sac", "td3")  # the algorithms that take no other actions
+_WRITE_CURVES = plot.write_curves
 
 
 def slow(*cases):
@@ -48,12 +50,21 @@ def slow(*cases):
     return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
-def train(folder, algorithm, *overrides, file=None, resume=False, curves=False):
+def train(folder, algorithm, *overrides, file=None, resume=False):
     """Train a tiny run in this process. `folder` becomes the run directory."""
     config, small = TINY[algorithm]
     words = [*small, *QUIET, f"log.log_dir={folder.parent}", f"log.name={folder.name}", *overrides]
-    with contextlib.nullcontext() if curves else mock.patch("scanrl._tools.plot.write_curves"):
-        return scanrl.train(config, words, algorithm=file, resume=resume)
+    return scanrl.train(config, words, algorithm=file, resume=resume)
+
+
+def curves(drawn=True):
+    """Whether runs in this process draw `curves.png`, which takes longer than a tiny run."""
+
+    def without_a_picture(run):
+        with mock.patch.object(figures, "save"):
+            _WRITE_CURVES(run)
+
+    return mock.patch.object(plot, "write_curves", _WRITE_CURVES if drawn else without_a_picture)
 
 
 def command(folder, algorithm, *words):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import runs
 
 import scanrl
-from scanrl._core.env import copies_of
+from scanrl._env.env import vector_envs_of
 
 
 def chosen(suite, task, **keys):
@@ -21,7 +21,7 @@ def build(suite, task, **keys):
 
 def task_of(env):
     """The adapter, whose states are the suite's own."""
-    return copies_of(env)[0].task
+    return vector_envs_of(env)[0].task
 
 
 def play(env, actions):

@@ -103,6 +103,16 @@ class Exploding(Clock):
         return jnp.array([jnp.sqrt(2.5 - state.time), state.start])
 
 
+class Straying(Clock):
+    """Its observation is an index, which leaves its range on the third step."""
+
+    def see(self, state, params):
+        return jnp.where(state.time == 3, 7, 0)
+
+    def observation_space(self, params):
+        return spaces.Discrete(2)
+
+
 class Masked(Clock):
     """The legal actions rotate, with none on step 3. An illegal one costs 1000."""
 

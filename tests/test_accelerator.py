@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from runs import (
     PPO,
-    RELEASED,
+    TINY,
     arrays,
     assert_close,
     edited,
@@ -19,9 +19,13 @@ from runs import (
 )
 
 import scanrl
+from benchmarks.accelerator import trips
 from benchmarks.accelerator.__main__ import workloads
 from benchmarks.accelerator.hlo import Cost, Program
-from scanrl._core import grids
+from scanrl._config.load import load
+from scanrl._env.suites import make_env
+from scanrl._run.layout import build_executor, build_programs
+from scanrl._speed import rewrites
 
 KEY = jax.random.key(0)
 WRITTEN = """
@@ -65,8 +69,11 @@ def compiled(function, *args):
 
 def test_the_counter_on_a_program_counted_by_hand():
     program = Program(WRITTEN)
-    assert program.trip(program.loop(10)) == Cost(launches=2, waits=0)
-    assert program.trip(program.loop(None)) == Cost(launches=10 * 2 + 2 + 1 + 1 + 1, waits=2)
+    assert program.trip(program.loop(10)) == Cost(launches=2, waits=0, written=4 + 32)
+    epoch = Cost(10 * 2 + 2 + 1 + 1 + 1, waits=2, written=11 * 36 + 32 + 400 + 4)
+    assert program.trip(program.loop(None)) == epoch
+    whole = Program(WRITTEN, lambda body: 2.5).cost("main")  # with the test that ends the loop
+    assert whole == (2.5 * epoch.launches + 1, 2.5 * 2 + 1, 2.5 * epoch.written + 4)
     assert [x.name for x in program.collectives()] == ["s"]
     assert [x.name for x in program.copies({"f32[100]"})] == ["copy"]
     assert not program.copies({"s32[100]"})
@@ -90,15 +97,68 @@ def test_the_counter_on_compiled_programs(optimised):
 
     ten, thirty = (cost(lambda x, n=n: sorts(n, x)) for n in (10, 30))
     assert thirty.launches - ten.launches == 20 * 3  # the sine, the sort and the counter
-    assert ten.waits == 0 and cost(sorts, 10).waits == 1
-    assert cost(lambda n, x: jax.lax.fori_loop(0, 7, lambda _, x: sorts(n, x), x), 2).waits == 7
+    assert ten.waits == 0 and cost(sorts, 10).waits == 2
+    assert cost(lambda n, x: jax.lax.fori_loop(0, 7, lambda _, x: sorts(n, x), x), 2).waits == 14
     assert cost(lambda flag, x: jax.lax.cond(flag, jnp.sort, jnp.sin, x), True).waits == 1
+
+
+def test_an_update_in_place_writes_only_its_rows(optimised):
+    def fill(rows):
+        return jax.lax.fori_loop(0, 100, lambda i, x: x.at[i].set(jnp.sin(x[i - 1])), rows)
+
+    program = compiled(fill, jnp.ones((100, 2**16)))
+    assert 4 * 2**16 <= program.trip(program.loop(100)).written < 3 * 4 * 2**16
+
+
+def test_a_loop_of_unknown_length_is_counted_at_the_trips_of_a_run(tmp_path):
+    """Episodes last five steps in every environment, so the stock is drawn at one step in five."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SCANRL_CPU_TUNING", "1")
+        experiment = load(PPO, [*TINY["ppo"][1], *own("Clock")])
+        ((name, mean),) = trips.counted(experiment).items()
+        with trips.named_loops():
+            env = make_env(experiment.settings.env)
+            state = jax.eval_shape(env.reset, KEY)
+            program = compiled(env.step, state, jnp.zeros(4, int), KEY)
+    bodies = [x.called("body")[0] for x in program.operations() if x.kind == "while"]
+    assert mean == pytest.approx(0.2) and trips.name_of(program.computations[bodies[0]]) == name
+
+
+def test_short_loops_in_an_environment_are_unrolled_and_give_the_same():
+    def loop(x, trips):
+        return jax.lax.scan(lambda x, _: (jnp.sin(x) + 1, None), x, length=trips)[0]
+
+    @jax.jit
+    def solve(x):
+        return jax.lax.while_loop(lambda x: x < 5, lambda y: y + loop(y, 8) + loop(y, 50), x)
+
+    unrolled = rewrites.with_short_loops_unrolled(solve)
+    assert unrolled(0.5) == pytest.approx(solve(0.5))
+    loops = [jax.jit(f).lower(0.5).as_text().count("stablehlo.while") for f in (solve, unrolled)]
+    assert loops == [3, 2]
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="a batched QR can deadlock its CPU")
+def test_members_start_all_at_once_and_as_they_do_one_by_one(monkeypatch):
+    def first(seeds):
+        experiment = load(PPO, [*TINY["ppo"][1], f"num_seeds={seeds}", "cluster.num_devices=1"])
+        programs = build_programs(experiment, build_executor(experiment))
+        programs.compile(evaluation=False)
+        init = Program(programs.compiled("init").as_text())
+        return programs.init().agent, {x.trips for x in init.operations() if x.kind == "while"}
+
+    at_once, lengths = first(3)
+    monkeypatch.setenv("SCANRL_CPU_TUNING", "1")
+    in_turn, others = first(3)
+    assert 3 in others - lengths
+    assert_close(at_once, in_turn)
 
 
 def test_both_kits_are_compiled_for_the_same_work():
     found = workloads()
     assert {"ppo-1", "ppo-2048", "ppo-minatar-2048", "ppo-brax", "dqn", "sac", "pbt"} <= set(found)
-    for name, workload in found.items():
+    assert {"ppo-cheetah", "ppo-craftax"} <= set(found)
+    for name, workload in (x for x in found.items() if "rejax" in x[1]):
         ours, theirs = workload["scanrl"], workload["rejax"]
         assert ours.get("num_seeds", ours.get("pop_size")) == theirs["seeds"], name
         assert ours.get("env", {"num_envs": 1})["num_envs"] == theirs["config"]["num_envs"], name
@@ -120,8 +180,14 @@ def test_an_epoch_has_no_branch_and_no_loop_of_unknown_length(config):
     more = ["buffer.sampler.type=prioritized"] * (name == "sac")
     (cfg, env), algorithm = scanrl.build(config, more), scanrl.load_algorithm(name)
     state = jax.eval_shape(lambda: algorithm.init(cfg, env, KEY, KEY))
-    text = jax.jit(lambda *args: algorithm.epoch(cfg, env, *args)).trace(state, KEY, 0).jaxpr
-    assert " cond[" not in str(text) and " while[" not in str(text)
+
+    def epoch(state, index):
+        state, rollout, _ = algorithm.collect(cfg, env, state, KEY, index)
+        return algorithm.learn(cfg, env, state, rollout, KEY, index)
+
+    text = str(jax.make_jaxpr(epoch)(state, 0))
+    assert text.count(" cond[") == (name == "td3")  # its delayed update of the actor
+    assert " while[" not in text
 
 
 def test_every_write_to_a_buffer_is_to_distinct_places():
@@ -163,12 +229,12 @@ def test_each_kind_of_write_to_a_cell_gives_what_jax_gives(cell):
         return at.set(9.0), at.set(9.0, mode="clip"), at.apply(jnp.negative), at.add(1.0), whole
 
     given = jnp.arange(1.0, 7.0).reshape(2, 3), *map(jnp.int32, cell)
-    assert same(grids.with_selects(writes)(*given), writes(*given))
+    assert same(rewrites.with_selects(writes)(*given), writes(*given))
 
 
 def test_a_state_that_changes_its_form_is_refused(tmp_path):
-    line = "    return state, metrics | stats\n"
-    more = "    state = state._replace(agent=state.agent._replace(since_sync=jnp.float32(0.5)))\n"
+    line = "        return state, metrics | stats\n"
+    more = "        state = State(state.agent._replace(since_sync=jnp.float32(0.5)), state[1])\n"
     with pytest.raises(scanrl.InputError, match=r"agent.since_sync is int32\[\] .* but float32"):
         train(tmp_path / "run", "dqn", file=edited(tmp_path, "dqn", (line, more + line)))
 
@@ -204,10 +270,3 @@ def test_a_run_moves_between_a_cpu_and_an_accelerator(tmp_path, monkeypatch):
         monkeypatch.setenv("SCANRL_CPU_TUNING", tuning)
         run = train(tmp_path / "run", "ppo", *words, f"train.max_epochs={epochs}", resume=True)
     assert [row["episode_return"] for row in rows(run)] == [5] * 12
-
-
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
-@pytest.mark.slow
-def test_a_released_file_trains_there_too(algorithm, tmp_path):
-    run = train(tmp_path / "run", algorithm, file=RELEASED / f"{algorithm}.py")
-    assert np.isfinite(rows(run)[-1]["eval_return"])

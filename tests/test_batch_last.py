@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import scanrl
-from scanrl._core import batch_last
-from scanrl._core.env import copies_of
+from scanrl._env.env import vector_envs_of
+from scanrl._speed import batch_last
 
 FIXED, ROWS = np.arange(12.0, dtype=np.float32).reshape(4, 3), np.array([2, 0, 2])
 # Each takes x [4, 3] and y [3]. The batch has 3 rows too, so a mixed-up axis gives no error.
@@ -49,7 +49,7 @@ def test_each_rule(name, either_path):
 @pytest.mark.slow
 def test_brax_physics(task, either_path):
     _, env = scanrl.build("ppo/cartpole", ["env=brax/hopper", f"env.task={task}"])
-    physics, keys = copies_of(env)[0].task, jax.random.split(jax.random.key(0), 3)
+    physics, keys = vector_envs_of(env)[0].task, jax.random.split(jax.random.key(0), 3)
     states = jax.jit(jax.vmap(physics.reset))(keys).state
     actions = jax.random.uniform(keys[0], (3, env.num_actions), minval=-1)
     assert physics.short_vectors

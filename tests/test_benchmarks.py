@@ -11,7 +11,7 @@ from runs import ROOT
 from benchmarks import measure, scores, speed, speed_report
 from benchmarks.score_table import ENTRIES, TOO_LONG, Entry, Published
 from scanrl._config.compose import shipped_configs
-from scanrl._config.resolve import load
+from scanrl._config.load import load
 
 
 def test_every_shipped_config_is_valid_and_scored():
@@ -51,10 +51,11 @@ def test_the_lead_is_over_the_fastest_peer(tmp_path, capsys):
 
     runs = {"scanrl": side(1, 2, 9), "slow": side(9, 9, 9), "fast": side(1, 3, 4)}
     entry = {"runs": runs, "mflop_per_step": 10, "limit_gflops": [20]}
+    entry["machine"] = {"scanrl": "1.0"}
     speed_report.write({"ppo-1": entry}, tmp_path / "speed.json")
     shown = capsys.readouterr().out
     assert "| scanrl | 500 (111–1,000) |  | 25% |" in shown
-    assert "| `ppo-1` | fast | 1.50× |" in shown
+    assert "| `ppo-1` | PPO, CartPole | fast | 1.50× | 1.0 |" in shown
 
 
 @pytest.mark.slow
@@ -72,4 +73,4 @@ def test_a_score_stands_until_its_config_changes(tmp_path, monkeypatch, capsys):
     assert "Zoo 500 at 1k; CleanRL 1 at 1k |" in first.out and "Running" in first.err
     assert json.loads((tmp_path / "scores.json").read_text())["ppo/cartpole"]["steps"] == 512
     assert table(1) == (first.out, "") and (tmp_path / "scores.png").exists()
-    assert "not run to its end" in table(2, "--report").out
+    assert "ppo/cartpole" not in table(2, "--report").out

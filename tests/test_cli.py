@@ -13,11 +13,11 @@ from unittest import mock
 import labs
 import pytest
 import yaml
-from runs import RELEASED, ROOT, TINY, cli, command, edited, finish, scanrl_command, start, summary
+from runs import ALGOS, ROOT, TINY, cli, command, edited, finish, scanrl_command, start, summary
 
 import scanrl
 
-PPO = RELEASED / "ppo.py"
+PPO = ALGOS / "ppo.py"
 
 
 def test_a_copy_in_another_folder_runs_as_it_is(tmp_path):
@@ -152,12 +152,11 @@ def test_hydras_other_uses_get_the_counterpart(words, message, lab):
 
 
 def test_overrides_may_be_a_generator(lab):
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        run = scanrl.train("c.yaml", (f"{key}=3" for key in ("seed", "train.max_epochs")))
+    run = scanrl.train("c.yaml", (f"{key}=3" for key in ("seed", "train.max_epochs")))
     assert (summary(run)["members"][0]["seed"], summary(run)["epoch"]) == (3, 3)
 
 
-def test_a_picture_that_cannot_be_written_leaves_the_run_finished(lab):
+def test_a_picture_that_cannot_be_written_leaves_the_run_finished(lab, with_curves):
     (lab / "runs" / "run" / "curves.png").mkdir(parents=True)
     done = scanrl_command("train", "--config", "c.yaml")
     assert done.returncode == 0 and re.search(r"warning: .*curves.png", done.stderr)

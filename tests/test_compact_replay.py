@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from offpolicy import KEY, copies, on_two_devices
-from runs import DQN, RELEASED, arrays, same, slow, summary, train
+from runs import DQN, arrays, same, slow, summary, train
 
 import scanrl
 from scanrl import InputError, ReplayBuffer, Transition
-from scanrl._core import frames
+from scanrl._replay import frames
 from scanrl.algos import dqn
 
 SAMPLERS = ["uniform", "prioritized", "all", "batch"]
@@ -230,11 +230,11 @@ def test_dqn_stores_pixels_in_half_the_bytes(sampler):
 
 
 @pytest.mark.slow
-def test_an_older_run_keeps_whole_items_and_an_older_file_gains_compact_ones(tmp_path, monkeypatch):
+def test_an_older_run_keeps_whole_items_and_a_new_one_has_compact_ones(tmp_path, monkeypatch):
     def run(name, epochs):
         words = [FRAMES.replace(":Frames", ":Small"), "policy.optim_cfg.anneal_lr=false"]
         words += [f"train.max_epochs={epochs}"]
-        return train(tmp_path / name, "dqn", *words, file=RELEASED / "dqn.py", resume=True)
+        return train(tmp_path / name, "dqn", *words, resume=True)
 
     with monkeypatch.context() as patch:
         patch.setattr(frames, "LEAST_NUMBERS", 2**30)

@@ -10,11 +10,12 @@ import subprocess
 from functools import partial
 
 import pytest
-from runs import ROOT, scanrl_command, slow
+from runs import ROOT, finish, scanrl_command, slow, start
 
 import scanrl
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"), ROOT / "benchmarks" / "README.md"]
+PAGES.sort()
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 OTHERS = [page for page in PAGES if page != TUTORIAL]
 SMALL = ["train.max_epochs=2", "train.eval_episodes=2", "cluster.num_devices=2"]
@@ -66,6 +67,9 @@ def test_the_blocks_run(page, tmp_path, monkeypatch):
             for line in text.replace("\\\n", " ").splitlines():
                 if line.startswith("echo "):
                     subprocess.run(line, shell=True, check=True)
+                elif line.startswith("python mine.py") and page == TUTORIAL:  # as it is written
+                    result = finish(start(*shlex.split(line)[1:], *SMALL))
+                    assert result.returncode == 0, (line, result.stderr)
                 elif words := shlex.split(line, comments=True):
                     result = scanrl_command(*shrunk(words))
                     assert result.returncode == 0, (line, result.stdout, result.stderr)

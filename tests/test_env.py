@@ -8,6 +8,7 @@ from runs import ROOT, own
 
 import scanrl
 
+pytestmark = pytest.mark.any_device
 TASKS = ROOT / "tests" / "tasks.py"
 
 

@@ -81,8 +81,7 @@ def test_the_multiplier_follows_whole_episodes_costs_across_rollouts():
         agent = algorithm.Agent(None, None, None, None, multiplier=1.0)
         state = scanrl.State(agent, algorithm.Worker(None, None, jnp.array([8.0, 0.0])))
         steps = scanrl.Transition(None, None, None, None, ended & False, ended, None, None)
-        rollout = algorithm.Rollout(steps, None, None, jnp.full((3, 2), cost))
-        agent, worker = algorithm.update_multiplier(cfg, state, rollout)
+        agent, worker = algorithm.update_multiplier(cfg, state, steps, jnp.full((3, 2), cost))
         return jnp.append(worker.episode_cost, agent.multiplier)
 
     ended = np.array([[False, False], [True, False], [False, True]])

@@ -13,15 +13,21 @@ LAYERS = [
     ["algos", "__main__"],
     ["scanrl"],
     ["_api", "_cli"],
-    ["_study"],
-    ["_tools"],
-    ["_check"],
+    ["_study", "_check", "_copy", "_list"],
+    ["_policy"],
+    ["_analysis"],
     ["_run"],
     ["_store"],
     ["_config", "configs"],
-    ["envs"],
-    ["_core"],
-    ["_cpu"],
+    ["_env.suites", "_env.user_tasks"],
+    ["_project", "envs"],
+    ["suite"],
+    ["_env", "_algorithm.loops"],
+    ["_replay"],
+    ["_algorithm"],
+    ["_options", "_speed"],
+    ["_jax_internals", "_trees", "_lifeline"],
+    ["_errors"],
 ]
 SUITES = ("gymnax", "brax", "pgx", "gymnasium", "playground", "jumanji", "craftax")
 
@@ -42,8 +48,9 @@ MODULES = dict(modules())
 
 
 def layer(module):
-    name = (*module.split(".")[1:], "scanrl")[0]
-    return next(height for height, names in enumerate(LAYERS) if name in names)
+    heights = {name: height for height, names in enumerate(LAYERS) for name in names}
+    parts = module.split(".")[1:] or ["scanrl"]
+    return heights.get(".".join(parts[:2]), heights[parts[0]])
 
 
 def texts(tree):
@@ -84,6 +91,11 @@ def faults():
                 yield f"{module} imports the private {name}"
             if module.startswith("scanrl.algos") and source != "scanrl":
                 yield f"{module} imports {name}, which is not public"
+        if module.startswith("scanrl.envs"):
+            yield from (f"{module} imports {x}" for x in imported(tree) if x.startswith("scanrl._"))
+        if module != "scanrl._jax_internals":
+            unstable = re.compile(r"jax\.(_src|interpreters|core|experimental\.(layout|buffer))")
+            yield from (f"{module} imports {x}" for x in imported(tree) if unstable.match(x))
         if module.startswith("scanrl.algos"):
             used = {x.removeprefix("scanrl.") for x in imported(tree) if x.startswith("scanrl.")}
             used |= {
@@ -109,6 +121,6 @@ def faults():
 def test_imports_go_down_and_the_harness_names_no_suite():
     assert sorted(set(faults())) == []
     graph = {name: set(map(module_of, imported(tree))) - {name} for name, tree in MODULES.items()}
-    assert "scanrl._tools.plot" in graph["scanrl._api"]  # an import inside a function
-    assert "scanrl.envs.brax" in graph["scanrl._config.suites"]  # and one by name
+    assert "scanrl._analysis.plot" in graph["scanrl._api"]  # an import inside a function
+    assert "scanrl.envs.brax" in graph["scanrl._env.suites"]  # and one by name
     graphlib.TopologicalSorter(graph).prepare()  # raises on a circle, and names it

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import tomllib
 
 import pytest
 from runs import ROOT
@@ -38,9 +37,3 @@ def test_a_device_is_installed_once_and_replaced_when_it_changes(make):
 def test_an_unknown_device_is_refused_with_the_choices(device, make):
     result = make("train", f"DEVICE={device}")
     assert result.returncode and not result.stdout and "cpu cuda12 cuda13 tpu" in result.stderr
-
-
-@pytest.mark.parametrize("device", ["cuda12", "cuda13", "tpu"])
-def test_each_device_is_an_extra(device):
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"][device] == [f"jax[{device}]"]

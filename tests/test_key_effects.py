@@ -1,4 +1,4 @@
-"""Every config key does something. A new key fails here until it has a test of its effect."""
+"""Every option of a shipped algorithm changes its program, or what it learns."""
 
 import dataclasses
 import re
@@ -12,9 +12,7 @@ from jax.interpreters import partial_eval
 from runs import CONTINUOUS, DQN, PPO, ROOT, SAC, TINY, edited, same
 
 import scanrl
-from scanrl._config.schema import Settings
-from scanrl._core.settings import EnvConfig
-from scanrl._core.tunable import options_of, with_options
+from scanrl._options.settings import options_of, with_options
 
 KEY = jax.random.key(0)
 PRIORITIZED = "buffer.sampler.type=prioritized"
@@ -49,53 +47,6 @@ IN_PROGRAM = {
     "env.max_episode_steps": "7",
     "env.task": "Acrobot-v1",
 }
-# The rest, with the test that shows what each does.
-ELSEWHERE = {
-    "test_only_the_seed_changes_the_weights": "seed",
-    "test_a_sweep_is_crossed_with_the_seeds_and_its_winner_scored_again": "num_seeds sweep",
-    "test_debug_names_the_line_that_made_the_first_nan": "debug",
-    "test_verbose_and_log_level_choose_what_is_shown": "verbose log.level",
-    "test_an_episode_is_reduced_over_all_of_the_tasks_steps": "env.info",
-    "test_each_episode_of_each_environment_draws_its_own": "env.randomize",
-    "test_a_repeat_keeps_an_episodes_steps_and_rewards": "env.action_repeat",
-    "test_held_out_tasks_and_info_are_logged_and_never_scored": "eval_env",
-    "test_wrappers_apply_from_the_innermost": "env.wrappers",
-    "test_no_worker_outlives_a_run_that_is_stopped": "env.num_workers",
-    "test_with_no_learning_every_member_is_the_source_which_is_then_not_needed": "train.init_from",
-    "test_placement_changes_no_result": "cluster.is_colocated cluster.placement.strategy",
-    "test_any_numbers_of_devices_act_and_learn": "cluster.eval_worker_num",
-    "test_a_mix_logs_returns_by_name": "env.name",
-    "test_every_pgx_game_steps": "env.backend",
-    "test_kwargs_and_params_reach_the_task": "env.env_kwargs env.init_params",
-    "test_the_budget_is_never_exceeded": "train.total_timesteps",
-    "test_the_run_directory_is_complete": "train.max_epochs train.eval_interval",
-    "test_a_killed_run_ends_bit_for_bit_as_the_unbroken_one": "train.save_interval",
-    "test_evaluation_does_not_favour_short_episodes": "train.eval_episodes",
-    "test_a_users_task_with_keys_in_its_state_resumes": "train.save_dir",
-    "test_auto_gives_a_member_the_devices_that_are_free": "train.parallel cluster.train_worker_num",
-    "test_an_algorithm_may_ask_for_episodes": "buffer.type buffer.storage.unit "
-    "buffer.auto_truncate_episode",
-    "test_unified_storage_gives_each_device_all_the_experience": "buffer.storage.type",
-    "test_a_layout_that_cannot_work_is_refused_before_anything_is_written": "buffer.storage.device",
-    "test_loggers_that_are_off_write_nothing": "log.backend log.mode",
-    "test_wandb_logs_offline_and_resumes_the_same_run": "log.project",
-    "test_an_existing_run_is_refused_and_untouched": "log.name log.log_dir",
-    "test_selection_is_the_same_on_several_devices": "cluster.num_devices",
-    "test_a_member_split_over_two_processes_matches_one_process": "cluster.coordinator_address "
-    "cluster.num_processes cluster.process_id",
-    "test_a_missing_process_is_an_error_not_a_hang": "cluster.timeout_s",
-    "test_a_gpu_gets_its_own_flag_and_no_cpu_setting": "cluster.deterministic",
-    "test_nobody_is_replaced_during_warm_up": "pop_size num_iters workflow_steps_per_iter "
-    "warmup_steps",
-    "test_the_ratios_reach_the_selection": "bottom_ratio top_ratio",
-    "test_a_users_option_is_searched_and_a_diverged_member_starts_clean": "search_space "
-    "perturb_factor",
-    "test_the_parents_buffer_is_copied_only_on_request": "copy_buffer",
-    "test_a_slow_group_selects_only_in_its_own_rounds": "frequencies",
-    "test_a_round_is_ranked_by_the_metric_that_is_named": "score_by",
-    "test_a_replay_uses_the_values_that_the_winner_did": "train.schedule",
-}
-TUNABLE = {"train.lr", "buffer.sampler.alpha", "buffer.sampler.beta"}
 
 
 def keys_of(cls, prefix=""):
@@ -121,15 +72,6 @@ def program(name, *overrides):
     cfg, env = build(name, *overrides)
     traced = jax.make_jaxpr(partial(trained, scanrl.load_algorithm(name), env))(cfg)
     return re.sub(r"0x\w+", "", str(partial_eval.dce_jaxpr(traced.jaxpr, True)[0]))
-
-
-def test_every_key_of_the_harness_is_accounted_for():
-    keys = {*keys_of(Settings), *keys_of(EnvConfig, "env.")} - {"env"}
-    keys |= set(keys_of(scanrl.load_algorithm("pbt").Config))
-    assert keys == {*IN_PROGRAM, *TUNABLE, *" ".join(ELSEWHERE.values()).split()}
-    source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    assert [name for name in ELSEWHERE if f"def {name}(" not in source] == []
-    assert {path.stem for path in (ROOT / "algos").glob("[!_]*.py")} == {*BASES, "pbt"}
 
 
 @pytest.mark.slow

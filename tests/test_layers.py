@@ -10,6 +10,7 @@ import pytest
 
 import scanrl
 
+pytestmark = pytest.mark.any_device
 KEY = jax.random.key(0)
 
 

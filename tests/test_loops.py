@@ -14,10 +14,12 @@ import scanrl
 KEY = jax.random.key(0)
 KEYS = jax.random.split(KEY, 5)
 few = settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
-pytestmark = pytest.mark.usefixtures("either_path")
+pytestmark = [pytest.mark.usefixtures("either_path"), pytest.mark.any_device]
 
 
 def on_two_cores(function):
+    if jax.device_count("cpu") < 2:
+        pytest.skip("only a CPU has lanes, and this one is a single device")
     mesh = Mesh(np.array(jax.devices()[:2]), ("lane",))
     return jax.shard_map(
         function, mesh=mesh, in_specs=(), out_specs=PartitionSpec(), check_vma=False

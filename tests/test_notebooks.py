@@ -51,8 +51,7 @@ def lab(tmp_path, monkeypatch):
     monkeypatch.chdir(labs.lab(tmp_path))
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        yield tmp_path
+    yield tmp_path
     for name in ("job", "mine"):
         sys.modules.pop(name, None)
 

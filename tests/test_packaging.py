@@ -9,21 +9,19 @@ from runs import ROOT, TINY, finish, start
 
 import scanrl
 
-RELEASED = (
+PUBLIC = (
     "About BaseConfig BufferState Conv Dense Env EnvState EpisodeBuffer InputError Mean Metrics "
     "Moments Policy Population ReplayBuffer Round ScanrlError State Total Transition build "
     "device_count device_mean load_algorithm load_policy main minibatches option run_epochs "
-    "side_by_side train"
-)
-ADDED = (
+    "side_by_side train "
     "Categorical Gaussian Key Mask Needs Obs Params RunConfig Scalar discounted_sums map_ensemble "
-    "map_rollout run_updates scan NatureCNN Task load_metrics flatten"
+    "map_rollout run_updates scan NatureCNN Task load_metrics flatten precision"
 )
 
 
 def test_no_public_name_is_lost_or_undocumented():
     manual = (ROOT / "docs" / "python.md").read_text()
-    assert set(f"{RELEASED} {ADDED}".split()) == set(scanrl.__all__) <= set(dir(scanrl))
+    assert set(PUBLIC.split()) == set(scanrl.__all__) <= set(dir(scanrl))
     assert [name for name in scanrl.__all__ if f"`{name}" not in manual] == []
 
 

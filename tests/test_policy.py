@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from runs import RELEASED, arrays, finish, own, rows, start, train
+from runs import arrays, finish, own, rows, start, train
 
 import scanrl
 
@@ -12,8 +12,9 @@ OBS = np.random.default_rng(0).normal(50, 3, (6, 2)).astype(np.float32)
 
 @pytest.fixture(scope="module")
 def run(log_dir):
-    options = ["policy.normalize_obs=true", "train.lr=3e-2", "train.eval_interval=1"]
-    return train(log_dir / "policy", "ppo", *own("Lopsided"), *options, file=RELEASED / "ppo.py")
+    options = ["policy.normalize_obs=true", "train.eval_interval=1"]
+    options += ["train.schedule={until: [256, 384], options: {lr: [3e-2, 3.0]}}"]  # which spoils it
+    return train(log_dir / "policy", "ppo", *own("Lopsided"), *options)
 
 
 def test_a_moved_run_acts_alike_in_a_new_process_that_builds_no_environment(run, tmp_path):
@@ -36,8 +37,8 @@ def test_the_policy_normalises_and_scales(run):
 
     x = (obs - get("obs_moments.mean")) / np.sqrt(get("obs_moments.var"))
     layers = [
-        [get(f"actor.params.network.params.Dense_{i}.{p}") for p in ("kernel", "bias")]
-        for i in (0, 1)
+        [get(f"params.{name}.{p}") for p in ("kernel", "bias")]
+        for name in ("actor.Dense_0", "head")
     ]
     mean = np.tanh(x @ layers[0][0] + layers[0][1]) @ layers[1][0] + layers[1][1]
     expected = np.clip([4, -0.5] + mean * [2, 0.5], [2, -1], [6, 0])

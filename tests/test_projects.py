@@ -16,14 +16,15 @@ from labs import algorithm, evaluated, files_in, lab, task, train, write
 from runs import finish, rows, scanrl_command, start, summary
 
 import scanrl
-from scanrl._config.code import assets
+from scanrl._project import assets
 
 LONGER = "train.max_epochs=4"
 MODEL = '<mujoco><include file="parts/world.xml"/></mujoco>'
 WORLD = '<mujoco><option timestep="{}"/></mujoco>'
 # Each way of reaching a file pays its own power of two.
 WHOLE = {
-    "c.yaml": "defaults: [base.yaml]\nenv: {task: 'worlds/job.py:Job'}",
+    "c.yaml": "defaults: [base.yaml]\nenv: {task: 'worlds/job.py:Job'}\n"
+    "log: {store_files: ['**/*.txt']}",
     "mine.py": algorithm(imports="import nets", value="from late import BONUS; agent += BONUS"),
     "nets.py": "",
     "late.py": "BONUS = 100",
@@ -159,6 +160,18 @@ def test_two_projects_each_get_their_own_helper_and_an_edit_is_seen(job, tmp_pat
         pay(folder / "c.yaml")
 
 
+def test_two_helpers_in_one_run_are_kept_apart_or_else_refused(tmp_path):
+    files = {"a/helper.py": "BONUS = 10", "b/helper.py": "WAGE = 3.0"}
+    files["a/mine.py"] = algorithm(imports="from helper import BONUS", value="agent += BONUS")
+    lab(tmp_path, files | {"b/job.py": task("WAGE", top="from helper import WAGE")})
+    words = "policy.type=a/mine.py", "env.task=b/job.py:Job"
+    run = train("c.yaml", *words)
+    assert rows(run)[-1]["eval_return"] == 3 and scanrl.load_policy(run).value([0.0]) == 12
+    write(tmp_path, {"b/job.py": task("WAGE", step="from helper import WAGE")})
+    with pytest.raises(scanrl.InputError, match="have one name"):
+        train("c.yaml", *words, "log.name=late")
+
+
 def test_a_folder_that_a_file_puts_on_the_path_is_its_projects_alone(tmp_path):
     job = task("WAGE", top="import sys; sys.path.append(str(HERE / 'lib')); from pay import WAGE")
     for wage in (1, 2):
@@ -175,7 +188,7 @@ def test_a_module_that_the_script_has_imported_is_shared_until_it_is_edited(tmp_
     terms = importlib.import_module("terms")
     monkeypatch.setitem(sys.modules, "terms", sys.modules.pop("terms"))  # to remove it afterwards
     terms.WAGE = 5.0
-    run = train("c.yaml")
+    run = train("c.yaml", "log.store_files=terms.txt")
     assert rows(run)[-1]["eval_return"] == 5 and stored(run) == {"job.py", "terms.py", "terms.txt"}
     write(tmp_path, {"terms.py": "WAGE = 7.0"})
     assert pay("c.yaml") == 7 and sys.modules["terms"] is terms
@@ -242,7 +255,7 @@ def test_secrets_outputs_and_files_over_the_limit_are_named_and_not_stored(
     folder = lab(
         tmp_path / "lab", secrets | {"job.py": job, "big.txt": "x" * 200, "small.txt": "x"}
     )
-    run = train("lab/c.yaml")
+    run = train("lab/c.yaml", "log.store_files=lab")
     warnings = [line for line in capsys.readouterr().err.splitlines() if "not stored" in line]
     assert "big.txt" in warnings[0] and ".env" in warnings[1] and "api_key.txt" in warnings[1]
     assert stored(run) == {"job.py", "small.txt"}
@@ -268,11 +281,12 @@ def test_a_module_that_can_run_only_once_serves_again_until_it_changes(tmp_path)
             pay(write(tmp_path, {"rate.py": "BONUS = 11"}) / "c.yaml")
 
 
-def test_an_absolute_path_in_the_code_is_pointed_out(tmp_path, capsys):
+def test_an_absolute_path_in_the_code_leads_to_the_original_which_is_checked(tmp_path):
     sheet = write(tmp_path, {"data/pay.txt": "2"}) / "data" / "pay.txt"
     job = task("self.pay", start=f"self.pay = float(open({str(sheet)!r}).read())")
-    run = train(lab(tmp_path / "lab", {"job.py": job}) / "c.yaml")
-    assert "will read the originals and not its copies: data/pay.txt" in capsys.readouterr().err
+    run = train(lab(tmp_path / "lab", {"job.py": job}) / "c.yaml", "log.store_files=data")
+    sheet.write_text("3")
+    assert "data/pay.txt has changed" in scanrl_command("eval", run).stderr
     sheet.unlink()
     copy = re.search(r"Copy (.*) there", scanrl_command("eval", run).stderr)[1]
     assert (run / copy).read_text() == "2"
@@ -388,7 +402,8 @@ def test_a_moved_run_renders_into_the_working_directory(tmp_path, monkeypatch):
     files = {"mine.py": mine.replace("(obs.shape[0], int)", "((len(obs), 1))"), "pay.txt": "2"}
     folder = lab(tmp_path / "lab", files | {"job.py": SLIDER, "slider.xml": SLIDER_MODEL})
     monkeypatch.chdir(folder)
-    run = shutil.move(train("c.yaml", "env.backend=brax", "env.task=job.py:Slider"), tmp_path)
+    named = "env.task=job.py:Slider", "log.store_files=pay.txt"
+    run = shutil.move(train("c.yaml", "env.backend=brax", *named), tmp_path)
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(folder)
     done = scanrl_command("render", run)

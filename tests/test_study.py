@@ -21,12 +21,11 @@ ENDINGS = ("table.md", "table.tex", "curves.png", "curves.pdf")
 
 def study(folder, *overrides, drawn=False, **options):
     """Train steady.py in this process. Drawing takes longer than that, so it is mostly left out."""
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        words = steady.words(folder, *QUIET, *overrides)
-        if drawn:
-            return scanrl.train(None, words, **options)
-        with mock.patch("scanrl._tools.paper.write_study", return_value=""):
-            return scanrl.train(None, words, **options)
+    words = steady.words(folder, *QUIET, *overrides)
+    if drawn:
+        return scanrl.train(None, words, **options)
+    with mock.patch("scanrl._analysis.report.write_study", return_value=""):
+        return scanrl.train(None, words, **options)
 
 
 def listed(folder):
@@ -116,7 +115,7 @@ def test_a_changed_study_is_refused_and_left_alone(words, resume, message, copy)
 @pytest.mark.parametrize("text", ["{", "[]", '{"format": 1, "runs": [{"folder": "../x"}]}'])
 def test_a_damaged_list_of_runs_is_named(text, copy):
     (copy / "study.json").write_text(text)
-    with pytest.raises(scanrl.InputError, match=r"study\.json is damaged"):
+    with pytest.raises(scanrl.InputError, match=r"study\.json (is damaged|has no `format`)"):
         study(copy, METRICS, resume=True)
 
 
@@ -170,8 +169,7 @@ def test_an_edit_during_a_study_is_not_trained_on(name, tmp_path):
 
     words = steady.words(tmp_path / "study", *QUIET, METRICS, f"policy.type={file}", epochs=1)
     with (
-        mock.patch("scanrl._tools.plot.write_curves"),
-        mock.patch("scanrl._tools.paper.write_study", return_value=""),
+        mock.patch("scanrl._analysis.report.write_study", return_value=""),
         pytest.raises(scanrl.ScanrlError, match=r"metric-b: .* has changed since the study began"),
     ):
         scanrl.train(config, words, callback=edit)

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import race_scanrl, stopwatch, time_to_score
 from benchmarks.measure import Results
-from scanrl._config.resolve import load
+from scanrl._config.load import load
 
 COMPILING = "/jax/core/compile/jaxpr_trace_duration"
 
@@ -60,20 +60,19 @@ def side(*seconds):
 
 
 @pytest.mark.parametrize(
-    ("ours", "rejax", "sbx", "row"),
+    ("ours", "theirs", "cells"),
     [
-        (side(1, 2, 9), side(9, 9, 9), side(1, 6, 7), "| 2.0 | 6.0 (SBX PPO) | 3.0× |"),
-        (side(-1, 2, 4), side(8, 8, 8), side(9, 9, 9), "| 4.0 | 8.0 (Rejax PPO) | 2.0× |"),
-        (side(1, 3), side(4, -8), side(9, 9), "| 2.0 | over 6.0 (Rejax PPO) | over 3.0× |"),
-        (side(-1, -1, 1), side(8, 8, 8), side(9, 9, 9), "| over 1.0 | 8.0 (Rejax PPO) | none |"),
+        (side(1, 2, 9), side(1, 6, 7), "| 3 of 3 | 6.0 (1.0–7.0) | 3.0× |"),
+        (side(-1, 2, 4), side(8, 8, 8), "| 3 of 3 | 8.0 (8.0–8.0) | 2.0× |"),
+        (side(1, 3), side(4, -8), "| 1 of 2 | over 6.0 (4.0–4.0) | over 3.0× |"),
+        (side(-1, -1, 1), side(8, 8, 8), "| 3 of 3 | 8.0 (8.0–8.0) | none |"),
     ],
 )
-def test_the_lead_is_over_the_quickest_median(tmp_path, capsys, ours, rejax, sbx, row):
-    sides = {"scanrl": ours, "Rejax PPO": rejax, "SBX PPO": sbx}
+def test_the_lead_is_the_ratio_of_the_medians(tmp_path, capsys, ours, theirs, cells):
     path = tmp_path / "results.json"
-    path.write_text(json.dumps({f"cartpole, {kit}": runs for kit, runs in sides.items()}))
+    path.write_text(json.dumps({"cartpole, scanrl": ours, "cartpole, Rejax PPO": theirs}))
     time_to_score.report(Results(path))
-    assert f"| `quick/cartpole` | 475 {row}" in capsys.readouterr().out
+    assert f"| cartpole | Rejax PPO {cells}" in capsys.readouterr().out
 
 
 def test_every_race_is_on_one_task_and_checks_scanrl_as_often_as_its_peers():

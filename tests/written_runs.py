@@ -106,7 +106,7 @@ def write_study(folder, runs, task_keys=("env",)):
     """Each of `runs` is its swept values, and `write_run`'s arguments or None if it never began."""
     listed = []
     for index, (values, written) in enumerate(runs):
-        listed.append({"folder": f"run{index}", "values": values, "seeds": [], "error": None})
+        listed.append({"folder": f"run{index}", "values": values, "seeds": [0], "error": None})
         if written is not None:
             write_run(folder / f"run{index}", **written)
     keys = list(dict.fromkeys(key for values, _ in runs for key in values))

@@ -25,10 +25,18 @@ _MOST_ITEMS = _MANY * 100_000  # in all replay buffers, so that they fit on the 
 _CARDS = 8
 _ONE_AND_MANY = ("ppo-1", "ppo-minatar", "ppo-brax", "dqn", "sac", "pbt")
 _SPREAD = ("ppo-2048", "dqn-2048", "sac-2048")  # also compiled for several cards
+_LARGE = {
+    "ppo-cheetah": {"defaults": ["/large/cheetah"]},
+    "ppo-craftax": {"defaults": ["/large/craftax"], "env": {"task": "Craftax-Classic-Symbolic-v1"}},
+}
+_EXTRAS = "playground,pgx,jumanji,craftax,box2d,mujoco,atari"
 
 
 def workloads() -> dict[str, Result]:
-    """Those of `benchmarks.speed` that Rejax can run, and each with 2,048 members."""
+    """Those of `benchmarks.speed` that Rejax can run, and each with 2,048 members.
+
+    Then those that scanrl alone is compiled for.
+    """
     found = {}
     for name in (*_ONE_AND_MANY, "ppo-16"):
         spec = yaml.safe_load((HERE / "workloads" / f"{name}.yaml").read_text())
@@ -43,12 +51,16 @@ def workloads() -> dict[str, Result]:
             if count * theirs["config"].get("buffer_size", 0) > _MOST_ITEMS:
                 found[label]["scanrl"]["buffer"] = {"capacity": _MOST_ITEMS // count}
                 rejax["config"] = rejax["config"] | {"buffer_size": _MOST_ITEMS // count}
-    return found
+    narrow = found["ppo-2048"]["scanrl"]
+    narrow = narrow | {"train": narrow["train"] | {"precision": "bfloat16"}}
+    alone = {"ppo-2048-bfloat16": narrow, **_LARGE}
+    return found | {name: {"scanrl": config} for name, config in alone.items()}
 
 
 def install(folder: Path) -> None:
     """JAX for CUDA, with this checkout. Rejax needs an older gymnax, so those two lie apart."""
-    if (folder / "installed").exists():
+    done = folder / "installed"
+    if done.exists() and done.read_text() == f"{_JAX} {_EXTRAS}":
         return
     print(f"Installing {_JAX} (5 GB) in {folder}", file=sys.stderr)
     subprocess.run([_new_python(), "-m", "venv", folder], check=True)
@@ -60,10 +72,10 @@ def install(folder: Path) -> None:
         "-r",
         HERE / "peers" / "rejax.txt",
     ]
-    together: list[Any] = [_JAX, "distrax", "six", "-e", f"{HERE.parent}[brax]"]
+    together: list[Any] = [_JAX, "distrax", "six", "-e", f"{HERE.parent}[{_EXTRAS}]"]
     for words in (together, apart):
         subprocess.run([*pip, *words], check=True, stdout=sys.stderr)
-    (folder / "installed").touch()
+    done.write_text(f"{_JAX} {_EXTRAS}")
 
 
 def _new_python() -> str:
@@ -99,26 +111,30 @@ def measure(name: str, workload: Result, folder: Path, dump: Path | None) -> Res
     if name in _SPREAD:
         spread = compile_with("scanrl", folder, given | {"cards": _CARDS, "dump": None})
         ours[f"on_{_CARDS}_cards"] = spread
+    if "rejax" not in workload:
+        return {"scanrl": ours}
     theirs = workload["rejax"] | {"steps_per_epoch": ours["steps_per_epoch"]}
     return {"scanrl": ours, "rejax": compile_with("rejax", folder, theirs)}
 
 
 def report(entries: dict[str, Result], results: Path) -> None:
     def pair(entry: Result, key: str, form: str) -> str:
-        return f"{entry['scanrl'][key]:{form}} / {entry['rejax'][key]:{form}}"
+        return " / ".join(
+            f"{entry[kit][key]:{form}}" for kit in ("scanrl", "rejax") if kit in entry
+        )
 
-    rows = [
-        [
-            f"`{name}`",
-            pair(entry, "launches", ",.0f"),
-            f"{entry['scanrl']['launches'] / entry['rejax']['launches']:.2f}",
-            pair(entry, "waits", ",.0f"),
-            pair(entry, "scratch_mib", ",.1f"),
-            pair(entry, "compile_s", ".0f"),
+    def row(name: str, entry: Result) -> list[str]:
+        ours, theirs = entry["scanrl"], entry.get("rejax")
+        ratio = f"{ours['launches'] / theirs['launches']:.2f}" if theirs else ""
+        return [
+            *(f"`{name}`", pair(entry, "launches", ",.0f"), ratio, pair(entry, "waits", ",.0f")),
+            *(f"{ours[key]:,.0f}" for key in ("written_mib", "init_launches")),
+            *(pair(entry, "scratch_mib", ",.1f"), pair(entry, "compile_s", ".0f")),
         ]
-        for name, entry in entries.items()
-    ]
-    header = ["Workload", "Launches", "Ratio", "Waits", "Scratch MiB", "Compile CPU-s"]
+
+    rows = [row(name, entry) for name, entry in entries.items()]
+    header = ["Workload", "Launches", "Ratio", "Waits", "Written MiB", "`init`"]
+    header += ["Scratch MiB", "Compile CPU-s"]
     show("accelerator", results, header, rows)
     rows = [
         [f"`{name}`", f"{spread['launches']:,}", spread["collectives"], spread["buffer_copies"]]
@@ -132,7 +148,7 @@ def report(entries: dict[str, Result], results: Path) -> None:
 
 def main() -> None:
     known = workloads()
-    usual = [name for name in known if name in _ONE_AND_MANY or name.endswith(f"-{_MANY}")]
+    usual = [name for name in known if name in (*_ONE_AND_MANY, *_LARGE) or f"-{_MANY}" in name]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(known)}")
     parser.add_argument("--json", action="store_true", help="print JSON, and save nothing")

@@ -22,7 +22,7 @@ def main(algorithm: str, seeds: int, config: dict[str, Any], steps_per_epoch: in
     seconds = time.process_time() - began
     program, steps = Program(compiled.as_text()), algo.num_envs * config.get("num_steps", 1)
     trip = program.trip(program.loop(config["total_timesteps"] // steps))
-    result = {name: x * steps_per_epoch // steps for name, x in trip._asdict().items()}
+    result = trip.times(steps_per_epoch / steps).as_json()
     scratch = compiled.memory_analysis().temp_size_in_bytes
     print(json.dumps(result | {"scratch_mib": scratch / 2**20, "compile_s": seconds}))
 

@@ -1,5 +1,6 @@
 """Compile the programs of a run for H100s, as training does, and print their costs as JSON."""
 
+import functools
 import json
 import sys
 import tempfile
@@ -10,39 +11,53 @@ from typing import Any
 import jax
 import yaml
 
-from benchmarks.accelerator import card
-from benchmarks.accelerator.hlo import Program
+from benchmarks.accelerator import card, trips
+from benchmarks.accelerator.hlo import Cost, Operation, Program, total
 from scanrl import BufferState
-from scanrl._config.resolve import load
-from scanrl._run.layout import build_executor
-from scanrl._run.programs import Programs
+from scanrl._config.load import load
+from scanrl._run.layout import build_executor, build_programs
 
 _TYPES = {"float32": "f32", "int32": "s32", "uint8": "u8", "bool": "pred"}
 
 
 def measure(config: dict[str, Any], devices: list[Any]) -> tuple[dict[str, Any], str]:
-    """The costs, and the text of the program that trains."""
+    """The costs, and the text of the programs that train."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.yaml").write_text(yaml.safe_dump(config))
         experiment = load(Path(folder, "config.yaml"))
-    executor = build_executor(experiment, usable=devices)
-    began = time.process_time()
-    programs = Programs(experiment, executor)
-    programs.compile()
-    compiled = {name: programs.compiled(name) for name in programs.names}
+    with trips.named_loops():
+        executor = build_executor(experiment, usable=devices)
+        began = time.process_time()
+        programs = build_programs(experiment, executor)
+        programs.compile()
+        texts = {name: programs.compiled(name).as_text() for name in programs.names}
     seconds = time.process_time() - began
+    counted = functools.cache(lambda: trips.counted(experiment))  # only if there is such a loop
 
-    text = compiled["train"].as_text()
-    program = Program(text)
-    scratch = max(x.memory_analysis().temp_size_in_bytes for x in compiled.values())
+    def trips_of(body: list[Operation]) -> float:
+        name = trips.name_of(body)
+        return counted().get(name, 1) if name else 1
+
+    init = Program(texts.pop("init"), trips_of)
+    names = [name for name in texts if name not in ("begin", "evaluate")]
+    stages = [Program(texts[name], trips_of) for name in names]
+    if len(stages) > 1:  # the host goes from epoch to epoch
+        cost = total(*(x.cost(x.entry) for x in stages), Cost(waits=1))
+    else:  # the dearest loop is that over epochs; PBT's over evaluation's steps is not counted
+        cost = stages[0].trip(Program(texts["train"]).loop(None))
+    analyses = [programs.compiled(name).memory_analysis() for name in programs.names]
+    scratch = max(programs.scratch_bytes(), *(x.temp_size_in_bytes for x in analyses))
+    buffers = _buffer_shapes(programs.shapes.worker)
     return {
-        **program.trip(program.loop(None))._asdict(),
+        **cost.as_json(),
+        "init_launches": round(init.cost(init.entry).launches),
         "scratch_mib": scratch / 2**20,
         "compile_s": seconds,
         "steps_per_epoch": executor.cfg.steps_per_epoch,
-        "collectives": len(program.collectives()),
-        "buffer_copies": len(program.copies(_buffer_shapes(programs.shapes.worker))),
-    }, text
+        "rollout_steps": executor.cfg.train.max_rollout_steps,
+        "collectives": sum(len(x.collectives()) for x in stages),
+        "buffer_copies": sum(len(x.copies(buffers)) for x in stages),
+    }, "\n".join(texts[name] for name in names)
 
 
 def _buffer_shapes(worker: Any) -> set[str]:

@@ -1,12 +1,13 @@
-"""Counting launches and waits in the text of a compiled program.
+"""Counting launches, waits and bytes in the text of a compiled program.
 
 A launch is an operation that starts a kernel or a transfer. A wait is each test of a loop whose
 trip count is not known, and each conditional: the host must then read a value from the device.
+Bytes are those of each launch's results; of an update in place, only the part that changes.
 """
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _FREE = {
@@ -29,6 +30,10 @@ class Operation(NamedTuple):
         return re.findall(r"[\w.-]+", " ".join(found))
 
     @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.rest.partition(")")[0])
+
+    @property
     def trips(self) -> int | None:
         found = re.search(r"known_trip_count\W+n\W+(\d+)", self.rest)
         return int(found[1]) if found else None
@@ -47,16 +52,34 @@ class Operation(NamedTuple):
 
 
 class Cost(NamedTuple):
-    launches: int = 0
-    waits: int = 0
+    launches: float = 0
+    waits: float = 0
+    written: float = 0  # bytes
+
+    def as_json(self) -> dict[str, float]:
+        mib = self.written / 2**20
+        return {"launches": round(self.launches), "waits": round(self.waits), "written_mib": mib}
+
+    def times(self, count: float) -> "Cost":
+        return Cost(*(count * x for x in self))
 
 
-def _sum(*costs: Cost) -> Cost:
+def _bytes(shape: str) -> list[int]:
+    """Of each array in a shape."""
+    return [
+        math.prod(map(int, re.findall(r"\d+", sizes))) * max(int(bits or 8) // 8, 1)
+        for bits, sizes in re.findall(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]", shape)
+    ]
+
+
+def total(*costs: Cost) -> Cost:
     return Cost(*map(sum, zip(Cost(), *costs, strict=True)))
 
 
 class Program:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, trips: Callable[[list[Operation]], float] = lambda _: 1) -> None:
+        """`trips` says from its body how often, on average, a loop of unknown length goes round."""
+        self._trips = trips
         self.computations: dict[str, list[Operation]] = {}
         for line in text.splitlines():
             if header := _HEADER.match(line):
@@ -75,24 +98,45 @@ class Program:
                     yield from self.operations(*inner)
 
     def cost(self, *names: str) -> Cost:
-        """Of running each computation once. A loop of unknown length counts as one trip."""
-        return _sum(*(self._cost(x) for name in names for x in self.computations[name]))
+        """Of running each computation once."""
+        return total(*(self._cost(x) for name in names for x in self.computations[name]))
 
     def _cost(self, operation: Operation) -> Cost:
         if operation.kind == "while":
-            trip = self.trip(operation)
-            return Cost(*(x * (1 if operation.trips is None else operation.trips) for x in trip))
+            if operation.trips is not None:
+                return self.trip(operation).times(operation.trips)
+            last_test = total(self.cost(*operation.called("condition")), Cost(waits=1))
+            trips = self._trips(self.computations[operation.called("body")[0]])
+            return total(self.trip(operation).times(trips), last_test)
         if operation.kind == "conditional":  # its dearest branch
-            return _sum(max(map(self.cost, _inner(operation))), Cost(waits=1))
+            return total(max(map(self.cost, _inner(operation))), Cost(waits=1))
         if operation.kind == "call":
             return self.cost(*_inner(operation))
-        return Cost(int(operation.kind not in _FREE and not operation.kind.endswith("-done")))
+        if operation.kind in _FREE or operation.kind.endswith("-done"):
+            return Cost()
+        return Cost(1, 0, self._written(operation))
+
+    def _written(self, operation: Operation) -> int:
+        sizes = _bytes(operation.written)
+        if operation.kind == "custom-call" and re.search(r"[su]8\[\d+\]\S*\)$", operation.shape):
+            return sum(sizes[:-1])  # the last is a library's workspace
+        if operation.kind not in ("fusion", "fusion-start"):
+            return sum(sizes)
+        inside = {x.name: x for x in self.computations[operation.called("calls")[0]]}
+
+        def changed(result: Operation) -> int:
+            if result.kind in ("tuple", "bitcast"):
+                return sum(changed(inside[name]) for name in result.operands)
+            place = {"dynamic-update-slice": 1, "scatter": -1}.get(result.kind)
+            return sum(_bytes((result if place is None else inside[result.operands[place]]).shape))
+
+        return changed(next(reversed(inside.values())))
 
     def trip(self, loop: Operation) -> Cost:
         """Of once round a loop. XLA does not run the test of one whose length it knows."""
         if loop.trips is not None:
             return self.cost(*loop.called("body"))
-        return _sum(self.cost(*loop.called("body", "condition")), Cost(waits=1))
+        return total(self.cost(*loop.called("body", "condition")), Cost(waits=1))
 
     def loop(self, trips: int | None) -> Operation:
         """The loop with the dearest body among those of this length; None is an unknown one."""

@@ -5,6 +5,7 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from brax import envs
 from brax.training import acting
 
-_PARTS = 4  # of the training, timed apart. The first two may compile.
+PARTS = 4  # of the training, timed apart. The first two may compile.
 
 
 def device_put_replicated(tree: Any, devices: Any) -> Any:
@@ -25,15 +26,21 @@ def device_put_replicated(tree: Any, devices: Any) -> Any:
 
 
 def main(
-    first_seed: int, algorithm: str, task: str, network: dict[str, Any], config: dict[str, Any]
+    first_seed: int,
+    algorithm: str,
+    task: str,
+    network: dict[str, Any],
+    config: dict[str, Any],
+    after_part: Callable[[int], None] = lambda number: None,
 ) -> None:
     vars(jax)["device_put_replicated"] = device_put_replicated
-    evaluate, ends, reports = acting.Evaluator.run_evaluation, [], []
+    evaluate, ends, reports = acting.Evaluator.run_evaluation, list[float](), []
 
     def evaluate_at_the_end(*args: Any, **kwargs: Any) -> Any:
         """Brax asks before the first part and after each. scanrl's side evaluates only once."""
+        after_part(len(ends))
         ends.append(time.perf_counter())
-        return evaluate(*args, **kwargs) if len(ends) > _PARTS else {}
+        return evaluate(*args, **kwargs) if len(ends) > PARTS else {}
 
     acting.Evaluator.run_evaluation = evaluate_at_the_end
     package = f"brax.training.agents.{algorithm}"
@@ -47,11 +54,11 @@ def main(
         ),
         seed=first_seed,
         episode_length=1000,
-        num_evals=_PARTS + 1,
+        num_evals=PARTS + 1,
         deterministic_eval=True,
         progress_fn=lambda steps, metrics: reports.append((steps, metrics)),
     )
-    train_s = _PARTS * statistics.fmean(np.diff(ends)[2:])
+    train_s = PARTS * statistics.fmean(np.diff(ends)[2:])
     result = {
         "compile_s": ends[-1] - began - train_s,
         "train_s": train_s,

@@ -1,4 +1,5 @@
-# RL Baselines3 Zoo's Atari settings, with four environments.
+# RL Baselines3 Zoo's Atari settings, with four environments. Unlike the Zoo's, episodes do not
+# begin with FIRE or end at a lost life, and actions are sticky.
 defaults: [/agent: dqn, /env: gymnasium/pong]
 env: {num_envs: 4}
 policy:

@@ -1,4 +1,4 @@
-# The Atari settings of Schulman et al. (2017), but for their shared trunk and annealed clipping.
+# The Atari settings of Schulman et al. (2017), but for their annealed clipping.
 defaults: [/agent: ppo, /env: gymnasium/pong]
 env: {num_envs: 8}
 policy:

@@ -1,9 +1,6 @@
 """Reinforcement learning in pure JAX. The names in `__all__` are the whole public interface."""
 
-from scanrl._api import build, train
-from scanrl._cli import main
-from scanrl._config.code.modules import load_algorithm
-from scanrl._core.contract import (
+from scanrl._algorithm.contract import (
     About,
     Key,
     Mask,
@@ -19,23 +16,27 @@ from scanrl._core.contract import (
     device_mean,
     run_epochs,
 )
-from scanrl._core.custom import Task
-from scanrl._core.distributions import Categorical, Gaussian
-from scanrl._core.env import Env, EnvState, Transition
-from scanrl._core.episodes import EpisodeBuffer
-from scanrl._core.errors import InputError, ScanrlError
-from scanrl._core.layers import Conv, Dense, NatureCNN, flatten
-from scanrl._core.loops import discounted_sums, map_ensemble, map_rollout, run_updates
-from scanrl._core.moments import Moments
-from scanrl._core.options import BaseConfig, option
-from scanrl._core.replay import BufferState, ReplayBuffer
-from scanrl._core.sampling import minibatches
-from scanrl._core.scan import scan
-from scanrl._core.settings import RunConfig
-from scanrl._cpu.lanes import side_by_side
+from scanrl._algorithm.distributions import Categorical, Gaussian
+from scanrl._algorithm.layers import Conv, Dense, NatureCNN, flatten, precision
+from scanrl._algorithm.loops import discounted_sums, map_ensemble, map_rollout, run_updates
+from scanrl._algorithm.moments import Moments
+from scanrl._analysis.curves import load_metrics
+from scanrl._api import build, train
+from scanrl._cli import main
+from scanrl._env.adapter import Task
+from scanrl._env.env import Env, EnvState, Transition
+from scanrl._errors import InputError, ScanrlError
+from scanrl._options.base import BaseConfig
+from scanrl._options.declare import option
+from scanrl._options.settings import RunConfig
+from scanrl._policy.policy import Policy, load_policy
+from scanrl._project.loading import load_algorithm
+from scanrl._replay.buffer import BufferState, ReplayBuffer
+from scanrl._replay.episodes import EpisodeBuffer
+from scanrl._replay.sampling import minibatches
 from scanrl._run.population import Population, Round
-from scanrl._store.policy import Policy, load_policy
-from scanrl._tools.metrics import load_metrics
+from scanrl._speed.lanes import side_by_side
+from scanrl._speed.scan import scan
 
 __all__ = [
     "About",
@@ -82,6 +83,7 @@ __all__ = [
     "map_rollout",
     "minibatches",
     "option",
+    "precision",
     "run_epochs",
     "run_updates",
     "scan",

@@ -7,18 +7,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from scanrl._config.code.entries import one_run
-from scanrl._config.code.modules import algorithm_path
-from scanrl._config.overrides import Override
+from scanrl._algorithm import layers
+from scanrl._config import compose
+from scanrl._config.read import Override
 from scanrl._config.sweeps import IsStudy
-from scanrl._core.env import Env
-from scanrl._core.errors import InputError
-from scanrl._core.log import log
-from scanrl._core.options.nodes import Node
-from scanrl._core.settings import RunConfig
-from scanrl._run.callbacks import Callback
-from scanrl._store.loading import load_experiment
-from scanrl._store.policy import env_of
+from scanrl._env.env import Env
+from scanrl._errors import InputError, log
+from scanrl._options.settings import RunConfig
+from scanrl._policy.policy import env_of
+from scanrl._project.loading import algorithm_path, one_run
+from scanrl._run.progress import Callback
+from scanrl._store.resume import load_experiment
 
 Config: TypeAlias = str | Path | Mapping[str, Any] | None
 Overrides: TypeAlias = Sequence[str | Mapping[str, Any]] | Mapping[str, Any]
@@ -27,10 +26,10 @@ Algorithm: TypeAlias = str | Path | ModuleType | None
 
 def _readable(
     config: Any, overrides: Any, algorithm: Any
-) -> tuple[str | Path | Node | None, list[str | Override], Path | None]:
+) -> tuple[compose.Config, list[str | Override], Path | None]:
     """The arguments as the command line would give them, with a file for each class and module."""
-    from scanrl._config.code.live import module_file
-    from scanrl._config.given import config_tree, override_list
+    from scanrl._config.from_python import config_tree, override_list
+    from scanrl._project.notebooks import module_file
 
     if not isinstance(config, str | os.PathLike | Mapping | None):
         raise InputError(f"config is a {type(config).__name__}. Give a name, a path or a dict.")
@@ -66,9 +65,9 @@ def train(
         callback: Called with each logging point's rows, one for each member. If it returns False
             the run is saved and ends. If it raises, the run is saved first.
     """
+    from scanrl._analysis.plot import write_curves
     from scanrl._run import devices
     from scanrl._run.launch import launch
-    from scanrl._tools.plot import write_curves
 
     if not (callback is None or callable(callback)):
         raise InputError(f"callback is a {type(callback).__name__}. Give a function of the rows.")
@@ -100,5 +99,13 @@ def build(
             )
         if experiment.settings.train.schedule:
             log.warning("train.schedule: `cfg` has its first values. Only a run goes through it.")
+        if (wanted := experiment.settings.train.precision) not in (
+            "float32",
+            layers.current_precision(),
+        ):
+            raise InputError(
+                f"train.precision: only a run tells the layers to use {wanted}. Call build, and "
+                f'the algorithm\'s functions, inside `with scanrl.precision("{wanted}"):`.'
+            )
         env = env_of(experiment)
         return experiment.run_config(env), env

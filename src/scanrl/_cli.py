@@ -18,26 +18,26 @@ from typing import NoReturn
 import jax
 
 from scanrl._config import hydra_flags
-from scanrl._config.code.entries import one_run
-from scanrl._config.code.modules import load_algorithm
 from scanrl._config.experiment import Experiment
+from scanrl._config.secrets import censored
 from scanrl._config.sweeps import IsStudy
-from scanrl._core.errors import InputError, ScanrlError, suggest
+from scanrl._errors import InputError, ScanrlError, suggest
+from scanrl._project.loading import load_algorithm, one_run
 from scanrl._run.signals import Interrupted
-from scanrl._store.loading import load_experiment
+from scanrl._store.resume import load_experiment
 from scanrl._study import ORDER
 
 # Each but `train` is a module with add_arguments(parser) and run(args).
 COMMANDS = {
-    "train": "Train the algorithm that a config names.",
-    "eval": "Score a run's policy on new episodes.",
-    "plot": "Draw learning curves across runs.",
-    "report": "Compare runs, with intervals.",
-    "render": "Watch a run's policy.",
-    "export": "Save a run's policy as one file, for JAX or ONNX.",
-    "check": "Test an algorithm against known answers, or an environment.",
-    "copy": "Copy a shipped algorithm, to edit.",
-    "list": "Show the shipped configs and each suite's tasks.",
+    "train": ("", "Train the algorithm that a config names."),
+    "eval": ("scanrl._policy.eval", "Score a run's policy on new episodes."),
+    "plot": ("scanrl._analysis.plot", "Draw learning curves across runs."),
+    "report": ("scanrl._analysis.report", "Compare runs, with intervals."),
+    "render": ("scanrl._policy.render", "Watch a run's policy."),
+    "export": ("scanrl._policy.export", "Save a run's policy as one file, for JAX or ONNX."),
+    "check": ("scanrl._check.command", "Test an algorithm against known answers, or a task."),
+    "copy": ("scanrl._copy", "Copy a shipped algorithm, to edit."),
+    "list": ("scanrl._list", "Show the shipped configs and each suite's tasks."),
 }
 _TRACED_OPTION = (
     "hint: options annotated `float` are traced, so that they can be swept. To use one in `if` "
@@ -57,17 +57,15 @@ def console() -> NoReturn:
 def dispatch(argv: Sequence[str]) -> int:
     name = argv[0] if argv else "--help"
     if name in ("-h", "--help"):
-        lines = "".join(f"\n  {name:8}{text}" for name, text in COMMANDS.items())
+        lines = "".join(f"\n  {name:8}{text}" for name, (_, text) in COMMANDS.items())
         print(f"usage: scanrl COMMAND [--help]\n{lines}")
         return 0
     if name not in COMMANDS:
         raise InputError(f"there is no command '{name}'. {suggest(name, COMMANDS)}")
     if name == "train":
         return _train(argv[1:], None, "scanrl train")
-    tool = importlib.import_module(
-        "scanrl._check.command" if name == "check" else f"scanrl._tools.{name}"
-    )
-    parser = argparse.ArgumentParser(f"scanrl {name}", description=COMMANDS[name])
+    tool = importlib.import_module(COMMANDS[name][0])
+    parser = argparse.ArgumentParser(f"scanrl {name}", description=COMMANDS[name][1])
     tool.add_arguments(parser)
     return tool.run(parser.parse_intermixed_args(argv[1:]))
 
@@ -101,7 +99,7 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
 
 
 def _options(args: argparse.Namespace, file: Path | None) -> str:
-    from scanrl._config.reference import help_text
+    from scanrl._config.help import help_text
     from scanrl._study.grid import Source, points_of
 
     if file or not args.config:
@@ -121,12 +119,13 @@ def _train_run(experiment: Experiment, args: argparse.Namespace, argv: Sequence[
         print(experiment.to_yaml(), end="")
         return 0
 
+    from scanrl._analysis.figures import preload
+    from scanrl._analysis.plot import write_curves
+    from scanrl._analysis.results import print_results
     from scanrl._run.launch import launch
-    from scanrl._tools.plot import write_curves
-    from scanrl._tools.results import print_results
 
     try:
-        run = launch(experiment, args.resume, own_process=True, finish=write_curves)
+        run = launch(experiment, args.resume, True, write_curves, meanwhile=preload)
     except Interrupted as stop:
         return _say_how_to_go_on(stop, bool(experiment.settings.log.name), args.resume, argv)
     except ScanrlError:
@@ -172,8 +171,10 @@ def _array_index() -> int:
 def _say_how_to_go_on(stop: Interrupted, is_named: bool, resumed: bool, argv: Sequence[str]) -> int:
     extra = [] if is_named else [f"log.name={stop.name}"]
     started = sys.orig_argv[1 : len(sys.orig_argv) - len(argv)]
-    words = [sys.executable, *started, *argv, *extra, *["--resume"] * (not resumed)]
-    print(f"Interrupted and saved. To go on:\n  {shlex.join(words)}", file=sys.stderr)
+    words = [sys.executable, *started, *argv, *extra, *([] if resumed else ["--resume"])]
+    print(
+        f"Interrupted and saved. To go on:\n  {shlex.join(map(censored, words))}", file=sys.stderr
+    )
     return 128 + stop.number
 
 

@@ -18,6 +18,7 @@ from offpolicy import (
 
 import scanrl
 
+pytestmark = pytest.mark.any_device
 dqn = scanrl.load_algorithm("dqn")
 Q, MASK = jnp.array([[2.0, 1.0, 0.0]]), jnp.array([[False, True, True]])
 NOTHING = jnp.zeros((1, 3), bool)
@@ -171,7 +172,7 @@ def test_successive_updates_draw_different_batches():
 
     def loss(count):
         more = cfg.replace(policy=cfg.policy.replace(updates_per_epoch=count))
-        return dqn.epoch(more, env, state, KEY, 30)[1]["loss"].value
+        return dqn.train(more, env, state, KEY, 30, 31)[1]["loss"].value
 
     assert loss(1) != pytest.approx(loss(2))
 

@@ -127,7 +127,8 @@ def test_a_stale_rollout_is_replayed_with_the_learners_normaliser_and_memory(nam
         state = algorithm.init(cfg, env, KEY, KEY)
         state = algorithm.collect(cfg, env, state, KEY, 0)[0]  # to start within an episode
         rollout = algorithm.collect(cfg, env, state, KEY, 1)[1]
-        moments = state.agent.obs_moments.update(rollout.steps.obs)
+        steps, log_mu = (rollout.steps, rollout.log_mu) if is_recurrent else rollout
+        moments = state.agent.obs_moments.update(steps.obs)
         params = jax.tree.map(lambda x: 3 * x, state.agent.params)
         agent = state.agent._replace(params=params, obs_moments=moments)
 
@@ -144,15 +145,16 @@ def test_a_stale_rollout_is_replayed_with_the_learners_normaliser_and_memory(nam
             return memory, (policy.log_prob(step.action).ravel(), value)
 
         memory = state.worker.memory if is_recurrent else None
-        log_prob, value = jax.lax.scan(by_hand, memory, rollout.steps)[1]
-        batch = algorithm.make_batch(cfg, env, agent, rollout)
-        weight = jnp.minimum(jnp.exp(log_prob - rollout.log_mu), 1)
+        log_prob, value = jax.lax.scan(by_hand, memory, steps)[1]
+        batch = algorithm.make_batch(cfg, env, agent, *([rollout] if is_recurrent else rollout))
+        weight = jnp.minimum(jnp.exp(log_prob - log_mu), 1)
         ours = (
             batch.log_prob,
-            rollout.steps.reward.ravel() - batch.advantage.ravel(),
+            steps.reward.ravel() - batch.advantage.ravel(),
             batch.weight,
+            batch.target - batch.error if is_recurrent else batch.value,
         )
-        return jax.tree.map(jnp.ravel, (ours, (log_prob, value, weight)))
+        return jax.tree.map(jnp.ravel, (ours, (log_prob, value, weight, value)))
 
     ours, expected = scored()
     assert_close(ours, expected)

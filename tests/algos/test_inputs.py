@@ -13,7 +13,7 @@ import scipy.special
 from algo_tasks import mine
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import CONTINUOUS, PPO, RELEASED, TINY, assert_close, same, slow
+from runs import CONTINUOUS, PPO, TINY, assert_close, edited, same, slow
 
 import scanrl
 
@@ -154,15 +154,16 @@ def test_each_choice_learns_its_best_legal_action(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "file", "more", "words"),
+    ("name", "swap", "more", "words"),
     [
         ("dqn", None, [], r"env.task.*\[3, 2, 4\].*Use PPO or PPO_RNN"),
         ("sac", None, [], "several discrete choices"),
-        ("ppo", RELEASED / "ppo.py", [], 'add "multi_discrete"'),
+        ("ppo", ('"multi_discrete", ', ""), [], 'add "multi_discrete"'),
         ("ppo", None, ["policy.exploration_config.type=EpsilonSoft"], "type.*one a step"),
     ],
 )
-def test_several_choices_are_refused_where_they_cannot_work(name, file, more, words):
+def test_several_choices_are_refused_where_they_cannot_work(name, swap, more, words, tmp_path):
+    file = swap and edited(tmp_path, name, swap)
     with pytest.raises(scanrl.InputError, match=words):
         build(name, *mine("Locks"), *more, file=file)
 

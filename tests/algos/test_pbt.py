@@ -152,7 +152,7 @@ def run(log_dir):
 
 def test_nobody_is_replaced_during_warm_up(run):
     assert [row["iteration"] for row in rows(run, "lineage.jsonl")] == [2, 3, 4]
-    assert {"curves.png", "schedule.csv", "workflow.py"} <= {path.name for path in run.iterdir()}
+    assert {"schedule.csv", "workflow.py"} <= {path.name for path in run.iterdir()}
 
 
 def test_a_clone_trains_with_its_new_rate_and_independent_factors(run):
@@ -215,7 +215,7 @@ def test_the_parents_buffer_is_copied_only_on_request(copied, tmp_path):
 
 @pytest.mark.slow
 def test_a_users_option_is_searched_and_a_diverged_member_starts_clean(tmp_path):
-    line = "    agent, stats = update(cfg, env, state.agent, batch, key, lr)"
+    line = "    agent, stats = scanrl.run_updates(update, state.agent, deal)"
     file = edited(
         tmp_path,
         "ppo",

@@ -5,14 +5,16 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import rlax
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import PPO, RELEASED, TINY, assert_close, edited, own, same
+from runs import PPO, TINY, edited, own, same
 
 import scanrl
 
+pytestmark = pytest.mark.any_device
 ppo = scanrl.load_algorithm("ppo")
 KEY = jax.random.key(0)
 seeds = st.integers(0, 2**32 - 1)
@@ -48,7 +50,7 @@ def test_weighted_gae_is_rlax_vtrace(seed):
     rng = np.random.default_rng(seed)
     reward, values, ratio = rng.normal(size=12), rng.normal(size=13), rng.lognormal(size=12)
     weight = np.minimum(ratio, 1)
-    ours = ppo.gae(steps_of(reward), values[:-1], values[1:], 0.9, 0.8 * weight)
+    ours = ppo.gae(steps_of(reward), values[:-1], values[1:], 0.9, 0.8 * np.roll(weight, -1))
     theirs = rlax.vtrace(values[:-1], values[1:], reward, np.full(12, 0.9), ratio, 0.8)
     np.testing.assert_allclose(weight * ours, theirs, atol=1e-5)
 
@@ -72,8 +74,8 @@ def test_the_bootstrap_uses_the_last_observation_normalised():
     cfg, env, (agent, worker) = build(*own("Clock", offset=50), "policy.normalize_obs=true")
     agent = agent._replace(obs_moments=agent.obs_moments.update(jnp.array([[48, 49], [56, 52]])))
     rollout = ppo.collect(cfg, env, scanrl.State(agent, worker), KEY, 0)[1]
-    target = ppo.make_batch(cfg, env, agent, rollout).target.reshape(8, 4)
-    last = rollout.steps.obs[4].at[:, 0].add(1)
+    target = ppo.make_batch(cfg, env, agent, *rollout).target.reshape(8, 4)
+    last = rollout[0].obs[4].at[:, 0].add(1)
     expected = 1 + 0.99 * ppo.value(cfg, env, agent, last, None, None)
     np.testing.assert_allclose(target[4], expected, atol=1e-5)
 
@@ -113,24 +115,17 @@ def test_exploration_keeps_to_legal_actions(kind, expected):
     assert counts[0] == 0 and np.allclose(counts / 20_000, expected, atol=0.01)
 
 
-@pytest.mark.parametrize("side", [2, 300])  # the smaller is clipped as one array
 @pytest.mark.parametrize(("limit", "scales"), [(1.0, (0.2, 0.1)), (8.0, (1, 0.8)), (20.0, (1, 1))])
-def test_the_actors_and_the_critics_gradients_are_clipped_apart(side, limit, scales):
-    unit = np.full((side, side), 1 / side, np.float32)
+def test_the_actors_and_the_critics_gradients_are_clipped_apart(limit, scales):
+    unit = np.full((2, 2), 0.5, np.float32)
     actor = {"actor": {"kernel": 3 * unit}, "log_std": np.float32([-4])}  # of norm 5
     critic = {"critic": {"kernel": 6 * unit}, "critic_head": {"bias": np.float32([8])}}  # and 10
     expected = jax.tree.map(lambda x: scales[0] * x, actor)
     expected |= jax.tree.map(lambda x: scales[1] * x, critic)
-    found = jax.jit(ppo.clip_apart)(actor | critic, limit)
+    cfg, _ = scanrl.build(PPO, [f"policy.optim_cfg={{max_grad_norm: {limit}, b1: 0}}"])
+    optimiser, grads = ppo.optimiser(cfg, 1.0), actor | critic
+    found = optax.tree.get(optimiser.update(grads, optimiser.init(grads))[1], "mu")
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4), found, expected)
-
-
-@pytest.mark.parametrize(("platform", "joins"), [("cpu", 0), ("cuda", 2), ("tpu", 2)])
-def test_only_a_cpu_clips_large_gradients_array_by_array(platform, joins):
-    layer = {"kernel": np.ones((300, 300), np.float32), "bias": np.ones(300, np.float32)}
-    traced = jax.jit(ppo.clip_apart).trace({"actor": layer, "critic": layer}, 1.0)
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert text.count("stablehlo.concatenate") == joins
 
 
 def test_samples_are_weighted_by_the_truncated_ratio():
@@ -138,7 +133,7 @@ def test_samples_are_weighted_by_the_truncated_ratio():
     fixed = "{type: EpsilonGreedy, initial_epsilon: 0.2, final_epsilon: 0.2}"
     cfg, env, state = build(f"policy.exploration_config={fixed}")
     rollout = ppo.collect(cfg, env, state, KEY, 0)[1]
-    batch = ppo.make_batch(cfg, env, state.agent, rollout)
+    batch = ppo.make_batch(cfg, env, state.agent, *rollout)
     is_greedy = ppo.act(cfg, env, state.agent, batch.obs, None, None, None)[0] == batch.action
     assert 0 < is_greedy.sum() < 32
     np.testing.assert_allclose(batch.weight, np.where(is_greedy, 0.5 / 0.9, 1), atol=0.01)
@@ -155,32 +150,18 @@ def test_the_discounted_return_runs_across_rollouts_and_stops_at_ends():
 
 
 @pytest.mark.parametrize("task", ["Clock", "Lopsided"])
-def test_an_update_is_the_released_files_update(task):
-    """That file has a loss, a clip and an Adam for each network."""
-    old, words = scanrl.load_algorithm(RELEASED / "ppo.py"), [*own(task), "train.lr=0.01"]
-    cfg, env, state = build(*words)
-    old_cfg, _, (old_agent, _) = build(*words, algorithm=old)
-
-    def renamed(agent):
-        actor, critic = agent.actor.params["network"]["params"], agent.critic.params["params"]
-        return {
-            **{name: x for name, x in agent.actor.params.items() if name == "log_std"},
-            "actor": {"Dense_0": actor["Dense_0"]},
-            "head": actor["Dense_1"],
-            "critic": {"Dense_0": critic["Dense_0"]},
-            "critic_head": critic["Dense_1"],
-        }
-
-    @jax.jit
-    def both(agent):
-        rollout = ppo.collect(cfg, env, state._replace(agent=agent), KEY, 0)[1]
-        ours = ppo.update(cfg, env, agent, ppo.make_batch(cfg, env, agent, rollout), KEY, 0.01)
-        batch = old.make_batch(old_cfg, old_agent, *rollout[:2], rollout.log_prob)
-        return ours, old.update(old_cfg, env, old_agent, batch, KEY, 0.01)
-
-    (agent, stats), (old_after, old_stats) = both(state.agent._replace(params=renamed(old_agent)))
-    assert_close(agent.params, renamed(old_after))
-    assert_close({k: x.value for k, x in stats.items()}, jax.tree.map(jnp.mean, old_stats))
+def test_the_loss_is_rlax_clipped_surrogate_with_a_value_loss_and_an_entropy_bonus(task):
+    cfg, env, state = build(*own(task))
+    batch = ppo.make_batch(cfg, env, state.agent, *ppo.collect(cfg, env, state, KEY, 0)[1])
+    shift = np.linspace(-0.5, 0.5, 32)  # so that some ratios are clipped
+    policy, value = ppo.forward(cfg, env, state.agent.params, batch.obs, batch.mask)
+    advantage = (batch.advantage - batch.advantage.mean()) / batch.advantage.std()
+    expected = rlax.clipped_surrogate_pg_loss(jnp.exp(shift), advantage, 0.2)
+    expected += rlax.l2_loss(value, batch.target).mean() - 0.01 * policy.entropy().mean()
+    found, _ = ppo.loss(
+        state.agent.params, cfg, env, batch._replace(log_prob=batch.log_prob - shift)
+    )
+    assert found == pytest.approx(float(expected), rel=1e-4)
 
 
 def test_a_shared_trunk_is_one_edit_and_learns_from_both_losses(tmp_path):
@@ -190,7 +171,7 @@ def test_a_shared_trunk_is_one_edit_and_learns_from_both_losses(tmp_path):
     )
     shared = scanrl.load_algorithm(edited(tmp_path, "ppo", swap))
     cfg, env, state = build(algorithm=shared)
-    batch = shared.make_batch(cfg, env, state.agent, shared.collect(cfg, env, state, KEY, 0)[1])
+    batch = shared.make_batch(cfg, env, state.agent, *shared.collect(cfg, env, state, KEY, 0)[1])
 
     def trunk_gradient(batch):
         return jax.grad(lambda x: shared.loss(x, cfg, env, batch)[0])(state.agent.params)["actor"]
@@ -208,7 +189,7 @@ def test_another_optimiser_is_one_edit_and_sees_the_real_weights(algorithm, tmp_
     file = edited(tmp_path, algorithm, swap)
     mine, (config, small) = scanrl.load_algorithm(file), TINY[algorithm]
     cfg, _ = scanrl.build(config, small, algorithm=file)
-    grads = {"actor": jax.random.normal(KEY, (16, 8))}
+    grads = dict.fromkeys(["actor", "critic"], jax.random.normal(KEY, (16, 8)))
     optimiser = mine.optimiser(cfg, 1.0)
     change = optimiser.update(grads, optimiser.init(grads), grads)[0]["actor"]
     assert np.linalg.svd(change, compute_uv=False).max() < 1.5
@@ -224,7 +205,9 @@ def test_one_sample_cannot_be_normalised():
 def test_an_action_that_the_old_policy_ruled_out_gives_a_finite_gradient():
     cfg, env, (agent, _) = build()
     zeros, action = jnp.zeros(2), jnp.array([0, 1])
-    batch = ppo.Batch(jnp.ones((2, 4)), None, action, zeros - 200, zeros, action - 0.5, zeros)
+    batch = ppo.Batch(
+        jnp.ones((2, 4)), None, action, zeros - 200, zeros, action - 0.5, zeros, zeros
+    )
     grads, stats = jax.grad(ppo.loss, has_aux=True)(agent.params, cfg, env, batch)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((grads, stats)))
 

@@ -10,6 +10,7 @@ from offpolicy import KEY, Clock, compiled, on_two_devices, setting
 
 import scanrl
 
+pytestmark = pytest.mark.any_device
 pqn = scanrl.load_algorithm("pqn")
 Q, MASK = jnp.array([[2.0, 1.0, 0.0]]), jnp.array([[False, True, True]])
 

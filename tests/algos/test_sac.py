@@ -19,6 +19,7 @@ from offpolicy import (
 
 import scanrl
 
+pytestmark = pytest.mark.any_device
 sac = scanrl.load_algorithm("sac")
 OBS = jnp.ones((1, 1))
 
@@ -154,7 +155,7 @@ def test_successive_updates_draw_differently():
 
     def learn(count):
         more = cfg.replace(policy=cfg.policy.replace(updates_per_epoch=count))
-        return jax.jit(lambda: sac.epoch(more, env, state, KEY, 300)[1])()
+        return jax.jit(lambda: sac.train(more, env, state, KEY, 300, 301)[1])()
 
     one, two = learn(1), learn(2)
     for name in ("q_value", "entropy"):  # one depends on the batch alone, the other on the noise

@@ -9,6 +9,7 @@ from offpolicy import KEY, Clock, compiled, copied, copies, population_program, 
 
 import scanrl
 
+pytestmark = pytest.mark.any_device
 td3 = scanrl.load_algorithm("td3")
 OBS = jnp.ones((1, 1))
 

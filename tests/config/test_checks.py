@@ -2,8 +2,8 @@ import printing
 import pytest
 
 import scanrl
-from scanrl._config.resolve import load
-from scanrl._config.spellings import RAY_KEYS
+from scanrl._config.aliases import REFUSED_KEYS
+from scanrl._config.load import load
 
 HOSTS = "cluster.coordinator_address=localhost:1234 cluster.num_processes=2"
 REFUSED = {
@@ -96,8 +96,8 @@ def test_all_problems_come_at_once_with_their_lines(write, refusal):
 
 
 def test_ray_keys_name_their_counterparts(ppo, refusal):
-    message = refusal(ppo, [f"{key}=1" for key in RAY_KEYS])
-    for key, counterpart in RAY_KEYS.items():
+    message = refusal(ppo, [f"{key}=1" for key in next(iter(REFUSED_KEYS.values()))])
+    for key, counterpart in next(iter(REFUSED_KEYS.values())).items():
         assert f"{key}: only places Ray actors, and there are none: {counterpart}" in message
 
 

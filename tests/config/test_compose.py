@@ -3,7 +3,7 @@ import sys
 
 import printing
 import pytest
-from runs import RELEASED
+from runs import ALGOS
 
 import scanrl
 
@@ -119,7 +119,7 @@ def test_shipped_names_and_default_configs(write):
 def test_a_users_algorithm_and_its_options(write, monkeypatch, refusal):
     extra = '    bonus: float = option(1, "Mine.", ge=0)\n    cap: float = float("inf")\n'
     source = (
-        (RELEASED / "ppo.py").read_text().replace("    gamma: float", extra + "    gamma: float", 1)
+        (ALGOS / "ppo.py").read_text().replace("    gamma: float", extra + "    gamma: float", 1)
     )
     mine = write("own/mine.py", source)
     config = write("own/a.yaml", "defaults: [/ppo/cartpole]\npolicy: {type: mine.py}")
@@ -135,7 +135,7 @@ def test_a_run_directory_loads_after_a_move(ppo, write, tmp_path):
         "run/config.yaml",
         ppo.read_text().replace("ppo", "algorithm.py").replace("CartPole-v1", "'env.py:Mine'"),
     )
-    write("run/algorithm.py", (RELEASED / "ppo.py").read_bytes())
+    write("run/algorithm.py", (ALGOS / "ppo.py").read_bytes())
     write("run/env.py", "class Mine: ...")
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     again = printing.keys(moved)
@@ -145,7 +145,7 @@ def test_a_run_directory_loads_after_a_move(ppo, write, tmp_path):
 
 def test_loading_starts_no_backend():
     code = (
-        "import jax; from scanrl._config.resolve import load; load('pbt/ppo_cartpole'); "
+        "import jax; from scanrl._config.load import load; load('pbt/ppo_cartpole'); "
         "jax.config.update('jax_num_cpu_devices', 3); print(len(jax.devices('cpu')))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], timeout=120).strip() == b"3"

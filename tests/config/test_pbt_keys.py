@@ -3,8 +3,8 @@ import pytest
 from runs import printed_config
 
 import scanrl
-from scanrl._config.code.modules import shipped_algorithms
-from scanrl._config.resolve import load
+from scanrl._config.load import load
+from scanrl._project.loading import shipped_algorithms
 
 REFUSED = {
     "train.lr=1": "as in target_workflow.train.lr",

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from runs import ROOT, printed_config, scanrl_command, summary
+from runs import ROOT, printed_config, scanrl_command
 
 BASE = "defaults: [ppo.yaml]\n"
 TWO = "env: [{name: a, backend: gymnax, task: CartPole-v1, num_envs: 2}, "
@@ -104,10 +104,10 @@ REFUSED = {
     "seed: ${num_seeds}\nnum_seeds: 1${seed}": "circle: seed → num_seeds → seed",
     "env:\n  env_kwargs:\n    a: ${env}": "a.yaml:4: env.env_kwargs.a: references go round",
     "seed: ${seed.x}": "circle",
-    "log:\n  name: ${oc.env:USER}": "a.yaml:3: log.name: ${oc.env:USER} calls a resolver",
+    "log:\n  name: ${oc.env:NO_SUCH}": "a.yaml:3: log.name: the environment variable NO_SUCH is",
     "log:\n  name: a_${now:%H-%M}": "calls a resolver",
     "log:\n  name: ${eval:'${seed} * 2'}": "calls a resolver",
-    "log:\n  name: ${log.${seed}}": "a reference inside a reference",
+    "log:\n  name: ${log.${seed}}": "${log.0} names no key",
     "log:\n  name: ${seed": "is not a reference",
     "log:\n  name: ${}": "is not a reference",
     "log:\n  name: ${hydra.job.name}": "names no key",
@@ -204,16 +204,3 @@ def test_a_stored_config_is_plain_text(old_run, write):
         log = printed_config(config)["log"]
         assert (log["name"], log["project"]) == ("try_${seed}", "${now:%Y}")
     assert printed_config(old_run, "log.name=new_${seed}")["log"]["name"] == "new_0"
-
-
-@pytest.mark.slow
-def test_a_run_begun_with_unresolved_text_resumes_by_its_first_command(old_run, write):
-    text = (
-        (old_run / "config.yaml").read_text().replace("algorithm.py", str(old_run / "algorithm.py"))
-    )
-    words = ["train", "--config", write("first.yaml", text)]
-    assert "calls a resolver" in scanrl_command(*words).stderr
-    for epochs in (5, 6):  # the first resume writes config.yaml anew
-        result = scanrl_command(*words, f"train.max_epochs={epochs}", "--resume")
-        assert result.returncode == 0, result.stderr
-        assert summary(old_run)["epoch"] == epochs

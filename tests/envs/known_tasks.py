@@ -41,6 +41,10 @@ class Meter(scanrl.Task):
         return np.full((8, 8, 3), 10 * int(state) * float(self.params["pay"]), np.uint8)
 
 
+class Valve(Meter):
+    action_space = spaces.Box(0, 1, (1,))
+
+
 class Bare(Meter):
     def step(self, state, action, key):
         return super().step(state, action, key)[:4]

@@ -86,6 +86,7 @@ variant(  # a fraction takes three steps to reach the last field
     see=lambda self, state: state.held[2],
 )
 variant("Flagged", start=gives(State(0, 0)), move=lambda self, state: State(1, state.time > 0))
+variant("Negating", start=gives(State(0, 0)), move=lambda self, state: State(1, ~state.held != 0))
 
 
 # Ends
@@ -229,13 +230,23 @@ variant(
 )
 
 
-class Remembering(Plain):
+class Counting(Plain):
     def __init__(self):
         self.steps = 0
 
     def move(self, state):
         self.steps += 1
         return super().move(state)
+
+
+class Remembering(Counting):
+    def step_env(self, *args):
+        obs, state, reward, _, info = super().step_env(*args)
+        return obs, state, reward, self.steps >= 100, info
+
+
+class RememberingUnderJit(Remembering):
+    step_env = jax.jit(Remembering.step_env, static_argnums=0)
 
 
 class Tattling(Folding):

@@ -61,3 +61,52 @@ class Fixed(cartpole.Balance):
 class Passing(cartpole.Balance):
     def __init__(self, **kwargs):
         super().__init__(swing_up=True, **kwargs)
+
+
+ROBOT = """
+<mujoco>
+  <worldbody>
+    <geom name="floor" type="plane" size="5 5 1" friction="0.8"/>
+    <body name="post" pos="3 0 1"><geom name="post" size="0.1" contype="0" conaffinity="0"/></body>
+    <body name="sled" pos="0 0 0.1">
+      <freejoint name="root"/>
+      <geom name="runner" size="0.1" contype="0" conaffinity="0"/>
+      <body name="arm" pos="0 0 0.5">
+        <joint name="elbow" axis="0 1 0"/>
+        <geom name="arm" size="0.05" pos="0.1 0 0.1" friction="0.5"/>
+        <body name="hand" pos="0.2 0 0.2">
+          <joint name="wrist" type="ball"/>
+          <geom type="box" size="0.05 0.02 0.03" pos="0.1 0 0" contype="0" conaffinity="0"/>
+        </body>
+      </body>
+    </body>
+    <camera pos="0 -1 0" mode="targetbody" target="sled"/>
+  </worldbody>
+  <contact><pair geom1="runner" geom2="floor" friction="0.3 0.3"/></contact>
+  <tendon><fixed name="cord"><joint joint="elbow" coef="2"/></fixed></tendon>
+  <actuator><position name="servo" joint="elbow" kp="3" kv="0.1"/></actuator>
+</mujoco>
+"""
+
+
+class Sled(Ball):
+    """Has an explicit contact, a servo, and every kind of joint."""
+
+    def __init__(self, config, config_overrides=None):
+        MjxEnv.__init__(self, config, config_overrides)
+        self._mj_model, self.explodes = mujoco.MjModel.from_xml_string(ROBOT), False
+        self._mjx_model = mjx.put_model(self._mj_model, impl=config.impl)
+
+
+class Sensed(Ball):
+    """Also shows the speed of its centre of mass, as a sensor read it before the step."""
+
+    def __init__(self, config, config_overrides=None):
+        MjxEnv.__init__(self, config, config_overrides)
+        xml = XML.replace("<actuator>", '<sensor><subtreelinvel body="ball"/></sensor><actuator>')
+        self._mj_model, self.explodes = mujoco.MjModel.from_xml_string(xml), False
+        self._mjx_model = mjx.put_model(self._mj_model, impl=config.impl)
+
+    def _state(self, data, done):
+        state = super()._state(data, done)
+        return state.replace(obs=state.obs | {"privileged_state": data.sensordata[2:]})

@@ -76,12 +76,12 @@ def test_steps_are_craftaxs_own():
     params = suite.default_params.replace(max_timesteps=30, day_length=50)
     keys, step = jax.random.split(jax.random.key(0), 30), jax.jit(task.step)
     strong = jax.jit(lambda tree: jax.tree.map(lambda x: x.astype(x.dtype), tree))
-    moment = strong(jax.jit(task.reset)(keys[0]))
+    timestep = strong(jax.jit(task.reset)(keys[0]))
     for key in keys:  # action 5 pulls at the grass, which soon gives a sapling
-        before = strong(moment.state)
+        before = strong(timestep.state)
         obs, _, reward, done, info = suite.step(key, before, jnp.int32(5), params)
-        moment, *outcome = step(before, jnp.int32(5), key)
-        runs.assert_close((moment.obs, *outcome), (obs, reward, False, done, info))
+        timestep, *outcome = step(before, jnp.int32(5), key)
+        runs.assert_close((timestep.obs, *outcome), (obs, reward, False, done, info))
     assert done and info["Achievements/collect_sapling"] == 100
     dying = before.replace(player_health=0 * before.player_health)
     assert step(dying, jnp.int32(0), key)[2:4] == (True, False)

@@ -74,7 +74,7 @@ def test_a_shipped_task_gives_its_own_info():
     assert metrics["episode_info/discount"] == pytest.approx(metrics["episode_length"] - 1)
 
 
-def test_a_hosted_task_is_reduced_alike(tmp_path):
+def test_a_python_task_is_reduced_alike(tmp_path):
     words = ["env.backend=gymnasium", "env.task=FrozenLake-v1", "env.max_episode_steps=1"]
     env = scanrl.build(runs.PPO, [*words, "env.num_envs=4", "env.info.prob=sum"])[1]
     _, info, metrics = play(env, 2)

@@ -49,24 +49,26 @@ def test_steps_are_jumanjis_own_but_its_time_limit_is_no_true_end(name):
         assert (env.num_actions, env.choices) == (JOINT[kind], ())
 
     key, spec = jax.random.key(3), suite.action_spec
-    moment, step, own_step = jax.jit(task.reset)(key), jax.jit(task.step), jax.jit(suite.step)
+    timestep, step, own_step = jax.jit(task.reset)(key), jax.jit(task.step), jax.jit(suite.step)
     for time in (1, 2):
         action = own_action = np.zeros(spec.shape, spec.dtype)
-        if moment.mask is not None:  # the last legal option of each choice
-            mask = np.array(moment.obs["action_mask"], bool)
-            np.testing.assert_array_equal(moment.mask, mask.ravel())
+        if timestep.mask is not None:  # the last legal option of each choice
+            mask = np.array(timestep.obs["action_mask"], bool)
+            np.testing.assert_array_equal(timestep.mask, mask.ravel())
             action = own_action = mask.shape[-1] - 1 - mask[..., ::-1].argmax(axis=-1)
             if kind == "JobShop":  # where the last is to idle, which ends the episode if all do
                 action = own_action = mask.argmax(axis=-1)
             if kind in JOINT:
                 action, own_action = np.flatnonzero(mask)[-1], np.argwhere(mask)[-1]
-        state, expected = own_step(moment.state, jnp.asarray(own_action, spec.dtype))
-        moment, reward, terminated, truncated, info = step(moment.state, jnp.asarray(action), key)
-        assert runs.same((moment.state, reward, info), (state, expected.reward, expected.extras))
-        assert moment.obs.keys() == set(expected.observation._fields)
+        state, expected = own_step(timestep.state, jnp.asarray(own_action, spec.dtype))
+        timestep, reward, terminated, truncated, info = step(
+            timestep.state, jnp.asarray(action), key
+        )
+        assert runs.same((timestep.state, reward, info), (state, expected.reward, expected.extras))
+        assert timestep.obs.keys() == set(expected.observation._fields)
         for field, x in expected.observation._asdict().items():
             x = x._asdict() if hasattr(x, "_asdict") else x
-            assert runs.same(moment.obs[field], dict(x) if hasattr(x, "keys") else x)
+            assert runs.same(timestep.obs[field], dict(x) if hasattr(x, "keys") else x)
         assert not terminated and not truncated
         assert expected.last() == (time == 2 and bool(kwargs))
 

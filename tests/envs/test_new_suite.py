@@ -11,19 +11,17 @@ from PIL import Image
 SUITE = """
 import jax.numpy as jnp
 
-from scanrl._core.adapting import Scene
-from scanrl._core.spaces import Leaf, Spaces
-from scanrl._core.task import Outcome, Snapshot, Task
+from scanrl.suite import Adapter, Leaf, Outcome, Scene, Spaces, TimeStep
 
 
-class Stairs(Task):
+class Stairs(Adapter):
     spaces, max_episode_steps = Spaces(Leaf((), "int32", categories=4), 2), 10
 
     def reset(self, key):
-        return Snapshot(0, 0, None)
+        return TimeStep(0, 0, None)
 
     def step(self, state, action, key):
-        return Outcome(Snapshot(state + 1, state + 1, None), 2.0, state == 2)
+        return Outcome(TimeStep(state + 1, state + 1, None), 2.0, state == 2)
 
 
 def tasks():
@@ -35,9 +33,9 @@ def make(config, user_class):
 
 
 def view(config):
-    def draw(canvas, moment, task):
+    def draw(canvas, timestep, task):
         canvas.frame((-1, -1), (4, 4), 50)
-        canvas.disc((int(moment.state), int(moment.state)), 0.5, "blue")
+        canvas.disc((int(timestep.state), int(timestep.state)), 0.5, "blue")
 
     return Scene(draw, 100)
 """
@@ -98,14 +96,14 @@ def test_the_harness_names_no_suite():
     assert [f.name for f in files if re.search("(?i)gymnax|brax|pgx", f.read_text())] == []
 
 
-def test_listing_starts_no_backend_and_building_draws_nothing():
+def test_listing_and_validating_start_no_backend_and_import_no_imaging():
     script = f"""
 import sys, jax._src.xla_bridge as bridge, runs, scanrl
 listed = runs.scanrl_command("list").stdout
 runs.printed_config({runs.PPO!r})
 assert not bridge.backends_are_initialized()
+assert "PIL" not in sys.modules
 scanrl.build({runs.PPO!r})
-assert "scanrl._core.canvas" not in sys.modules
 assert runs.scanrl_command("list").stdout == listed  # now from gymnax's own registry
 """
     result = runs.finish(runs.start("-c", script, cwd=runs.ROOT / "tests"))

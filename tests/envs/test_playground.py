@@ -44,11 +44,11 @@ def test_steps_are_playgrounds_own():
     task = task_of(build("playground", "CartpoleSwingup", env_kwargs={"ctrl_dt": 0.02}))
     suite = registry.load("CartpoleSwingup", config_overrides={"impl": "jax", "ctrl_dt": 0.02})
     key, step, own_step = jax.random.key(1), jax.jit(task.step), jax.jit(suite.step)
-    moment, state = jax.jit(task.reset)(key), jax.jit(suite.reset)(key)
+    timestep, state = jax.jit(task.reset)(key), jax.jit(suite.reset)(key)
     for action in jnp.array([[1.0], [-0.3]]):
-        moment, reward, terminated, truncated, info = step(moment.state, action, key)
+        timestep, reward, terminated, truncated, info = step(timestep.state, action, key)
         state = own_step(state, action)
-        ours = moment.obs, reward, {name: info[name] for name in state.metrics}
+        ours = timestep.obs, reward, {name: info[name] for name in state.metrics}
         runs.assert_close(ours, (state.obs, state.reward, state.metrics))
         assert not terminated and not truncated
     assert task.max_episode_steps == 1000 and not task.warnings

@@ -27,7 +27,7 @@ def test_an_array_has_a_range_for_each_element():
     assert (abs(play(env, 1)[0].reward - 11.5) <= 0.5).all()
 
 
-def test_cartpoles_derived_parameters_follow_the_drawn_ones(caplog):
+def test_cartpoles_derived_parameters_follow_the_drawn_ones():
     def seen(*words):
         env = scanrl.build(runs.PPO, ["env.num_envs=64", *words])[1]
         return float(play(env, 1)[0].next_obs[0, :, 1].mean())
@@ -35,8 +35,6 @@ def test_cartpoles_derived_parameters_follow_the_drawn_ones(caplog):
     drawn = seen("env.randomize.masscart={low: 9.9, high: 9.9}")
     assert drawn == pytest.approx(seen("env.init_params.total_mass=10"), abs=0.015)
     assert drawn == pytest.approx(-0.02, abs=0.015)  # force / mass * dt, where it was -0.2
-    scanrl.build(runs.PPO, ["env.init_params.length=1"])
-    assert "init_params.polemass_length=0.1" in caplog.text
 
 
 @pytest.mark.parametrize(

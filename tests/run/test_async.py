@@ -11,7 +11,6 @@ from runs import (
     DQN,
     PPO,
     QUIET,
-    RELEASED,
     arrays,
     assert_close,
     edited,
@@ -43,8 +42,7 @@ JOINED = "    state, stats = learn("
 
 def count(folder, *overrides, file=COUNTING, resume=False):
     words = [*_SMALL, *QUIET, ASYNC, f"log.log_dir={folder.parent}", f"log.name={folder.name}"]
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        return scanrl.train(os.devnull, [*words, *overrides], algorithm=file, resume=resume)
+    return scanrl.train(os.devnull, [*words, *overrides], algorithm=file, resume=resume)
 
 
 def column(run, name, member=0):
@@ -263,10 +261,10 @@ def test_a_rollout_that_cannot_be_dealt_again_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "config", ["ppo/cartpole", "ppo_rnn/memory_chain", "dqn/cartpole", "sac/pendulum"]
 )
-def test_an_older_copy_is_refused_with_the_lines_to_add(config):
-    name = config.partition("/")[0]
+def test_a_file_that_does_not_offer_it_is_refused_with_the_lines_to_add(config, tmp_path):
+    file = edited(tmp_path, config.partition("/")[0], ("halves=True,", ""))
     with pytest.raises(scanrl.InputError, match=r"(?s)halves=True.*def collect.*def learn"):
-        scanrl.build(config, [ASYNC], algorithm=RELEASED / f"{name}.py")
+        scanrl.build(config, [ASYNC], algorithm=file)
 
 
 @pytest.mark.parametrize(

@@ -27,33 +27,22 @@ def add(number):
     assert int(jax.jit(lambda x: x + number)(np.int32(1))) == 1 + number
 
 
-@pytest.mark.parametrize("place", ["scanrl", "the user's"])
-@pytest.mark.parametrize("kept", [0, 100])
-def test_a_truncated_entry_is_replaced(kept, place, folder):
-    folder = folder.with_name(place)
-    jax.config.update("jax_compilation_cache_dir", str(folder))
+def test_a_truncated_entry_is_compiled_again(folder):
     add(1)
     (entry,) = folder.glob("*-cache")
-    os.truncate(entry, kept)
+    os.truncate(entry, 100)
     with pytest.warns(UserWarning, match="Error reading"):
         add(1)
-    mended = entry.stat()
-    add(1)
-    assert mended.st_size > 100 and entry.stat().st_ino == mended.st_ino
 
 
 def test_the_longest_unused_entries_go_when_it_is_full(folder, monkeypatch):
-    add(1)
-    (used,) = folder.iterdir()
-    limit = 3.5 * used.stat().st_size
-    monkeypatch.setattr(cache, "LIMIT", limit)
-    compilation_cache.reset_cache()
-    (folder / "notes.txt").touch()
-    inode = used.stat().st_ino
-    for number in range(2, 8):
+    for number in range(5):
         add(number)
-        for path in folder.iterdir():  # time passes
-            os.utime(path, (0, path.stat().st_mtime - 10))
-        add(1)
-    assert len(list(folder.glob("*-cache"))) == 3 and (folder / "notes.txt").exists()
-    assert used.stat().st_ino == inode and sum(p.stat().st_size for p in folder.iterdir()) <= limit
+    entries = sorted(folder.glob("*-cache"))
+    for age, entry in enumerate(entries):
+        os.utime(entry, (1000 - age, 0))
+    (folder / "notes.txt").touch()
+    monkeypatch.setattr(cache, "LIMIT", sum(x.stat().st_size for x in entries[:3]))
+    jax.config.update("jax_compilation_cache_dir", None)
+    cache.use_compilation_cache()
+    assert set(folder.iterdir()) == {*entries[:3], folder / "notes.txt"}

@@ -2,7 +2,6 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,8 +20,7 @@ POPULATION = {
 
 def train(run, callback=None, resume=False):
     words = steady.words(run, "log.backend=none", "num_seeds=2", "train.save_interval=0", epochs=6)
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        return scanrl.train(None, words, resume=resume, callback=callback)
+    return scanrl.train(None, words, resume=resume, callback=callback)
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +70,7 @@ def test_a_population_stops_after_a_round(tmp_path):
     words = steady.words(tmp_path / "run", "log.backend=none")
     kept = [x for x in words if not x.startswith(("train.max_epochs", "train.eval_interval"))]
     kept = ["target_workflow." * x.startswith(("train", "policy")) + x for x in kept]
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        run = scanrl.train(POPULATION, kept, callback=lambda point: "hyper/offset" not in point[1])
+    run = scanrl.train(POPULATION, kept, callback=lambda point: "hyper/offset" not in point[1])
     assert (summary(run)["status"], summary(run)["epoch"], len(rows(run))) == ("stopped", 2, 2)
 
 

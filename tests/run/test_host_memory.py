@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from runs import (
+    ALGOS,
     DQN,
     QUIET,
-    RELEASED,
     TINY,
     arrays,
     edited,
@@ -22,7 +22,7 @@ from runs import (
 )
 
 import scanrl
-from scanrl._core import offload
+from scanrl._replay import offload
 from scanrl._store import checkpoints
 from scanrl._store.arrays import name_of
 
@@ -39,7 +39,7 @@ RUNS = {
 
 
 @pytest.fixture(autouse=True)
-def as_an_accelerator(monkeypatch, usual_emitters):
+def as_an_accelerator(monkeypatch, steady_rounding):
     monkeypatch.setenv("SCANRL_CPU_TUNING", "0")
     monkeypatch.setattr(offload, "_PIECE", 1000)  # so that these small arrays take several
 
@@ -49,10 +49,10 @@ def kinds(monkeypatch):
     """For each checkpoint that is saved, the names of its arrays that are in host memory."""
     found, save = [], checkpoints.Writer.save
 
-    def watched(writer, epoch, tree, notes):
+    def watched(writer, epoch, tree, *rest):
         leaves = jax.tree.leaves_with_path(tree)
         found.append({name_of(k) for k, x in leaves if x.sharding.memory_kind == "pinned_host"})
-        save(writer, epoch, tree, notes)
+        save(writer, epoch, tree, *rest)
 
     monkeypatch.setattr(checkpoints.Writer, "save", watched)
     return found
@@ -87,13 +87,13 @@ def test_pbt_copies_and_restarts_buffers_in_host_memory(tmp_path, kinds):
     spoilt = "jnp.where(cfg.train.lr > 1e-3, jnp.nan, lr)"
     file = edited(
         tmp_path,
-        RELEASED / "dqn.py",
+        ALGOS / "dqn.py",
         ("optimiser(cfg, lr).update", f"optimiser(cfg, {spoilt}).update"),
         (
             "    return State(agent, Worker(envs, buffer))",
-            "    steps = collect(cfg, env, agent, envs, jax.random.split(worker_key, 9), 0)[1]\n"
-            "    buffer = ReplayBuffer.from_config(cfg.buffer, env.num_envs).add(buffer, steps)\n"
-            "    return State(agent, Worker(envs, buffer))",
+            "    state = State(agent, Worker(envs, buffer))\n"
+            "    steps = collect(cfg, env, state, worker_key, 0)[1]\n"
+            "    return State(agent, Worker(envs, replay_buffer(cfg, env).add(buffer, steps)))",
         ),
     )
     own = [*TINY["dqn"][1], "policy.n_step=1", f"policy.type={file}"]

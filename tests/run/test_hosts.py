@@ -7,7 +7,7 @@ import time
 
 import pytest
 from runs import (
-    RELEASED,
+    ALGOS,
     arrays,
     assert_close,
     command,
@@ -20,7 +20,7 @@ from runs import (
 )
 
 import scanrl
-from scanrl._run import gpus
+from scanrl._run import hosts
 
 SPLIT = ["cluster.train_worker_num=2", "policy.optim_cfg.anneal_lr=false"]
 
@@ -82,7 +82,7 @@ def test_a_process_that_has_started_alone_does_not_train_as_if_it_had_joined(tmp
 @pytest.mark.slow
 def test_two_processes_with_an_early_array_and_separate_homes_train(tmp_path):
     main = 'if __name__ == "__main__":'
-    file = edited(tmp_path, RELEASED / "ppo.py", (main, f"ONES = jnp.ones(3)\n{main}"))
+    file = edited(tmp_path, ALGOS / "ppo.py", (main, f"ONES = jnp.ones(3)\n{main}"))
     words = [file, *command(tmp_path / "run", "ppo", "num_seeds=2")[1:]]
     homes = [tmp_path / "home0", tmp_path / "home1"]
     processes = [
@@ -133,8 +133,8 @@ def test_both_resume_from_the_leaders_choice_and_a_read_error_changes_nothing(tm
 # Joins as if on the machine and with the GPUs of its arguments, and tells which GPUs it takes.
 JOIN = """
 import json, socket, sys, jax, scanrl
-from scanrl._run import backend, gpus
-socket.gethostname, gpus._from_driver = (lambda: sys.argv[1]), lambda: json.loads(sys.argv[2])
+from scanrl._run import backend, hosts
+socket.gethostname, hosts._from_driver = (lambda: sys.argv[1]), lambda: json.loads(sys.argv[2])
 backend.platform = lambda: "gpu"
 values = lambda: jax.config.values
 backend.open_devices = lambda: sys.exit(print("takes", values()["jax_cuda_visible_devices"]))
@@ -189,4 +189,4 @@ def test_every_gpu_is_used_once(slurm, machines, seen, expected, monkeypatch):
     ],
 )
 def test_gpus_are_dealt_to_processes_that_see_them(seen, shares):
-    assert gpus.deal(seen) == shares
+    assert hosts.assign_gpus(seen) == shares

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -14,15 +15,15 @@ from runs import rows, scanrl_command, summary
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from scanrl._run.events import EventFile, Scalars
+import scanrl
+from scanrl._run.tensorboard import EventFile, Scalars
 
 TWO = "sweep.offset=[0, 10]"
 
 
 def train(run, *overrides, status=0, epochs=2):
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        words = steady.words(run, "train.lr=0.125", *overrides, epochs=epochs)
-        done = scanrl_command("train", "--config", os.devnull, *words)
+    words = steady.words(run, "train.lr=0.125", *overrides, epochs=epochs)
+    done = scanrl_command("train", "--config", os.devnull, *words)
     assert done.returncode == status, done.stderr
     return done
 
@@ -165,3 +166,16 @@ def test_swanlab_logs_locally_and_leaves_ctrl_c_alone(run, monkeypatch):
         "swanlab:" not in done.stdout and "logger failed" not in done.stderr for done in both
     )
     assert not posts
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_crash_is_logged_as_a_failure(status, run):
+    def crash(rows):
+        assert not status
+
+    words = steady.words(run, "log.backend=[wandb, swanlab]", epochs=2)
+    with mock.patch("wandb.init") as wandb, mock.patch("swanlab.init") as swanlab:  # noqa: SIM117
+        with pytest.raises(AssertionError) if status else contextlib.nullcontext():
+            scanrl.train(None, words, callback=crash)
+    wandb.return_value.finish.assert_called_once_with(exit_code=status)
+    assert swanlab.return_value.finish.call_args.args[:1] == ("crashed",)[:status]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from algo_tasks import mine
 from pbt_runs import evolve
-from runs import RELEASED, arrays, edited, own, rows, same, scanrl_command, summary, timeless
+from runs import arrays, edited, own, rows, same, scanrl_command, summary, timeless
 from written_runs import legend, plotted, reported
 
 import scanrl
@@ -71,12 +71,10 @@ def test_several_populations_resume_exactly(two, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_population_is_the_single_run_of_its_seed_even_with_the_released_file(tmp_path):
-    words, file = [*own("Thirds"), "pop_size=3"], RELEASED / "pbt.py"
-    both = evolve(
-        tmp_path / "both", "ppo", *words, "num_seeds=2", "cluster.num_devices=4", algorithm=file
-    )
-    alone = evolve(tmp_path / "alone", "ppo", *words, "seed=3", algorithm=file)
+def test_a_population_is_the_single_run_of_its_seed(tmp_path):
+    words = [*own("Thirds"), "pop_size=3"]
+    both = evolve(tmp_path / "both", "ppo", *words, "num_seeds=2", "cluster.num_devices=4")
+    alone = evolve(tmp_path / "alone", "ppo", *words, "seed=3")
     for column in ("hyper/lr", "eval_return"):
         np.testing.assert_allclose(table(both, column)[:, 3:], table(alone, column), rtol=1e-5)
     second = summary(both)["populations"][1]

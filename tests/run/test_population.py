@@ -12,7 +12,7 @@ from offpolicy import copies
 from runs import PPO, TINY, arrays, assert_close, edited, rows, summary, train
 
 import scanrl
-from scanrl._config.resolve import load
+from scanrl._config.load import load
 from scanrl._run import devices, memory
 from scanrl._run.layout import build_executor
 from scanrl._run.programs import Programs
@@ -67,17 +67,19 @@ def test_a_split_batch_gives_the_one_device_update(count):
     whole = ["train.batch_size=32", "policy.update_epochs=1", "buffer.sampler.type=batch"]
     unclipped = "policy.optim_cfg.max_grad_norm=1e9"
     cfg, env = scanrl.build(PPO, [*TINY["ppo"][1], *whole, unclipped])
-    agent = jax.jit(lambda: ppo.init(cfg, env, key, key).agent)()
-    drawn = np.random.default_rng(0).normal(size=(32, 7)).astype(np.float32)
-    action, ones = (drawn[:, 4] > 0).astype(np.int32), np.ones(32, np.float32)
-    batch = ppo.Batch(drawn[:, :4], None, action, -0.7 * ones, ones, drawn[:, 5], drawn[:, 6])
+    state = jax.jit(lambda: ppo.init(cfg, env, key, key))()
+    drawn = np.random.default_rng(0).normal(size=(1, 32, 11)).astype(np.float32)
+    action, ended = np.int32(drawn[..., 8] > 0), drawn[..., 9] > 1
+    obs, next_obs, reward = drawn[..., :4], drawn[..., 4:8], drawn[..., 10]
+    batch = scanrl.Transition(obs, None, action, reward, ended, ended, next_obs, None)
 
-    def update(batch):  # after one step, Adam's state holds the gradient itself
-        moments = agent.obs_moments.update(batch.obs)
-        learned = ppo.update(cfg, env, agent, batch, key, 0.1)[0]
-        return learned.opt_state, moments
+    def update(steps):  # after one step, Adam's state holds the gradient itself
+        rollout = steps, jnp.full(steps.reward.shape, -0.7)
+        agent = ppo.learn(cfg, env, state, rollout, key, 0)[0].agent
+        return agent.opt_state, agent.obs_moments.update(steps.obs)
 
-    mesh, rows_split = Mesh(np.array(jax.devices()[:count]), ("data",)), PartitionSpec("data")
+    mesh = Mesh(np.array(jax.devices()[:count]), ("data",))
+    rows_split = PartitionSpec(None, "data")
     split = jax.shard_map(
         update, mesh=mesh, in_specs=rows_split, out_specs=PartitionSpec(), check_vma=False
     )
@@ -147,8 +149,9 @@ def test_members_never_talk_while_training():
         return programs.compiled("train").as_text()
 
     assert not re.search(COLLECTIVE, compiled())
-    groups = re.findall(r"replica_groups=(\{\{.*?\}\})", compiled("cluster.train_worker_num=2"))
-    assert set(groups) == {"{{0,1},{2,3},{4,5},{6,7}}"}
+    groups = re.findall(r"replica_groups=(.*?\}), ", compiled("cluster.train_worker_num=2"))
+    pairs = "{{0,1},{2,3},{4,5},{6,7}}", "mesh['member'=4,'data'=2] {'data'}"  # as JAX 0.11 has it
+    assert len(set(groups)) == 1 and groups[0] in pairs
 
 
 def test_a_chunk_of_several_members_copies_no_replay_buffer():
@@ -255,7 +258,7 @@ def test_a_spare_core_takes_ppos_critic(task):
     cfg, env = scanrl.build(PPO, [*TINY["ppo"][1], f"env={task}"])
 
     def epoch():
-        return ppo.epoch(cfg, env, ppo.init(cfg, env, key, key), key, 0)[0].agent.params
+        return ppo.train(cfg, env, ppo.init(cfg, env, key, key), key, 0, 1)[0].agent.params
 
     mesh = Mesh(np.array(jax.devices()[:2]), ("lane",))
     paired = jax.shard_map(

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 from unittest import mock
@@ -8,14 +7,14 @@ import pytest
 import steady
 from runs import rows, scanrl_command, summary
 
+import scanrl
 from benchmarks import recording
 from scanrl._run import recorder
 
 
 def train(run, *overrides, status=0, **options):
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        words = steady.words(run, "log.backend=none", *overrides, **options)
-        done = scanrl_command("train", "--config", os.devnull, *words)
+    words = steady.words(run, "log.backend=none", *overrides, **options)
+    done = scanrl_command("train", "--config", os.devnull, *words)
     assert done.returncode == status, done.stderr
     return done
 
@@ -59,13 +58,13 @@ def test_members_that_diverge_together_share_a_warning(tmp_path):
 
 
 def test_rows_that_cannot_be_written_stop_the_run(tmp_path):
-    def block(self):
+    def block(point):
         (tmp_path / "run" / "metrics.jsonl").unlink()
         (tmp_path / "run" / "metrics.jsonl").mkdir()
 
-    with mock.patch.object(recorder.Recorder, "start_clock", block):
-        done = train(tmp_path / "run", status=1)
-    assert "metrics.jsonl: cannot be written" in done.stderr
+    words = steady.words(tmp_path / "run", "log.backend=none", epochs=4)
+    with pytest.raises(scanrl.ScanrlError, match=r"metrics.jsonl: cannot be written"):
+        scanrl.train(None, words, callback=block)
 
 
 def test_nan_episodes_are_totalled_over_members_and_resumes(tmp_path):
@@ -81,32 +80,14 @@ def test_nan_episodes_are_totalled_over_members_and_resumes(tmp_path):
     assert summary(run)["nan_episodes"] == sum(row["nan_episodes"] for row in rows(run)) == 36
 
 
-def test_a_checkpoint_from_before_the_totals_gets_them_from_its_rows(tmp_path):
-    run, notes = tmp_path / "run", recorder.Recorder.notes
-
-    def older(self):
-        now = notes(self)
-        kept = {key: now["summary"][key] for key in ("epoch", "steps", "members", "timing")}
-        return json.loads(json.dumps(now | {"summary": kept}))
-
-    with mock.patch.object(recorder.Recorder, "notes", older):
-        train(run, task="Exploding")
-    train(run, "--resume", task="Exploding", epochs=4)
-    assert summary(run)["nan_episodes"] == 8
-
-
 def test_counts_from_evaluation_are_warned_of_and_carried_through_a_resume(tmp_path):
-    run, start = tmp_path / "run", recorder.Recorder.start_clock
-
-    def count(self):
-        self.count("eval_stray_indices", np.array([2.0, 3.0]))
-        start(self)
-
-    with mock.patch.object(recorder.Recorder, "start_clock", count):
-        first, second = train(run), train(run, "--resume", epochs=4)
-    assert first.stderr.count("5 in evaluation. The agent sees") == 2
-    assert second.stderr.count("(stray_indices)") == 1 and "10 in evaluation" in second.stdout
-    assert (summary(run)["eval_stray_indices"], summary(run)["stray_indices"]) == (10, 0)
+    """An episode of `Straying` has one stray index, which the first epoch ends just before."""
+    run = tmp_path / "run"
+    first = train(run, task="Straying", epochs=1)
+    second = train(run, "--resume", task="Straying")
+    assert first.stderr.count("(stray_indices): 4 in evaluation. The agent sees") == 2
+    assert "2 in training and 8 in evaluation" in second.stdout
+    assert (summary(run)["eval_stray_indices"], summary(run)["stray_indices"]) == (8, 2)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +114,7 @@ def test_a_run_whose_metric_replaced_a_column_resumes_with_both(tmp_path):
     assert steps == [(0, None), (1, None), (18, 2), (24, 3)]
 
 
-def test_the_benchmark_records_every_row(tmp_path):
+def test_the_benchmark_records_every_row(tmp_path, with_curves):
     seconds = recording.measure(3, 4, False, tmp_path)
     assert len(rows(tmp_path / "run")) == 12 and (tmp_path / "run" / "curves.png").exists()
     assert 0 < seconds["on the training thread"]["wall"] < seconds["in all"]["wall"]

@@ -23,7 +23,7 @@ def test_a_folder_of_runs_is_answered_with_one_of_them(tmp_path):
         (b'{"format": 1, "sta', "damaged"),
         (b"\x80\x81", "damaged"),
         (b"[]", "no `format`"),
-        (b'{"format": 2}', "Upgrade scanrl"),
+        (b'{"format": 3}', "Upgrade scanrl"),
         (b'{"format": 1}', "`status` is missing"),
     ],
 )

@@ -13,8 +13,6 @@ from pathlib import Path
 
 import pytest
 from runs import (
-    RELEASED,
-    ROOT,
     arrays,
     cli,
     command,
@@ -226,7 +224,7 @@ def test_another_runs_checkpoints_are_refused_before_anything_is_written(tmp_pat
 @pytest.mark.slow
 def test_a_run_in_64_bits_resumes_in_them_and_is_left_alone_in_32(tmp_path):
     run, wide = tmp_path / "run", {"env": {"JAX_ENABLE_X64": "1"}}
-    words = command(run, "dqn", *FLAT, f"policy.type={RELEASED / 'dqn.py'}", "--resume")
+    words = command(run, "dqn", *FLAT, "--resume")
     assert (result := cli(*words, **wide)).returncode == 0, result.stderr
     before, narrow = contents(run), cli(*words, "train.max_epochs=20")
     assert narrow.returncode == 2 and "JAX_ENABLE_X64" in narrow.stderr
@@ -313,25 +311,9 @@ def test_a_users_task_with_keys_in_its_state_resumes(tmp_path):
     assert (tmp_path / "elsewhere" / "run" / "12").is_dir() and not (run / "checkpoints").exists()
 
 
-@pytest.mark.parametrize(
-    "stored", sorted((ROOT / "tests" / "fixtures").glob("format1_*")), ids=lambda path: path.name
-)
-def test_a_stored_run_of_format_1_loads_and_resumes(stored, tmp_path):
-    run = shutil.copytree(stored, tmp_path / "run")
-    steps, before = summary(run)["steps"], rows(run)
-    expected = float((stored / "value_at_zero.txt").read_text())
-    zero = [0.0] * summary(run)["spaces"]["observation"]["shape"][0]
-    assert scanrl.load_policy(run).value(zero) == pytest.approx(expected, abs=1e-5)
-    budget = "num_iters=4" if summary(run)["pbt"] else "train.max_epochs=8"
-    scanrl.train(
-        run / "config.yaml", [f"log.log_dir={tmp_path}", "log.name=run", budget], resume=True
-    )
-    assert summary(run)["steps"] == 2 * steps and rows(run)[: len(before)] == before
-
-
 def test_a_newer_format_is_refused(run):
     text = (run / "summary.json").read_text()
-    (run / "summary.json").write_text(text.replace('"format": 1', '"format": 2'))
+    (run / "summary.json").write_text(text.replace('"format": 2', '"format": 3'))
     for use in (extend, scanrl.load_policy):
-        with pytest.raises(scanrl.InputError, match="format 2"):
+        with pytest.raises(scanrl.InputError, match="format 3"):
             use(run)

@@ -9,6 +9,7 @@ from runs import (
     PPO,
     QUIET,
     arrays,
+    curves,
     edited,
     own,
     rows,
@@ -22,12 +23,14 @@ from runs import (
 import scanrl
 from scanrl._run import runner
 
+LONG = "train.max_epochs=200"  # so that a logged row has several epochs
 ALGORITHMS = ["ppo", "dqn", "sac"]
 
 
 @pytest.fixture(scope="module")
 def base(log_dir):
-    return train(log_dir / "runner-base", "ppo", curves=True)
+    with curves():
+        return train(log_dir / "runner-base", "ppo")
 
 
 def test_the_run_directory_is_complete(base):
@@ -35,7 +38,7 @@ def test_the_run_directory_is_complete(base):
     assert names <= {path.name for path in base.iterdir()}
     assert (base / "curves.png").read_bytes().startswith(b"\x89PNG")
     found, logged = summary(base), rows(base)
-    assert (found["format"], found["status"], found["steps"]) == (1, "finished", 384)
+    assert (found["format"], found["status"], found["steps"]) == (2, "finished", 384)
     assert found["best"] == 0 and found["mesh"] == {"member": 1, "data": 1}
     assert found["members"][0]["hyper"]["gamma"] == 0.99
     assert found["members"][0]["eval_return"] == logged[-1]["eval_return"]
@@ -58,19 +61,20 @@ def test_an_existing_run_is_refused_and_untouched(base):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_only_the_seed_changes_the_weights(algorithm, tmp_path, monkeypatch):
-    first = arrays(train(tmp_path / "a", algorithm), "agent")
-    assert not same(first, arrays(train(tmp_path / "b", algorithm, "seed=1"), "agent"))
-    monkeypatch.setattr(runner, "_ROWS", 1)
-    other = train(tmp_path / "c", algorithm, "train.eval_interval=0", "train.save_interval=5")
-    assert same(first, arrays(other, "agent"))
+def test_only_the_seed_changes_the_weights(algorithm, tmp_path):
+    def agent(name, *words):
+        return arrays(train(tmp_path / name, algorithm, LONG, *words), "agent")
+
+    first = agent("a", "train.eval_interval=100")
+    assert not same(first, agent("b", "train.eval_interval=100", "seed=1"))
+    assert same(first, agent("c", "train.eval_interval=0", "train.save_interval=75"))
 
 
 def test_logged_values_do_not_depend_on_the_length_of_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "_ROWS", 1)
-    long = train(tmp_path / "long", "ppo")
+    words = [LONG, "train.eval_interval=100"]
+    long = train(tmp_path / "long", "ppo", *words)
     monkeypatch.setattr(runner, "CHUNK_S", 0)
-    assert timeless(train(tmp_path / "short", "ppo")) == timeless(long)
+    assert timeless(train(tmp_path / "short", "ppo", *words)) == timeless(long)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -141,7 +145,7 @@ def test_a_diverged_member_is_marked_and_the_others_go_on(tmp_path):
 
 @pytest.fixture
 def late_nan(tmp_path):
-    line = "    agent, stats = update(cfg, env, state.agent, batch, key, lr)"
+    line = "    agent, stats = scanrl.run_updates(update, state.agent, deal)"
     return edited(tmp_path, "ppo", (line, f"    lr *= jnp.sqrt(6.5 - index)\n{line}"))
 
 

@@ -13,11 +13,11 @@ from unittest import mock
 import jax
 import pytest
 from jax._src import hardware_utils
-from runs import RELEASED, TINY, command, edited, finish, start, summary
+from runs import ALGOS, TINY, command, edited, finish, start, summary, train
 
 import scanrl
-from scanrl._cpu import xla
-from scanrl._cpu.cores import usable_cores
+from scanrl._speed import cpu
+from scanrl._speed.cpu import usable_cores
 
 MAIN = 'if __name__ == "__main__":'
 EARLY = "ONES = jnp.ones(3)\n"
@@ -40,8 +40,8 @@ PAIRED = "train.max_rollout_steps=64"
 SCRIPT = Path(sys.executable).with_name("scanrl")
 
 
-def told(folder, door, *words, top="", env=None):
-    file = edited(folder, RELEASED / "ppo.py", (MAIN, f"{top}{TELL}\n{MAIN}"))
+def told(folder, entry, *words, top="", env=None):
+    file = edited(folder, ALGOS / "ppo.py", (MAIN, f"{top}{TELL}\n{MAIN}"))
     rest = command(folder / "run", "ppo", PAIRED, *words)[1:]
     config, small = TINY["ppo"]
     call = f"import scanrl; scanrl.train({config!r}, {[*small, *words]}, algorithm='mine.py')"
@@ -52,7 +52,7 @@ def told(folder, door, *words, top="", env=None):
         "script": [SCRIPT, "train", *rest, f"policy.type={file}"],
         "call": ["-c", call],
         "late call": ["-c", f"import jax; jax.devices(); {call}"],
-    }[door]
+    }[entry]
     env = {"PJRT_NPROC": "", "XLA_FLAGS": ""} | (env or {})
     result = finish(start("-O", "-W", "ignore", *program, cwd=folder, env=env))
     assert result.returncode == 0, result.stderr
@@ -70,11 +70,11 @@ def test_a_cpu_is_tuned(usual):
 
 
 @pytest.mark.parametrize(
-    "door",
+    "entry",
     ["file", *(pytest.param(x, marks=pytest.mark.slow) for x in ("module", "package", "script"))],
 )
-def test_an_array_at_module_level_changes_nothing(door, usual, tmp_path):
-    assert told(tmp_path, door, top=EARLY) == usual
+def test_an_array_at_module_level_changes_nothing(entry, usual, tmp_path):
+    assert told(tmp_path, entry, top=EARLY) == usual
 
 
 @pytest.mark.slow
@@ -85,7 +85,7 @@ def test_nor_does_it_from_python_unless_jax_ran_before_the_call(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_that_started_afresh_prints_its_own_command(tmp_path):
-    file, run = edited(tmp_path, RELEASED / "ppo.py", (MAIN, EARLY + MAIN)), tmp_path / "run"
+    file, run = edited(tmp_path, ALGOS / "ppo.py", (MAIN, EARLY + MAIN)), tmp_path / "run"
     words = [str(file), *command(run, "ppo", "train.max_epochs=null", "cluster.num_devices=3")[1:]]
     process = start(*words)
     try:
@@ -102,7 +102,7 @@ def test_the_switch_turns_all_tuning_off(tmp_path, monkeypatch):
     off = told(tmp_path, "file", "cluster.num_devices=2", env={"SCANRL_CPU_TUNING": "0"})
     assert not off["flags"] and "lane" not in off["mesh"]
     monkeypatch.setenv("SCANRL_CPU_TUNING", "0")
-    assert xla.options("cpu") == xla.options("cpu", once=True) == {}
+    assert cpu.options("cpu") == cpu.options("cpu", once=True) == {}
 
 
 def at_start(*overrides, before=""):
@@ -124,10 +124,20 @@ scanrl.train("ppo/cartpole", {list(overrides)})
     return (*json.loads(result.stdout), result.stderr)
 
 
-def test_a_gpu_gets_its_own_flag_and_no_cpu_setting():
+def test_a_gpu_gets_no_cpu_setting():
     on_gpu = "jax.config.update('jax_platforms', 'cuda')"
-    flags, pool, count, _ = at_start("cluster.deterministic=true", before=on_gpu)
-    assert (flags, pool, count) == ("--xla_gpu_deterministic_ops", None, -1)
+    assert at_start(before=on_gpu)[:3] == (None, None, -1)
+
+
+def test_every_program_of_a_deterministic_run_is_compiled_so(tmp_path, monkeypatch):
+    usual, given = jax.stages.Lowered.compile, []
+    monkeypatch.setattr(cpu, "_dropped", set())
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda self, x: given.append(x) or usual(self, x)
+    )
+    train(tmp_path / "run", "ppo", "cluster.deterministic=true")
+    assert len(given) == 3 and all(x["xla_gpu_deterministic_ops"] for x in given)
+    assert not cpu._dropped
 
 
 @pytest.mark.parametrize(
@@ -142,23 +152,18 @@ def test_only_wide_networks_get_a_thread_pool(width, switch, expected):
     assert at_start(f"policy.model_cfg.hidden_sizes=[{width}]", before=before)[1] == expected
 
 
-def test_a_flag_that_xla_lacks_is_dropped_with_a_warning():
-    flags, _, _, said = at_start(before="from scanrl._cpu import xla; xla._EXTRAS = 'xla_no_more'")
-    assert flags is None and said.count("does not take xla_no_more") == 1
-
-
 @pytest.mark.parametrize(
     "option", [{"xla_cpu_no_more": True}, {"xla_cpu_experimental_ynn_fusion_type": "NO_MORE"}]
 )
 def test_an_option_that_xla_lacks_is_dropped_with_a_warning(option, monkeypatch):
-    monkeypatch.setattr(xla, "_OPTIONS", xla._OPTIONS | option)
-    monkeypatch.setattr(xla, "_dropped", set())
+    monkeypatch.setattr(cpu, "_OPTIONS", cpu._OPTIONS | option)
+    monkeypatch.setattr(cpu, "_dropped", set())
     with mock.patch.object(logging.getLogger("scanrl"), "warning") as warning:
         for number in (1, 2):
             lowered = jax.jit(lambda x, number=number: x + number).lower(1)
-            assert int(xla.compile(lowered, "cpu")(1)) == 1 + number
+            assert int(cpu.compile(lowered, "cpu")(1)) == 1 + number
     assert warning.call_count == 1 and next(iter(option)) in warning.call_args[0][0]
-    assert "xla_cpu_prefer_vector_width" in xla.options("cpu") and xla.options("gpu") == {}
+    assert "xla_cpu_prefer_vector_width" in cpu.options("cpu") and cpu.options("gpu") == {}
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """`train.init_from`."""
 
 import shutil
-from unittest import mock
+import sys
 
 import labs
 import numpy as np
@@ -11,7 +11,6 @@ from runs import (
     ROOT,
     arrays,
     command,
-    edited,
     own,
     rows,
     same,
@@ -108,8 +107,7 @@ def test_a_population_starts_from_a_released_populations_best_agent(tmp_path):
     old = FIXTURES / "format1_pbt"
     words = [*QUIET, f"log.log_dir={tmp_path}", "pop_size=3"]
     words += [f"target_workflow.train.init_from={{run: {old}, checkpoint: best}}"]
-    with mock.patch("scanrl._tools.plot.write_curves"):
-        run = scanrl.train(old / "config.yaml", words)
+    run = scanrl.train(old / "config.yaml", words)
     best, record = arrays(old, "best."), summary(run)["init_from"]
     assert record["step"] == 32 * best["best.epoch"][record["member"], 0]
     assert best["best.agent.obs_moments.seen"].all()
@@ -162,11 +160,16 @@ def test_a_normaliser_is_not_dropped_and_one_of_rewards_does_not_linger(tmp_path
     assert agent["agent.obs_moments.seen"].all() and not agent["agent.return_moments.seen"].any()
 
 
-@pytest.mark.slow
-def test_a_file_that_reads_the_weights_another_way_is_warned_of(source, tmp_path, capfd):
-    file = edited(tmp_path, "ppo", ("getattr(nn, self.model.activation)", "nn.relu"))
-    train(tmp_path / "new", "ppo", f"train.init_from={source}", file=file)
-    assert "mine.py gives other actions or values" in capfd.readouterr().err
+def test_none_of_the_sources_code_is_run(source, tmp_path):
+    theirs = shutil.copytree(source, tmp_path / "theirs")
+    (theirs / "algorithm.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = (theirs / "config.yaml").read_text()
+    (theirs / "config.yaml").write_text(
+        config.replace("policy:\n", "policy:\n  _target_: this.s\n")
+    )
+    run = train(tmp_path / "new", "ppo", f"train.init_from={theirs}", "train.lr=0", "num_seeds=2")
+    assert not (tmp_path / "ran").exists() and "this" not in sys.modules
+    assert same(*(scanrl.load_policy(x).value(OBS) for x in (source, run)))
 
 
 @pytest.mark.slow

@@ -1,11 +1,15 @@
+import re
+
 import pytest
-from runs import CONTINUOUS, RELEASED, ROOT, cli, edited, scanrl_command
+from runs import ALGOS, CONTINUOUS, ROOT, cli, edited, scanrl_command, slow
 
 SHIPPED = sorted({path.stem for path in (ROOT / "algos").glob("[!_]*.py")} - {"pbt"})
-DISCRETE = ("scanrl.About(", 'scanrl.About(actions=("discrete",), ')  # half the compiling
-EPOCHS = "scanrl.run_epochs(partial(epoch, cfg, env), state, key, start, stop)"
+DISCRETE = ('("discrete", "multi_discrete", "continuous")', '("discrete",)')  # half the compiling
+SYNC = "policy.rollout_mode=sync"  # or most checks run again with async rollouts
+OVERRIDES = re.compile(r"check_overrides=\(.*?\n    \)", re.S)
+EPOCHS = "scanrl.run_epochs(epoch, state, key, start, stop)"
 DQN_TARGET = "    return reward + discount * best_value(q, chooser, mask)"
-DQN_STEP = "return env.step(envs, epsilon_greedy(q, envs.mask, epsilon, uniform), step_key)"
+DQN_STEP = "return env.step(envs, epsilon_greedy(q, envs.mask, epsilon, action_key), step_key)"
 STEP_METRIC = 'envs, metrics = env.episode_metrics(envs); metrics["step"] = 1.0'
 
 # The algorithm, the check that must fail, words of its report, and the (old, new) text.
@@ -28,7 +32,7 @@ FAULTS = {
     ),
     "exploration forgets the mask": (
         ("dqn", "masks", "illegal ones"),
-        ("jnp.cumsum(legal(q, mask), axis=1)", "jnp.cumsum(legal(q, None), axis=1)"),
+        ("noise[:, 1:], q), mask)", "noise[:, 1:], q), None)"),
     ),
     "target forgets the mask": (
         ("dqn", "masks", "a value of -4.5, -5"),
@@ -56,7 +60,7 @@ FAULTS = {
     ),
     "fixed exploration key": (
         ("dqn", "keys", "the same actions"),
-        ("jax.random.uniform(keys[0],", "jax.random.uniform(jax.random.key(0),"),
+        ("jax.random.uniform(key,", "jax.random.uniform(jax.random.key(0),"),
     ),
     "gradients not averaged": (
         ("dqn", "replicas", "device_mean"),
@@ -69,7 +73,7 @@ FAULTS = {
     "numpy's randomness": (
         ("dqn", "purity", "a different one, at line"),
         ("import optax\n", "import numpy as np\nimport optax\n"),
-        ("jax.random.uniform(keys[0], (length,", "np.random.uniform(size=(length,"),
+        ("jax.random.uniform(key, (len(q),", "np.random.uniform(size=(len(q),"),
     ),
     "a print left in": (
         ("dqn", "purity", "no call to the host in train"),
@@ -99,25 +103,11 @@ def check(*words):
     return done.returncode, done.stdout + done.stderr * (done.returncode == 2)
 
 
-def planted(folder, algorithm, *swaps):
-    return edited(folder, RELEASED / f"{algorithm}.py", *swaps)
-
-
-@pytest.mark.parametrize(
-    ("folder", "name"),
-    [
-        *(
-            pytest.param(ROOT / "algos", n, id=n, marks=[pytest.mark.slow] * (n != "dqn"))
-            for n in SHIPPED
-        ),
-        *(
-            pytest.param(RELEASED, n, id=f"released {n}", marks=pytest.mark.slow)
-            for n in ("ppo", "dqn", "sac", "ppo_rnn")
-        ),
-    ],
-)
-def test_shipped_files_pass(folder, name):
-    status, out = check(folder / f"{name}.py")
+@pytest.mark.parametrize("name", ["dqn", *slow(*(name for name in SHIPPED if name != "dqn"))])
+def test_shipped_files_pass(name, request):
+    if name == "ppo_rnn":  # its probes take longer to train than to compile
+        request.getfixturevalue("optimised")
+    status, out = check(ALGOS / f"{name}.py")
     assert status == 0, out
     assert out.endswith(" passed, 0 failed\n")
     assert ("ok   masks" in out) == (name not in CONTINUOUS)
@@ -128,8 +118,8 @@ def test_shipped_files_pass(folder, name):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_planted_faults_are_caught(fault, tmp_path):
     (algorithm, name, words), *swaps = FAULTS[fault]
-    file = planted(tmp_path, algorithm, *swaps, *[DISCRETE] * (algorithm == "ppo"))
-    status, out = check(file, "--only", name)
+    file = edited(tmp_path, algorithm, *swaps, *[DISCRETE] * (algorithm == "ppo"))
+    status, out = check(file, SYNC, "--only", name)
     assert status == 1, out
     assert out.startswith(f"FAIL {name} ")
     assert words in out
@@ -138,9 +128,10 @@ def test_planted_faults_are_caught(fault, tmp_path):
 
 def test_an_exception_under_an_option_is_a_failed_check_with_its_line(tmp_path):
     fault = "    if cfg.policy.dueling and cfg.policy.gamma > 0.5:\n        pass\n"
-    file = planted(tmp_path, "dqn", ("    envs = env.reset(", fault + "    envs = env.reset("))
+    file = edited(tmp_path, "dqn", ("    envs = env.reset(", fault + "    envs = env.reset("))
     line = file.read_text().splitlines().index(fault.splitlines()[0]) + 1
-    done = cli("check", file, "--only", "shapes", "keys", "replicas", "policy.dueling=true")
+    words = [SYNC, "policy.dueling=true"]
+    done = cli("check", file, *words, "--only", "shapes", "keys", "replicas")
     assert done.returncode == 1
     assert done.stdout.count(f"Line {line}: TracerBoolConversionError") == 1
     assert "static=True" in done.stdout
@@ -149,8 +140,8 @@ def test_an_exception_under_an_option_is_a_failed_check_with_its_line(tmp_path):
 
 
 def test_a_file_without_gamma_skips_the_probes_that_need_it(tmp_path):
-    file = planted(tmp_path, "dqn", ("    gamma: float", "    discount: float"))
-    status, out = check(file, "--only", "time-limit")
+    file = edited(tmp_path, "dqn", ("    gamma: float", "    discount: float"))
+    status, out = check(file, SYNC, "--only", "time-limit")
     assert status == 0
     assert out.endswith("no `gamma` to set\n0 passed, 0 failed, 1 skipped\n")
 
@@ -158,10 +149,10 @@ def test_a_file_without_gamma_skips_the_probes_that_need_it(tmp_path):
 def declaring(folder, overrides):
     """A copy of DQN with these `check_overrides`, whose `init` raises to show its options."""
     shown = "cfg.policy.learning_starts, cfg.policy.updates_per_epoch"
-    return planted(
+    return edited(
         folder,
         "dqn",
-        ("scanrl.About(", f"scanrl.About(check_overrides={overrides!r}, "),
+        (OVERRIDES.search((ALGOS / "dqn.py").read_text())[0], f"check_overrides={overrides!r}"),
         ("    envs = env.reset(", f"    raise ValueError({shown})\n    envs = env.reset("),
     )
 
@@ -169,12 +160,12 @@ def declaring(folder, overrides):
 @pytest.mark.parametrize(
     ("declared", "words", "options"),
     [
-        (None, [], "(256, 8)"),
+        ((), [], "(1000, 1)"),
         (("policy.learning_starts=77",), ["policy.updates_per_epoch=3"], "(77, 3)"),
         (("policy.learning_starts=77",), ["policy.learning_starts=99"], "(99, 1)"),
     ],
 )
-def test_declared_overrides_replace_the_guesses(declared, words, options, tmp_path):
+def test_declared_overrides_apply_under_those_of_the_command(declared, words, options, tmp_path):
     status, out = check(declaring(tmp_path, declared), *words, "--only", "shapes")
     assert status == 1 and f"ValueError: {options}" in out, out
 

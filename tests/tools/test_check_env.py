@@ -19,7 +19,6 @@ FAULTS = [
     ("NanReward", "bounds", "reward = nan, at step 1 of an episode, after action 0"),
     ("InfiniteView", "bounds", "observation['far'][0] = -inf, from reset"),
     ("DeadEnd", "masks", "none at step 1 of an episode, after action 2"),
-    ("LogitMask", "masks", "none from reset"),
     ("IndexMask", "masks", "mask[2] = 2"),
     ("Endless env.max_episode_steps=1000000000", "ends", "32 still going after 5,000 steps"),
     ("Walk env.max_episode_steps=1", "ends", "truncated after one step"),

@@ -8,7 +8,7 @@ from policy_runs import evaluated, tool, trained
 from scipy import stats
 
 import scanrl
-from scanrl._tools import eval as eval_tool
+from scanrl._policy import eval
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def test_the_best_member_gets_a_t_interval_for_each_task(mix, capsys):
 
 
 def test_many_episodes_of_all_members_share_one_small_program(mix, capsys, monkeypatch):
-    traced, begin = [], eval_tool.begin
-    monkeypatch.setattr(eval_tool, "begin", lambda *a, **k: traced.append(a[4]) or begin(*a, **k))
+    traced, begin = [], eval.begin
+    monkeypatch.setattr(eval, "begin", lambda *a, **k: traced.append(a[4]) or begin(*a, **k))
     first, second = evaluated(capsys, mix, "--member", "all", "--episodes", 601, "--sample")
     assert traced == [201]
     assert (first["member"], second["member"], len(first["returns"])) == (0, 1, 601)

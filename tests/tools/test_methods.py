@@ -19,7 +19,7 @@ from written_runs import (
 )
 
 import scanrl
-from scanrl._tools import paper
+from scanrl._analysis import report
 
 POLE, CAR = "CartPole-v1", "MountainCar-v0"
 
@@ -71,7 +71,6 @@ def test_pool_joins_runs_that_differ_only_in_their_seeds(tmp_path, fixture, name
     ("edit", "said"),
     [
         (("config.yaml", "dueling: false", "dueling: true"), "policy.dueling"),
-        (("config.yaml", "init_params: {}", "init_params: {lr: 1}"), "env.init_params.lr"),
         (("config.yaml", "max_epochs: 4", "max_epochs: 8"), "train.max_epochs"),
         (("summary.json", '"lr": 0.002', '"lr": 0.003'), "lr"),
         (("algorithm.py", "import jax\n", "import jax, os\n"), "algorithm.py"),
@@ -140,7 +139,7 @@ def test_a_study_is_one_argument_and_its_later_seeds_are_pooled(study):
 
 
 def test_a_study_ends_with_its_table_and_figure(study):
-    text = paper.write_study(study)
+    text = report.write_study(study)
     assert " ".join(text.splitlines()[3].split()) == f"{CAR} 3.00* ± 2.48 1.50 ± 6.35 (n=2)"
     assert "| **3.00** ± 2.48 |" in (study / "table.md").read_text()
     assert r"\mathbf{3.00}" in (study / "table.tex").read_text()
@@ -152,7 +151,7 @@ def test_a_study_ends_with_its_table_and_figure(study):
 def test_a_studys_figure_has_evaluations_if_they_make_a_curve(tmp_path, points, label):
     runs = [({"env": t}, {"scores": [1], "task": t, "points": points}) for t in (POLE, CAR)]
     with mock.patch("matplotlib.figure.Figure.savefig", autospec=True) as save:
-        paper.write_study(write_study(tmp_path / "study", runs))
+        report.write_study(write_study(tmp_path / "study", runs))
     pole, car = save.call_args.args[0].axes
     assert (pole.get_ylabel(), car.get_title()) == (f"{label} return", CAR)
 

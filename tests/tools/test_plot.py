@@ -15,8 +15,8 @@ from written_runs import (
     write_seeds,
 )
 
-from scanrl._tools import plot
-from scanrl._tools.curves import MAX_POINTS, Block, on_one_grid
+from scanrl._analysis import plot
+from scanrl._analysis.curves import MAX_POINTS, Block, on_one_grid
 
 TRAINING = ("--metric", "episode_return")
 
@@ -78,7 +78,7 @@ def test_pbt_marks_the_winners_ancestry(tmp_path):
 
 
 @pytest.mark.parametrize(("scores", "points"), [([2], 1), ([None, None], 5), ([1], 0)])
-def test_every_run_ends_with_a_picture(tmp_path, scores, points):
+def test_every_run_ends_with_a_picture(tmp_path, scores, points, with_curves):
     run = write_run(tmp_path / "run", scores, points=points)
     plot.write_curves(run)
     with Image.open(run / "curves.png") as picture:

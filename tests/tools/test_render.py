@@ -12,11 +12,11 @@ from PIL import Image, ImageSequence
 from policy_runs import tool, trained
 
 import scanrl
-from scanrl._config.suites import view
-from scanrl._core.adapting import Scene
-from scanrl._core.env import copies_of
-from scanrl._core.settings import EnvConfig
-from scanrl._tools import render
+from scanrl._env.drawing import Scene
+from scanrl._env.env import vector_envs_of
+from scanrl._env.suites import view
+from scanrl._options.settings import EnvConfig
+from scanrl._policy import render
 
 
 def frames_of(suite, task, steps, *overrides):
@@ -24,12 +24,12 @@ def frames_of(suite, task, steps, *overrides):
     words = [f"env.backend={suite}", f"env.task={task}", f"env.max_episode_steps={steps}"]
     _, env = scanrl.build("ppo/cartpole", [*words, *overrides])
 
-    def act(agent, moment, memory):
-        if moment.mask is not None:
-            return moment.mask.argmax(axis=1), memory
+    def act(agent, timestep, memory):
+        if timestep.mask is not None:
+            return timestep.mask.argmax(axis=1), memory
         return jnp.zeros(1, int) if env.discrete else jnp.ones((1, env.num_actions)), memory
 
-    batch, shown = copies_of(env)[0], view(EnvConfig(backend=suite, task=task))
+    batch, shown = vector_envs_of(env)[0], view(EnvConfig(backend=suite, task=task))
     return batch, render.episode(batch, act, None, None), shown
 
 
@@ -82,7 +82,7 @@ def test_brax_gets_its_viewer_with_every_pose():
     system = json.loads(zlib.decompress(base64.b64decode(packed)))
     poses = system["states"]["x"]
     assert len(poses) == last.step + 1 > 1
-    assert np.allclose(poses[-1]["pos"], jax.device_get(last.moment.state.pipeline_state.x.pos))
+    assert np.allclose(poses[-1]["pos"], jax.device_get(last.timestep.state.pipeline_state.x.pos))
     assert system["opt"]["timestep"] == pytest.approx(float(batch.task.env.dt))
 
 

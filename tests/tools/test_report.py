@@ -74,7 +74,8 @@ def test_a_pbt_run_is_one_sample_at_its_fresh_score_and_whole_cost(tmp_path):
 def test_divergence_does_not_flatter_a_method(tmp_path):
     shaky = write_run(tmp_path / "shaky", [6, None, None, None, None])
     found = reported(shaky, write_run(tmp_path / "steady", FIVE, status="running"))
-    assert [(row["mean"]["value"], row["diverged"]) for row in found["tasks"]] == [(3, 0), (2, 4)]
+    assert [row["diverged"] for row in found["tasks"]] == [0, 4]
+    assert found["tasks"][1]["scores"] == [6, *[min(FIVE) / 20] * 4]  # the first training return
     assert "4 of 5 seeds diverged" in found["warnings"][0]
     assert "has not finished" in found["warnings"][1]
 
@@ -179,7 +180,7 @@ def test_areas_are_over_the_steps_that_all_finished_curves_cover(tmp_path):
 
 
 @pytest.mark.parametrize("score", ["last", "auc", "best"])
-@pytest.mark.parametrize(("metric", "worst"), [("episode_return", 2), ("loss", 6)])
+@pytest.mark.parametrize(("metric", "worst"), [("episode_return", -99), ("loss", 6)])
 def test_what_a_seed_scored_before_it_diverged_does_not_count(tmp_path, score, metric, worst):
     run = write_seeds(tmp_path / "run", [[2, 2], [6, 6], [99, -99]], metric, {2: 2000})
     (row,) = reported(run, "--metric", metric, "--score", score)["tasks"]
@@ -229,7 +230,7 @@ def test_latex_is_one_tabular_with_the_best_in_bold(grid, tmp_path):
         ([12345.6], [-0.01], "**12346** | 0"),
         ([2e-6], [1e-6], "**2.00e-06** | 1.00e-06"),
         ([9, 9, 9], [1], "**9.00** ± 0.00 | 1.00 (n=1)"),
-        ([9, None], [8, 8], "8.50 ± 6.35† | **8.00** ± 0.00"),
+        ([9, None], [8, 8], "4.70 ± 54.64† | **8.00** ± 0.00"),
     ],
 )
 def test_digits_ties_and_marks(tmp_path, ours, theirs, expected):

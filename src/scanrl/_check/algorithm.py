@@ -11,21 +11,21 @@ from types import ModuleType
 
 import jax
 
-from scanrl._check import answers, contract
+from scanrl._check import answers, interface
 from scanrl._check.subject import Subject, configure
 from scanrl._check.verdicts import Verdict, judge, report
 from scanrl._config.checks import about
-from scanrl._config.code.modules import is_workflow
-from scanrl._config.files import load_module
-from scanrl._core.errors import InputError
+from scanrl._config.code import load_module
+from scanrl._errors import InputError
+from scanrl._project.loading import NotAnAlgorithm, is_workflow
 
 CHECKS: dict[str, Callable[[Subject], None]] = {
-    "shapes": contract.shapes,
-    "purity": contract.purity,
-    "members": contract.members,
-    "chunks": contract.chunks,
-    "keys": contract.keys,
-    "halves": contract.halves,
+    "shapes": interface.shapes,
+    "purity": interface.purity,
+    "members": interface.members,
+    "chunks": interface.chunks,
+    "keys": interface.keys,
+    "halves": interface.halves,
     "constant": answers.constant,
     "observation": answers.observation,
     "discount": answers.discount,
@@ -35,7 +35,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "masks": answers.masks,
     "bounds": answers.bounds,
     "memory": answers.memory,
-    "replicas": contract.replicas,
+    "replicas": interface.replicas,
 }
 _ONE_KIND = {"masks": "discrete", "bounds": "continuous"}
 _ONE_MODE = ("shapes", "purity", "members", "replicas")  # async would repeat them, at some cost
@@ -46,9 +46,7 @@ SETTABLE = ("seed", "policy.*", "train.*", "buffer.*")
 def check(file: str, overrides: Sequence[str], only: Sequence[str]) -> int:
     try:
         algorithm = load_module(file)
-    except InputError as error:
-        if "is not an algorithm file" not in str(error):
-            raise
+    except NotAnAlgorithm as error:
         raise InputError(f"{error}\nFor an environment, name its class: {file}:Class") from None
     if is_workflow(algorithm):
         raise InputError(
@@ -79,7 +77,7 @@ def _subjects(algorithm: ModuleType, overrides: Sequence[str]) -> list[Subject]:
         try:
             subjects.append(Subject(mode, kind))
         except InputError as error:
-            rollouts = " with async rollouts" * (mode is not experiment and kind not in refusals)
+            rollouts = "" if mode is experiment else " with async rollouts"
             refusals[kind] = refusals.get(kind) or (f"{kind} actions{rollouts}", error)
     for what, refusal in refusals.values():
         if not subjects:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from scanrl._algorithm.contract import State, Stream
 from scanrl._check.subject import GAMMA, Subject, ledger, probes
 from scanrl._check.verdicts import Failure, Skip
-from scanrl._core.contract import State
-from scanrl._core.env import spaces_of
-from scanrl._core.keys import Stream
+from scanrl._env.env import spaces_of
 
 _REACH = 0.25  # how far a continuous action may be from the best, in units of [-1, 1]
 

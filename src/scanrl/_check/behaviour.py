@@ -13,7 +13,7 @@ import numpy as np
 
 from scanrl._check.player import EPISODES, LONGEST, Player, Step
 from scanrl._check.verdicts import Failure, Skip
-from scanrl._core.spaces import Leaf
+from scanrl._env.spaces import Leaf
 
 _REPEATED_STEPS = 1000
 _REBUILDS = 12  # once Python's generators are seen in use, as a coin may fall alike a few times
@@ -105,10 +105,11 @@ def bounds(player: Player) -> str | None:
 
 
 def _in_range(leaf: Leaf, name: str, x: np.ndarray, step: Step) -> None:
-    last = leaf.start + leaf.categories - 1
-    if found := _first((x < leaf.start) | (x > last) | (x % 1 != 0), name, x, step):
+    start, stop = (np.broadcast_to(bound, x.shape) for bound in leaf.index_bounds())
+    if found := _first(stray := (x < start) | (x >= stop) | (x % 1 != 0), name, x, step):
         raise Failure(
-            f"an index from {leaf.start} to {last}, as its observation space declares",
+            f"an index from {start[stray][0]} to {stop[stray][0] - 1}, as its observation "
+            "space declares",
             found,
             "the Discrete is too small, or the index is off by one. The agent sees all zeros.",
         )
@@ -186,7 +187,8 @@ def ends(player: Player) -> str:
         )
     kinds = {"terminated": terminated, "truncated": truncated}
     parts = [f"{n.total():,} {kind} after {_span(n)}" for kind, n in kinds.items() if n]
-    parts += [f"{unfinished} still going after {LONGEST:,} steps"] * bool(unfinished)
+    if unfinished:
+        parts.append(f"{unfinished} still going after {LONGEST:,} steps")
     note = f"of its episodes, {' and '.join(parts)}"
     if len(terminated) > 1 or truncated or unfinished or not player.is_users:
         return note
@@ -197,4 +199,4 @@ def ends(player: Player) -> str:
 
 def _span(lengths: Counter[int]) -> str:
     low, high = min(lengths), max(lengths)
-    return f"{low:,} to {high:,} steps" if low < high else f"{low:,} step{'s' * (low > 1)}"
+    return f"{low:,} to {high:,} steps" if low < high else f"{low:,} step{'s' if low > 1 else ''}"

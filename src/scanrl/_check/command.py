@@ -5,10 +5,10 @@ import os
 from collections.abc import Collection, Sequence
 
 import jax
-from jax._src import xla_bridge
 
 from scanrl._check import algorithm, environment
-from scanrl._core.errors import InputError, suggest
+from scanrl._errors import InputError, suggest
+from scanrl._jax_internals import has_started
 from scanrl._run.cache import use_compilation_cache
 
 
@@ -81,6 +81,6 @@ def _refuse_idle(overrides: Sequence[str], settable: Sequence[str], why: str) ->
 def _start_backend() -> None:
     """Two CPU devices: the probes are too small for an accelerator, and results repeat exactly."""
     use_compilation_cache()
-    if not xla_bridge.backends_are_initialized():
+    if not has_started():
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 2)

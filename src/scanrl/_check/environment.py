@@ -1,5 +1,6 @@
 """Checking an environment: finding it from the arguments, and running each check on it."""
 
+import contextvars
 import inspect
 import json
 import os
@@ -10,24 +11,24 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from scanrl._check import behaviour, hosted
-from scanrl._check.player import Player
+from scanrl._check import behaviour
+from scanrl._check.player import Player, PythonPlayer, python_repeatability
 from scanrl._check.verdicts import Verdict, judge, report
-from scanrl._config import references, spellings, suites
-from scanrl._config.compose import compose
-from scanrl._config.declared import declared
-from scanrl._config.envs import read_envs
-from scanrl._config.own_tasks import is_own, located, task_class
-from scanrl._config.problems import Problems
-from scanrl._config.shorthands import without_shorthands
-from scanrl._core.copies import Hosted
-from scanrl._core.env import copies_of
-from scanrl._core.errors import InputError
-from scanrl._core.log import set_level
-from scanrl._core.options import BaseConfig, option
-from scanrl._core.options.convert import build
-from scanrl._core.options.nodes import Node
-from scanrl._core.settings import EnvConfig
+from scanrl._config.aliases import explain_key
+from scanrl._config.envs import located, read_envs
+from scanrl._config.load import read
+from scanrl._env import suites
+from scanrl._env.env import vector_envs_of
+from scanrl._env.user_tasks import NoSuchClass, is_own, task_class
+from scanrl._env.validation import IS_CHECKING
+from scanrl._env.vector import PythonVectorEnv
+from scanrl._errors import InputError, set_level
+from scanrl._options.base import BaseConfig
+from scanrl._options.data import Data, entries, source_of, text_of
+from scanrl._options.declare import option
+from scanrl._options.problems import Problems
+from scanrl._options.settings import EnvConfig
+from scanrl._options.validate import build
 
 CHECKS: dict[str, Callable[[Player], str | None]] = {
     "repeatability": behaviour.repeatability,
@@ -36,7 +37,6 @@ CHECKS: dict[str, Callable[[Player], str | None]] = {
     "ends": behaviour.ends,
 }
 SETTABLE = ("seed", "debug", "env.*")
-_EMPTY = Node("")
 
 
 @dataclass
@@ -48,6 +48,13 @@ class _Options(BaseConfig):
 def check(
     task: str | None, config: str | None, overrides: Sequence[str], only: Sequence[str]
 ) -> int:
+    return contextvars.copy_context().run(_check, task, config, overrides, only)
+
+
+def _check(
+    task: str | None, config: str | None, overrides: Sequence[str], only: Sequence[str]
+) -> int:
+    IS_CHECKING.set(True)
     set_level("INFO")
     configs, options = _read(task, config, overrides)
     try:
@@ -57,8 +64,10 @@ def check(
             traceback.print_exc()
         raise
     players = [
-        (hosted.HostPlayer if isinstance(copies, Hosted) else Player)(config, copies, options.seed)
-        for config, copies in zip(configs, copies_of(env), strict=True)
+        (PythonPlayer if isinstance(vector, PythonVectorEnv) else Player)(
+            config, vector, options.seed
+        )
+        for config, vector in zip(configs, vector_envs_of(env), strict=True)
     ]
     print(f"Checking {', '.join(p.name for p in players)}, with random actions.", file=sys.stderr)
 
@@ -69,8 +78,8 @@ def check(
 
     def verdicts() -> Iterator[tuple[str, Verdict]]:
         for player in players:
-            is_hosted = isinstance(player, hosted.HostPlayer)
-            checks = CHECKS | ({"repeatability": hosted.repeatability} if is_hosted else {})
+            is_python = isinstance(player, PythonPlayer)
+            checks = CHECKS | ({"repeatability": python_repeatability} if is_python else {})
             for name in (name for name in checks if name in only or not only):
                 verdict = judge(partial(checks[name], player), player.file, cause)
                 yield f"{name} ({player.name})", verdict
@@ -83,33 +92,32 @@ def _read(
 ) -> tuple[tuple[EnvConfig, ...], _Options]:
     """The `env` group, as training would read it. The config need not name an algorithm."""
 
-    def composed(*words: str) -> tuple[Node, Problems]:
-        problems = Problems()
-        tree = compose(config or os.devnull, words, problems, None).tree
-        tree = references.resolved(tree, partial(declared, None), problems)
-        return spellings.respelt(without_shorthands(tree, problems)), problems
+    def composed(*words: str) -> tuple[Data, Problems]:
+        problems = Problems(explain=explain_key)
+        return read(config or os.devnull, words, problems)[1], problems
 
     words = [f"env.task={json.dumps(task, ensure_ascii=False)}"] if task else []
-    env = composed(*words, *overrides)[0].entries.get("env", _EMPTY).entries
+    env = entries(composed(*words, *overrides)[0].get("env"))
     is_stated = any(word.lstrip("+").startswith("env.backend=") for word in overrides)
     if "task" in env and ("backend" not in env or (task and not is_stated)):
         words.append(f"env.backend={_suite_of(env['task'])}")
     tree, problems = composed(*words, *overrides)
-    configs = read_envs(tree.entries.get("env", _EMPTY), problems, True)
-    own = {key: node for key, node in tree.entries.items() if key in ("seed", "debug")}
-    options = build(_Options, tree.holding(own), "", problems)
+    configs = read_envs(tree.get("env"), problems, True)
+    own = {key: x for key, x in tree.items() if key in ("seed", "debug")}
+    options = build(_Options, own, "", problems)
     problems.raise_any()
     return configs, options
 
 
-def _suite_of(node: Node) -> str:
+def _suite_of(stated: Data) -> str:
     """The suite whose base class a user's class extends, or which has a task of this name."""
-    task = node.text or ""
+    task = text_of(stated) or ""
     if own := is_own(task):
         try:
-            cls = task_class(located(task, node), object)
+            cls = task_class(located(task, source_of(stated).folder), object)
         except InputError as error:
-            hint = " For an id that it registers, set env.backend." * ("no class" in str(error))
+            is_id = isinstance(error, NoSuchClass)
+            hint = " For an id that it registers, set env.backend." if is_id else ""
             raise InputError(f"env.task {task}: {error}{hint}") from error
         found = _extended_by(cls)
     else:

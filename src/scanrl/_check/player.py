@@ -7,18 +7,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from scanrl._config.own_tasks import is_own, user_task
-from scanrl._config.suites import adapter, copies_for, make_env
-from scanrl._core.copies import Copies
-from scanrl._core.door import best_choices
-from scanrl._core.env import copies_of
-from scanrl._core.log import log
-from scanrl._core.settings import EnvConfig
-from scanrl._core.trees import strong
+from scanrl._check.verdicts import Failure
+from scanrl._env.env import vector_envs_of
+from scanrl._env.python import rows
+from scanrl._env.python.group import Group
+from scanrl._env.python.task import PythonAdapter
+from scanrl._env.suites import adapter, make_env, vector_env_for
+from scanrl._env.user_tasks import is_own, user_task
+from scanrl._env.validation import best_choices
+from scanrl._env.vector import VectorEnv
+from scanrl._errors import log
+from scanrl._options.settings import EnvConfig
+from scanrl._trees import strong
 
 EPISODES = 32  # played at once
 LONGEST = 5000  # steps of an episode that are played
 _ENOUGH_STEPS, _MOST_ROUNDS = 1000, 32  # either of these stops new episodes from starting
+_REPEATED_STEPS = 200
 
 
 class Step(NamedTuple):
@@ -45,30 +50,30 @@ class Step(NamedTuple):
 
 
 class Player:
-    def __init__(self, config: EnvConfig, copies: Copies, seed: int) -> None:
+    def __init__(self, config: EnvConfig, vector: VectorEnv, seed: int) -> None:
         self._config, self._seed = config, seed
         own = user_task(config.task)
-        self.name, self.file = copies.name, own[0] if own else None
+        self.name, self.file = vector.name, own[0] if own else None
         self.is_users = is_own(config.task)
-        self._use(copies)
+        self._use(vector)
 
-    def _use(self, copies: Copies) -> None:
-        self.task = copies.task
+    def _use(self, vector: VectorEnv) -> None:
+        self.task = vector.task
 
         def keys(key: jax.Array, count: jax.Array) -> jax.Array:
             return jax.random.split(jax.random.fold_in(key, count), EPISODES)
 
         def shaped(obs: Any) -> Any:
-            leaves = copies.task.spaces.observation
+            leaves = vector.task.spaces.observation
             return jax.tree.map(lambda leaf, x: x.reshape(EPISODES, *leaf.shape), leaves, obs)
 
         def reset(key: jax.Array, count: jax.Array) -> Any:
-            state, obs, mask = jax.vmap(copies.reset_one)(keys(key, count))
+            state, obs, mask = jax.vmap(vector.reset_one)(keys(key, count))
             return strong(state), shaped(obs), mask
 
         def step(state: Any, action: jax.Array, key: jax.Array, count: jax.Array) -> Any:
-            action = copies.task.spaces.scale_flat(action)
-            (state, obs, mask), *rest, _ = jax.vmap(copies.step_one)(
+            action = vector.task.spaces.scale_flat(action)
+            (state, obs, mask), *rest, _ = jax.vmap(vector.step_one)(
                 state, action, keys(key, count)
             )
             return strong(state), (action, shaped(obs), mask, *(x.reshape(EPISODES) for x in rest))
@@ -80,14 +85,14 @@ class Player:
         jax.clear_caches()
         instance = self.task.env
         task = adapter(self._config.backend).make(self._config, lambda **_: instance)
-        self._use(copies_for(self._config, task))
+        self._use(vector_env_for(self._config, task))
 
     def rebuild(self) -> None:
         """Make the environment again, as a resume or `scanrl eval` would."""
         jax.clear_caches()
         was, log.disabled = log.disabled, True  # its warnings have been shown
         try:
-            self._use(copies_of(make_env([self._config]))[0])
+            self._use(vector_envs_of(make_env([self._config]))[0])
         finally:
             log.disabled = was
 
@@ -120,3 +125,58 @@ class Player:
 
 def _rows(tree: Any, which: np.ndarray) -> Any:
     return jax.tree.map(lambda x: np.asarray(x)[which], tree)
+
+
+class PythonPlayer(Player):
+    task: PythonAdapter
+
+    def _use(self, vector: VectorEnv) -> None:
+        assert isinstance(vector.task, PythonAdapter)
+        self.task = vector.task
+        self._layout = rows.Rows(self.task.spaces, self.task.config)
+        self._group = Group(self.task, self._layout, EPISODES)
+        self._reset, self._step = self._begin, self._advance  # type: ignore[assignment]
+
+    def _begin(self, key: jax.Array, count: int) -> Any:
+        request = np.zeros((EPISODES, rows.ACTION), np.uint32)
+        request[:, rows.SEED] = np.random.default_rng([self._seed, count]).integers(
+            2**31, size=EPISODES
+        )
+        return np.zeros(EPISODES, np.uint32), *self._seen(
+            self._group.reset(request), self._layout.start
+        )
+
+    def _advance(self, ended: np.ndarray, action: np.ndarray, *_: Any) -> Any:
+        scaled = self.task.spaces.scale_flat(jax.numpy.asarray(action))
+        request = np.zeros((EPISODES, rows.ACTION), np.uint32)
+        request[:, rows.SKIP] = ended
+        reply = self._group.step(np.concatenate([request, rows.to_words(scaled)], axis=1))
+        flags, (obs, mask) = reply[:, rows.FLAGS].copy(), self._seen(reply, rows.SEEN)
+        reward = np.where(flags & rows.BROKEN, np.nan, reply[:, rows.REWARD].view(np.float32))
+        ends = (flags & flag != 0 for flag in (rows.TERMINATED, rows.TRUNCATED))
+        return flags, (scaled, obs, mask, reward, *ends)
+
+    def _seen(self, reply: np.ndarray, first: int) -> Any:
+        return self._layout.seen(reply.copy(), first)  # type: ignore[arg-type]
+
+    def rebuild(self) -> None:
+        self._group.close()
+        super().rebuild()
+
+
+def python_repeatability(player: Player) -> None:
+    """A resume rebuilds each episode in a new instance, from its seed and its actions."""
+
+    def played() -> list[Any]:
+        player.rebuild()
+        return [step[2:-1] for step in itertools.islice(player.play(), _REPEATED_STEPS)]
+
+    for number, (ours, theirs) in enumerate(zip(played(), played(), strict=False)):
+        if not jax.tree.all(jax.tree.map(lambda x, y: x.tobytes() == y.tobytes(), ours, theirs)):
+            raise Failure(
+                "the same transitions from the same seeds and actions, from a new instance",
+                "others " + (f"after {number} steps" if number else "from reset"),
+                "reset does not call super().reset(seed=seed), or numbers are drawn from a "
+                "generator that is never seeded. It can still be trained on, but two runs of one "
+                "seed will differ.",
+            )

@@ -4,29 +4,27 @@ import importlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from scanrl._check import guesses
-from scanrl._check.asynchronous import lagging
+from scanrl._algorithm.contract import Metrics, State, Stream, key_for, run_epochs
+from scanrl._algorithm.layers import precision
 from scanrl._check.verdicts import Skip
-from scanrl._config import suites
 from scanrl._config.checks import about
 from scanrl._config.experiment import Experiment
-from scanrl._config.resolve import load
-from scanrl._core.contract import Metrics, State
-from scanrl._core.copies import Copies
-from scanrl._core.env import Env, EnvState, Transition
-from scanrl._core.errors import InputError
-from scanrl._core.evaluation import first_memory
-from scanrl._core.keys import Stream, key_for
-from scanrl._core.trees import strong
+from scanrl._config.load import load
+from scanrl._env import suites
+from scanrl._env.env import Env, EnvState, Transition
+from scanrl._env.evaluation import first_memory
+from scanrl._env.vector import VectorEnv
+from scanrl._errors import InputError
+from scanrl._run.async_rollouts.actor_learner import ActorLearner, named
+from scanrl._trees import strong
 
 probes: Any = importlib.import_module("scanrl.envs.probes")
-
 GAMMA = 0.9
 COPIES = 200  # of an observation, in a call of `act`; no other axis has this size
 _NUM_ENVS = 16
@@ -102,17 +100,13 @@ def configure(algorithm: ModuleType, overrides: Sequence[str]) -> Experiment:
         return True
 
     offer(f"policy.gamma={GAMMA}")
-    if (declared := about(algorithm).check_overrides) is None:
-        for setting in guesses.OVERRIDES:
+    declared = about(algorithm).check_overrides or ()
+    if callable(declared):
+        declared = declared(attempt(*overrides).settings.policy)
+    _refuse_wrong(declared, attempt, file)
+    if not offer(*declared):  # the user's may leave some of them without an effect
+        for setting in declared:
             offer(setting)
-        ours += guesses.corrections(attempt(*overrides).settings.policy)
-    else:
-        if callable(declared):
-            declared = declared(attempt(*overrides).settings.policy)
-        _refuse_wrong(declared, attempt, file)
-        if not offer(*declared):  # the user's may leave some of them without an effect
-            for setting in declared:
-                offer(setting)
     experiment = attempt(*overrides)
     if experiment.settings.policy.get("gamma", GAMMA) != GAMMA:
         raise InputError(f"policy.gamma: the probes' answers are for {GAMMA}. Let it be that.")
@@ -144,14 +138,16 @@ class Subject:
         self.experiment, self.seed = experiment, experiment.settings.seed
         self.is_async = experiment.acting.rollout_mode == "async"
         self.algorithm = lagging(experiment.algorithm) if self.is_async else experiment.algorithm
-        self.title = kind + ", async" * self.is_async
+        self.title = f"{kind}, async" if self.is_async else kind
         self.kind, self.discrete = kind, kind == "discrete"
         self.table = probes.table("observation")  # for checks to which any probe will do
         self.cfg = experiment.run_config(self.env(self.table))
         self.init, self.train, self.look = map(jax.jit, self.functions())
 
     def env(self, table: Any, masked: bool = True) -> Env:
-        return WatchedEnv([Copies("probe", probes.Probe(table, self.discrete, masked), _NUM_ENVS)])
+        return WatchedEnv(
+            [VectorEnv("probe", probes.Probe(table, self.discrete, masked), _NUM_ENVS)]
+        )
 
     def functions(self, masked: bool = True) -> tuple[Callable[..., Any], ...]:
         """New function objects, which JAX has to trace afresh."""
@@ -161,7 +157,9 @@ class Subject:
             return strong(algorithm.init(cfg, self.env(table, masked), agent_key, worker_key))
 
         def train(cfg: Any, table: Any, state: State, key: jax.Array, start: Any, stop: Any) -> Any:
-            return strong(algorithm.train(cfg, self.env(table, masked), state, key, start, stop))
+            with precision(cfg.train.precision):
+                env = self.env(table, masked)
+                return strong(algorithm.train(cfg, env, state, key, start, stop))
 
         def look(cfg: Any, table: Any, agent: Any, key: jax.Array, place: Any, memory: Any) -> Any:
             """`act` without a key, `act` with one, and `value`, in the state `place`."""
@@ -190,3 +188,24 @@ class Subject:
         return State(
             *self.train(cfg or self.cfg, table, state, self.key(Stream.TRAIN, key), *span)[0]
         )
+
+
+def lagging(algorithm: Any) -> Any:
+    """The file, with a `train` that acts with the agent of one epoch before, kept in the worker."""
+
+    def init(cfg: Any, env: Env, agent_key: jax.Array, worker_key: jax.Array) -> State:
+        agent, worker = algorithm.init(cfg, env, agent_key, worker_key)
+        return State(agent, (worker, agent))
+
+    def train(cfg: Any, env: Env, state: State, key: jax.Array, start: Any, stop: Any) -> Any:
+        both = ActorLearner(algorithm, env)
+
+        def epoch(state: State, key: jax.Array, index: jax.Array) -> tuple[State, Metrics]:
+            agent, (worker, older) = state
+            weights = named(State(older, None))
+            state, metrics = both.in_turn(cfg, State(agent, worker), weights, key, index)
+            return State(state.agent, (state.worker, agent)), metrics
+
+        return run_epochs(epoch, state, key, start, stop)
+
+    return SimpleNamespace(**vars(algorithm) | {"init": init, "train": train})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from scanrl._core.errors import describe
+from scanrl._errors import describe
 
 _NO_ERROR = "no exception"
 

@@ -5,26 +5,33 @@ from pathlib import PurePosixPath, PureWindowsPath
 from types import ModuleType
 from typing import Any
 
-from scanrl._config.code.modules import is_workflow, load_algorithm, shipped_algorithms
-from scanrl._config.guesses import needs_of
-from scanrl._config.images import image_problems
-from scanrl._config.own_tasks import label
-from scanrl._config.problems import Problems
-from scanrl._config.schema import ClusterConfig, LogConfig, Settings
+import jax
+import numpy as np
+
+from scanrl._algorithm.contract import About, Needs
+from scanrl._algorithm.layers import LEAST_SIDE, height_axis, is_frame
 from scanrl._config.sizes import split_problems
-from scanrl._core.contract import About, Needs
-from scanrl._core.env import Env, spaces_of
-from scanrl._core.options.problems import brief
-from scanrl._core.settings import RunConfig
+from scanrl._env.env import Env, is_python, spaces_of, vector_envs_of
+from scanrl._env.spaces import Leaf
+from scanrl._env.user_tasks import label
+from scanrl._errors import InputError, brief, log
+from scanrl._options.problems import Problems
+from scanrl._options.settings import ClusterConfig, LogConfig, RunConfig, Settings
+from scanrl._project.loading import is_workflow, load_algorithm, shipped_algorithms
 
 MODES = {
     "wandb": ("offline", "online", "shared", "disabled"),
     "swanlab": ("local", "cloud", "disabled"),
 }
+_MOST_CHANNELS = 4  # that a first axis may have and still look like a stack of planes
 
 
 def about(module: ModuleType) -> About:
     return getattr(module, "ABOUT", None) or About()
+
+
+def needs_of(algorithm: Any, cfg: RunConfig) -> Needs:
+    return algorithm.needs(cfg) if hasattr(algorithm, "needs") else Needs()
 
 
 def check_settings(settings: Settings, problems: Problems) -> None:
@@ -156,3 +163,71 @@ def _host_problems(cluster: ClusterConfig, log: LogConfig) -> dict[str, str]:
     if log.name is None and (count > 1 if count else address == "auto"):
         found["log.name"] = "is required with several processes, so that all use one run directory."
     return found
+
+
+def image_problems(needs: Needs, cfg: RunConfig, env: Env) -> dict[str, str]:
+    if not needs.images:
+        return {}
+    observation = spaces_of(env).observation
+    if needs.actor_obs and needs.critic_obs:
+        observation = {key: observation[key] for key in (*needs.actor_obs, *needs.critic_obs)}
+    parts = jax.tree.leaves(observation)
+    chosen: Any = cfg
+    for name in needs.images.split("."):
+        chosen = getattr(chosen, name, None)
+    if chosen == "nature":
+        why = _frame_problem(needs.images, parts)
+        _warn_of_unscaled_pixels(needs.images, env)
+    else:
+        why = _grid_problem(needs.images, [list(part.shape) for part in parts], is_python(env))
+    return {needs.images: why} if why else {}
+
+
+def _frame_problem(key: str, parts: list[Leaf]) -> str | None:
+    arrays = (jax.ShapeDtypeStruct(part.shape, part.dtype) for part in parts)
+    shapes = [list(jax.eval_shape(x.encode, y).shape) for x, y in zip(parts, arrays, strict=True)]
+    wanted = f"nature needs images of at least {LEAST_SIDE}×{LEAST_SIDE}"
+    if not any(map(is_frame, shapes)):
+        return (
+            f"{wanted}, and this task's observation is {', '.join(map(str, shapes))}. "
+            "Resize them, or use cnn for a small grid and mlp for anything else."
+        )
+    for part, shape in zip(parts, shapes, strict=True):
+        if is_frame(shape):
+            try:
+                height_axis(shape)
+            except InputError as error:
+                return f"nature {error}"
+        elif len(shape) > 2:
+            log.warning(f"{key}: {wanted}, so the part that is {part} is only flattened.")
+    return None
+
+
+def _warn_of_unscaled_pixels(key: str, env: Env) -> None:
+    task = vector_envs_of(env)[0].task
+    if (declared := task.declared_bounds()) is None:
+        return
+    structure: Any
+    parts, structure = jax.tree.flatten(task.spaces.observation)
+    for part, bounds in zip(parts, structure.flatten_up_to(declared), strict=True):
+        if is_frame(part.shape) and part.dtype != "uint8" and bounds and np.max(bounds.high) == 255:
+            log.warning(
+                f"{key}: nature divides only uint8 pixels by 255, and these are {part}, up to 255. "
+                "Unless they are normalised, give them as uint8, or scale them to [0, 1]."
+            )
+
+
+def _grid_problem(key: str, shapes: list[list[int]], is_stacked_first: bool) -> str | None:
+    images = [shape for shape in shapes if len(shape) == 3]
+    wanted = "cnn needs an observation of shape [height, width, channels]"
+    move = "If the channels come first, put them last in the environment"
+    if not images:
+        other = "nature" if any(map(is_frame, shapes)) else "mlp"
+        return f"{wanted}, and this task's is {', '.join(map(str, shapes))}. Use {other}."
+    for shape in images:
+        # Gymnasium stacks frames first. Other tasks only warn, as stored runs must resume.
+        if is_stacked_first and shape[0] < LEAST_SIDE <= min(shape[1:]):
+            return f"{wanted}, and this task's is {shape}. Use nature, or put the channels last."
+        if 1 < shape[0] <= _MOST_CHANNELS < shape[1] == shape[2]:
+            log.warning(f"{key}: {wanted}, and this task's is {shape}. {move}.")
+    return None

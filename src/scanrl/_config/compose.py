@@ -1,4 +1,4 @@
-"""From a config, the files in its `defaults` and the command line to one tree."""
+"""From a config, the files in its `defaults` and the command line to one tree, as Hydra does it."""
 
 import os
 import re
@@ -7,33 +7,49 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from scanrl._config import spellings, sweeps
-from scanrl._config.chosen_envs import with_chosen_envs
-from scanrl._config.code.modules import shipped
-from scanrl._config.groups import AGENT_GROUPS, GROUPS, HELD_OUT, MOUNT
-from scanrl._config.merge import merge, nested
-from scanrl._config.overrides import Override, parse, removed
-from scanrl._config.placing import Place, is_whole, place_of, placed
-from scanrl._config.problems import Problems
-from scanrl._config.read import Document, read_file, shown_path
-from scanrl._config.shorthands import home_of, without_shorthands
-from scanrl._config.stored import is_runs_config
-from scanrl._core.errors import InputError, suggest
-from scanrl._core.log import log
-from scanrl._core.options.nodes import Node
-from scanrl._core.options.problems import brief
+from scanrl._config import aliases, sweeps, syntax
+from scanrl._config.merge import Place, is_whole, merge, place_of, placed, removed
+from scanrl._config.read import (
+    Document,
+    Override,
+    is_runs_config,
+    parse_override,
+    read_file,
+    shown_path,
+)
+from scanrl._errors import InputError, brief, log, suggest
+from scanrl._options.data import (
+    Data,
+    Text,
+    as_list,
+    at,
+    described,
+    entries,
+    is_null,
+    nested,
+    origins_of,
+    source_of,
+    text_of,
+    to_int,
+    without,
+)
+from scanrl._options.problems import AGENT_GROUPS, MOUNT, Problems
+from scanrl._options.settings import GROUPS, HELD_OUT
+from scanrl._project.loading import is_shipped, shipped
 
 MAX_FILES = 100
 STUDY = "study.json"  # marks a study's folder
 SUFFIXES = (".yaml", ".yml", ".json")
 BLOCKS = ("agent", "env")  # the shipped groups, which are not ready to run
+Config = str | Path | dict[Text, Data] | None  # a path, a shipped name, or data from Python
 Trail = tuple[Path, ...]  # the files that led to this one
 
 
 class Composed(NamedTuple):
-    tree: Node
-    layers: list[Node]  # that were merged, lowest first
+    tree: Data
+    layers: list[Data]  # that were merged, lowest first
     is_stored: bool  # whether it is a run's own config, with nothing changed
+    mounted: set[str]  # the files and lines that came through `group@key`
 
 
 class Choice(NamedTuple):
@@ -43,27 +59,26 @@ class Choice(NamedTuple):
     package: str
     names: tuple[str, ...]  # none for `null`
     origin: str
-    folder: Path | None = None
+    folder: Path | None = None  # of the file that states it
     optional: bool = False
     implied: str = ""  # the group that a path lies in, as `train` for `train/long`
 
     @classmethod
-    def of(cls, key: str, node: Node) -> "Choice":
+    def of(cls, key: str, value: Data, origin: str = "", folder: Path | None = None) -> "Choice":
         group, _, package = key.partition("@")
-        items = node.value if isinstance(node.value, list) else [] if node.is_null else [node]
-        names = tuple(item.text or "" for item in items)
-        return cls(group.strip("/"), package, names, node.origin, node.folder)
+        names = () if is_null(value) else tuple(text_of(x) or "" for x in as_list(value))
+        return cls(group.strip("/"), package, names, origin, folder)
 
     @property
     def keys(self) -> list[str]:
         """The ways to name this entry in an override, the most exact first."""
-        return [f"{self.group}@{self.package}", *[self.group] * (self.package != HELD_OUT)]
+        exact = f"{self.group}@{self.package}"
+        return [exact] if self.package == HELD_OUT else [exact, self.group]
 
 
 def shipped_configs() -> list[str]:
     """The names of the configs that are ready to run, such as `ppo/cartpole`."""
-    names = _names(shipped("configs"))
-    return [name for name in names if name.split("/")[0] not in BLOCKS]
+    return [name for name in _names(shipped("configs")) if name.split("/")[0] not in BLOCKS]
 
 
 def find_config(config: str | Path) -> Path:
@@ -71,7 +86,7 @@ def find_config(config: str | Path) -> Path:
     path = Path(os.path.expanduser(config))
     name = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
     ours = shipped("configs") / name
-    found = _first_file([path, path / "config.yaml", Path("configs", name), ours])
+    found = first_file([path, path / "config.yaml", Path("configs", name), ours])
     if found is None and os.path.exists(path) and not path.is_dir():
         return path  # a pipe
     if found is None and os.path.isfile(path / STUDY):
@@ -86,124 +101,146 @@ def find_config(config: str | Path) -> Path:
 
 
 def compose(
-    config: str | Path | Node | None,
+    config: Config,
     overrides: Sequence[str | Override],
     problems: Problems,
-    fallback: str | None,
+    fallback: str | None = None,
+    stored: Path | None = None,
 ) -> Composed:
-    """`fallback` is the config to use when neither `config` nor a `+group=file` gives one."""
-    parsed = list(filter(None, (parse(word, problems) for word in overrides)))
-    composer = _Composer(problems, [Path("configs"), shipped("configs")])
+    """Merge a config's files and overrides.
+
+    Args:
+        fallback: The config to use when neither `config` nor a `+group=file` gives one.
+        stored: A run's `config.yaml`, to take the place of every shipped file.
+    """
+    parsed = list(filter(None, (parse_override(word, problems) for word in overrides)))
+    composer = _Composer(
+        problems, [Path("configs"), shipped("configs")], skips_shipped=bool(stored)
+    )
     paths = [] if config is None else [composer.begin_at(config)]
-    for override in [x for x in parsed if x.swept and x.key == sweeps.CONFIG and x.node]:
-        paths = composer.under(paths, override.node or Node(""))
+    for override in [x for x in parsed if x.swept and x.key == sweeps.CONFIG]:
+        paths = composer.with_swept_config(paths, override)
     changes = composer.sort(x for x in parsed if not (x.swept and x.key == sweeps.CONFIG))
     if not paths and fallback and not composer.additions:
         paths = [find_config(fallback)]
     problems.source = shown_path(paths[0]) if paths else ""
-    layers = [composer.plain(layer) for layer in composer.layers(paths)]
-    tree = Node({}, problems.source)
+    layers = [composer.in_our_terms(layer) for layer in composer.layers(paths)]
+    if stored:
+        layers.insert(0, read_file(stored, problems).root)
+    tree: Data = {}
     for layer in layers:
         tree = merge(tree, layer, problems)
     for change in changes:
         key = change.key.split(".")
-        if change.swept and key[0] in AGENT_GROUPS and MOUNT in tree.entries:
+        if change.swept and key[0] in AGENT_GROUPS and MOUNT in tree:
             key = [MOUNT, *key]
         if change.sign == "~" and change.key not in composer.dropped and not change.swept:
-            tree = removed(tree, home_of(key), change, problems)
-        elif change.sign != "~" and change.node and not composer.has_swapped(change):
-            layers.append(composer.plain(nested(key, change.node)))
-            tree = merge(tree, layers[-1], problems)
+            tree = removed(tree, aliases.home_of(key), change, problems)
+        elif change.sign != "~" and not composer.has_swapped(change):
+            source = Text("", change.origin, source_of(change.value).folder)
+            layers.append(composer.in_our_terms(nested(key, change.value, source)))
+            tree = merge(tree, layers[-1], problems, is_override=True)
     taken = {name for override in parsed for name in override.swept}
     sweeps.stop_at_files(tree, taken, composer.is_swept_group)
     if composer.failures:  # with a file missing, the keys' problems would mislead
         problems.lines += reversed(composer.failures)
         problems.raise_any()
-    return Composed(tree, layers, bool(paths and not overrides and is_runs_config(paths[0])))
+    is_stored = bool(paths and not overrides and is_runs_config(paths[0]))
+    return Composed(tree, layers, is_stored, composer.mounted)
 
 
 @dataclass
 class _Composer:
-    """Files are visited last to first, so that the latest `override` of a group is met first."""
+    """Turns files into layers, following their `defaults`.
+
+    Files are visited last to first, so that the latest `override` of a group is met first.
+    """
 
     problems: Problems
-    folders: list[Path]
-    additions: list[Choice] = field(default_factory=list)
+    folders: list[Path]  # in which groups are looked for
+    skips_shipped: bool = False
+    additions: list[Choice] = field(default_factory=list)  # from `+group=name`
     swaps: dict[str, Choice] = field(default_factory=dict)  # by `group` or `group@package`
-    swapped: set[str] = field(default_factory=set)
-    wishes: list[str] = field(default_factory=list)  # swept swaps, which add if they meet nothing
+    swapped: set[str] = field(default_factory=set)  # those that met an entry of `defaults`
+    swept: list[str] = field(default_factory=list)  # swept swaps, which add if they meet none
     added: list[str] = field(default_factory=list)  # those that did
-    drops: dict[str, Override] = field(default_factory=dict)
+    drops: dict[str, Override] = field(default_factory=dict)  # from `~group`
     dropped: set[str] = field(default_factory=set)
-    env_layers: list[Node] = field(default_factory=list)  # those that `env=` brought
+    env_layers: list[Data] = field(default_factory=list)  # those that `env=` brought
+    mounted: set[str] = field(default_factory=set)
     documents: dict[Path, Document] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
     files: int = 0
 
-    def fail(self, origin: str, message: str) -> list[Node]:
+    def fail(self, origin: str, message: str) -> list[Data]:
         self.failures.append(f"{origin}: {message}")
         return []
 
-    def begin_at(self, config: str | Path | Node) -> Path:
-        """The config's file. A tree from Python stands for one in the working directory."""
-        path = Path.cwd() / config.origin if isinstance(config, Node) else find_config(config)
-        if isinstance(config, Node):
+    def begin_at(self, config: str | Path | dict[Text, Data]) -> Path:
+        """The config's file. Data from Python stands for one in the working directory."""
+        path = Path.cwd() / "config dict" if isinstance(config, dict) else find_config(config)
+        if isinstance(config, dict):
             self.documents[path] = Document(config, "")
         self.folders.insert(0, path.parent)
         return path
 
-    def under(self, paths: list[Path], swept: Node) -> list[Path]:
+    def with_swept_config(self, paths: list[Path], swept: Override) -> list[Path]:
         """A swept config, and above it the study's own, unless that is one to be replaced."""
-        if not swept.is_text or swept.is_null:
-            message = f"expected a config's path or name, got {swept.describe()}."
+        name = swept.value
+        if not isinstance(name, Text) or is_null(name):
+            message = f"expected a config's path or name, got {described(name)}."
             raise InputError(f"{swept.origin}: sweep.{sweeps.CONFIG}: {message}")
-        if paths and not swept.folder:
-            layers = _Composer(Problems(), self.folders, documents=dict(self.documents)).visit(
-                paths
-            )
-            if any(x.entries.get(MOUNT, x).at(("policy", "type")) for x in layers):
+        if paths and not name.folder:
+            trial = _Composer(Problems(), self.folders, documents=dict(self.documents))
+            if any(at(x.get(MOUNT, x), "policy", "type") for x in trial.visit(paths)):
                 log.warning(f"{shown_path(paths[0])} is not used, as sweep.config replaces it.")
                 paths = []
-        near = [swept.folder / swept.value] if swept.folder else []
-        beside = _first_file([*near, *(path / "config.yaml" for path in near)])
-        return [self.begin_at(beside or swept.value), *paths]
+        near = [name.folder / name, name.folder / name / "config.yaml"] if name.folder else []
+        return [self.begin_at(first_file(near) or str(name)), *paths]
 
-    def plain(self, layer: Node) -> Node:
-        """A layer in the config's own terms."""
+    def in_our_terms(self, layer: Data) -> Data:
+        """Without other kits' keys, and with the content of each file that `eval_env` names."""
+        layer = aliases.with_our_keys(layer, self.problems)
+        items = as_list(layer.get(HELD_OUT))
+        if not any(map(_is_name, items)):
+            return layer
+        envs = (self.env_of(item) if _is_name(item) else item for item in items)
+        return layer | {HELD_OUT: [entry for env in envs for entry in as_list(env)]}
 
-        def read(name: Node) -> list[Node]:
-            composer = _Composer(self.problems, self.folders, failures=self.failures)
-            return composer.include(Choice.of("env", name), Place(), ())
-
-        return with_chosen_envs(without_shorthands(layer, self.problems), read, self.problems)
+    def env_of(self, name: Text) -> Data:
+        composer = _Composer(self.problems, self.folders, failures=self.failures)
+        tree: Data = {"env": {}}
+        for layer in composer.include(
+            Choice.of("env", name, name.origin, name.folder), Place(), ()
+        ):
+            tree = merge(tree, layer, self.problems)
+        return tree["env"]
 
     def sort(self, overrides: Iterable[Override]) -> list[Override]:
         """Note the files to add, and what may swap or drop a group. Returns what may set a key."""
         changes = []
         for override in overrides:
-            sign, key, node = override[:3]
-            if override.swept:  # it takes the place of a file that the command line adds
-                self.additions = [x for x in self.additions if key not in x.keys or key in BLOCKS]
-                self.wishes += [key] * (key not in BLOCKS)
+            sign, key, value, origin = override[:4]
+            if override.swept and key not in BLOCKS:  # it replaces a file that the command adds
+                self.additions = [x for x in self.additions if key not in x.keys]
+                self.swept.append(key)
             if sign == "~":
                 self.drops[key] = override
-            elif key != HELD_OUT and node and _names_files(node) and not node.is_null:
-                choice = Choice.of(key, node)._replace(folder=None)
+            elif key != HELD_OUT and _names_files(value) and not is_null(value):
+                choice = Choice.of(key, value, origin)
                 if "." not in choice.group and sign == "+" and self.is_group(choice):
                     self.additions.append(choice)
                     continue
-                if "." not in choice.group and (node.is_text or self.has_files(choice)):
+                if "." not in choice.group and (isinstance(value, Text) or self.has_files(choice)):
                     self.swaps[key] = choice
             changes.append(override)
-        return sorted(changes, key=lambda x: x.key != HELD_OUT or bool(x.node and x.node.entries))
+        return sorted(changes, key=lambda x: x.key != HELD_OUT or bool(entries(x.value)))
 
     def has_swapped(self, override: Override) -> bool:
-        is_choice = bool(override.node and _names_files(override.node))
-        return is_choice and override.key in (*self.swapped, *self.added)
+        return _names_files(override.value) and override.key in (*self.swapped, *self.added)
 
-    def is_swept_group(self, name: str, node: Node) -> bool:
-        items = node.value if isinstance(node.value, list) else [node]
-        choices = [Choice.of(name, item) for item in items if not item.is_null]
+    def is_swept_group(self, name: str, values: Data) -> bool:
+        choices = [Choice.of(name, item) for item in as_list(values) if not is_null(item)]
         if name.startswith("+") or name.partition("@")[0] in BLOCKS:
             return True
         return bool(choices) and all(x.names and self.has_files(x) for x in choices)
@@ -214,15 +251,15 @@ class _Composer:
 
     def has_files(self, choice: Choice) -> bool:
         homes = [x / choice.group for x in self.folders if os.path.isdir(x / choice.group)]
-        return all(_first_file(home / name for home in homes) for name in choice.names)
+        return all(first_file(home / name for home in homes) for name in choice.names)
 
-    def layers(self, paths: list[Path]) -> list[Node]:
+    def layers(self, paths: list[Path]) -> list[Data]:
         """Every file's content, lowest first."""
         typed = dict(self.swaps)
         layers = self.visit(paths)
         # An `override` may have stood before the entry that it swaps.
         late = {k: v for k, v in self.swaps.items() if v.folder and k not in self.swapped}
-        unmet = [key for key in self.wishes if key in typed and key not in self.swapped]
+        unmet = [key for key in self.swept if key in typed and key not in self.swapped]
         self.added = [key for key in unmet if self.has_files(typed[key])]
         self.additions += [typed.pop(key) for key in self.added]
         if late or self.added:
@@ -230,8 +267,8 @@ class _Composer:
             layers = self.visit(paths)
         return self.with_unmatched_swaps(layers)
 
-    def visit(self, paths: list[Path]) -> list[Node]:
-        layers: list[Node] = []
+    def visit(self, paths: list[Path]) -> list[Data]:
+        layers: list[Data] = []
         for choice in reversed(self.additions):
             later = next((key for key in choice.keys if key in self.swaps), None)
             if later and self.swaps[later].folder:
@@ -242,7 +279,7 @@ class _Composer:
             layers = self.expand(path, Choice("", "", (), ""), Place(), ()) + layers
         return layers
 
-    def with_unmatched_swaps(self, layers: list[Node]) -> list[Node]:
+    def with_unmatched_swaps(self, layers: list[Data]) -> list[Data]:
         """Apply an `env=` or `agent=` that met no entry of `defaults`."""
         had_config = bool(layers)
         for key, choice in list(self.swaps.items()):
@@ -259,11 +296,12 @@ class _Composer:
         brought = {id(layer) for layer in self.env_layers}
         return [layer if id(layer) in brought else _without_task(layer) for layer in layers]
 
-    def follow(self, entry: Choice, place: Place, trail: Trail) -> list[Node]:
+    def follow(self, entry: Choice, place: Place, trail: Trail) -> list[Data]:
+        """The layers of an entry of `defaults`, unless it is dropped or swapped."""
         for key in (key for key in entry.keys if key in self.drops):
             self.dropped.add(key)
-            node, origin = self.drops[key][2:4]
-            if node and Choice.of(key, node).names != entry.names:
+            value, origin = self.drops[key][2:4]
+            if value is not None and Choice.of(key, value).names != entry.names:
                 chosen = brief(", ".join(entry.names)) or "null"
                 self.fail(origin, f"`defaults` chooses {chosen}. Leave out the value.")
             return []
@@ -271,11 +309,11 @@ class _Composer:
             if key in self.swaps:
                 return self.swap(key, entry, place, trail)
         if entry.group == HELD_OUT:
-            names = [Node(name, entry.origin, folder=entry.folder) for name in entry.names]
-            return [Node({HELD_OUT: Node(names, entry.origin)})]
+            source = Text(HELD_OUT, entry.origin, entry.folder)
+            return [{source: [source.saying(name) for name in entry.names]}]
         return self.include(entry, place, trail)
 
-    def swap(self, key: str, entry: Choice, place: Place, trail: Trail) -> list[Node]:
+    def swap(self, key: str, entry: Choice, place: Place, trail: Trail) -> list[Data]:
         choice = self.swaps.pop(key)  # the new file may build on others of its own group
         layers = self.include(choice._replace(package=entry.package), place, trail)
         self.swaps[key] = choice
@@ -284,8 +322,8 @@ class _Composer:
             self.env_layers += layers
         return layers
 
-    def include(self, choice: Choice, place: Place, trail: Trail) -> list[Node]:
-        layers: list[Node] = []
+    def include(self, choice: Choice, place: Place, trail: Trail) -> list[Data]:
+        layers: list[Data] = []
         for path in filter(None, (self.find(choice, name) for name in reversed(choice.names))):
             if path.resolve() in trail:
                 cycle = " → ".join(map(shown_path, (*trail, path.resolve())))
@@ -294,13 +332,13 @@ class _Composer:
         return layers
 
     def find(self, choice: Choice, name: str) -> Path | None:
-        folders = list(dict.fromkeys([*([choice.folder] if choice.folder else []), *self.folders]))
+        folders = list(dict.fromkeys(filter(None, [choice.folder, *self.folders])))
         name, beside = os.path.expanduser(name), choice.folder or Path()
         inside = name.strip("/").removeprefix("configs/").removeprefix(f"{choice.group}/")
         candidates = [folder / choice.group / inside for folder in folders]
         if "/" in choice.group and choice.folder:
             candidates.insert(0, beside / Path(choice.group).name / inside)
-        path = _first_file([*candidates, beside / name])
+        path = first_file([*candidates, beside / name])
         if path is None and "${" in name:
             self.fail(choice.origin, "a reference cannot choose a file. Write the file's name.")
         elif path is None and name == "???":
@@ -313,7 +351,7 @@ class _Composer:
             self.fail(choice.origin, f"no file {wanted} in {places}. {hint}")
         return path
 
-    def expand(self, path: Path, choice: Choice, includer: Place, trail: Trail) -> list[Node]:
+    def expand(self, path: Path, choice: Choice, includer: Place, trail: Trail) -> list[Data]:
         """A file's layers, lowest first: its `defaults` and itself."""
         self.files += 1
         if self.files > MAX_FILES:
@@ -322,91 +360,95 @@ class _Composer:
             )
         try:
             if path not in self.documents:  # a pipe can be read only once
-                self.documents[path] = read_file(path, self.problems, is_runs_config(path))
+                self.documents[path] = read_file(path, self.problems)
         except InputError as error:
             self.failures.append(str(error))  # which names the file and the line
             return []
         root, header = self.documents[path]
         group = choice.group or ("" if is_whole(root) else choice.implied)
-        is_env_list = group.split("/")[0] == "env" and isinstance(root.value, list)
-        if not (isinstance(root.value, dict) or root.is_null or is_env_list):
-            return self.fail(root.origin, f"expected `key: value` lines, got {root.describe()}.")
-        content = root.holding({}) if root.is_null else root.without("defaults")
+        is_env_list = group.split("/")[0] == "env" and isinstance(root, list)
+        if not (isinstance(root, dict) or is_null(root) or is_env_list):
+            origin = source_of(root).origin or shown_path(path)
+            return self.fail(origin, f"expected `key: value` lines, got {described(root)}.")
+        content = {} if is_null(root) else without(root, "defaults")
         place = place_of(content, group, choice.package, header, includer)
-        own = placed(content, place)
-        entries = self.entries(root.entries.get("defaults", Node("")), group)
-        layers: list[Node] = []
-        for entry in reversed(entries if None in entries else [*entries, None]):
+        own = {} if self.skips_shipped and is_shipped(path) else placed(content, place)
+        if place.mount:
+            self.mounted.update(origin for _, origin in origins_of(content))
+        listed = self.defaults_of(root, group)
+        layers: list[Data] = []
+        for entry in reversed(listed if None in listed else [*listed, None]):
             layers[:0] = self.follow(entry, place, (*trail, path.resolve())) if entry else [own]
         return layers
 
-    def entries(self, defaults: Node, group: str) -> list[Choice | None]:
-        """The entries of a `defaults` list, with None for `_self_`."""
-        if not isinstance(defaults.value, list):
-            if not defaults.is_null:
-                self.fail(
-                    defaults.origin, "defaults: expected a list of lines like `- /agent: ppo`."
-                )
+    def defaults_of(self, root: Data, group: str) -> list[Choice | None]:
+        """The entries of a file's `defaults`, with None for `_self_`."""
+        if is_null(defaults := at(root, "defaults")):
             return []
+        origin = next(name.origin for name in root if name == "defaults")
+        if not isinstance(defaults, list):
+            return self.fail(origin, "defaults: expected a list of lines like `- /agent: ppo`.")
         found: list[Choice | None] = []
-        for item in defaults.value:
-            if item.value == "_self_":
+        for item in defaults:
+            if item == "_self_":
                 found.append(None)
-            elif item.is_text and not item.is_null:
+            elif isinstance(item, Text) and not is_null(item):
                 found.append(_file_entry(item, group))
-            elif item.entries and all(map(_names_files, item.entries.values())):
-                found += self.choices(item, group)
+            elif entries(item) and all(map(_names_files, item.values())):
+                found += filter(None, (self.choice_of(k, x, group) for k, x in item.items()))
             else:
-                self.fail(item.origin, "defaults: expected `/group: name`, a file or `_self_`.")
+                where = source_of(item).origin or origin
+                self.fail(where, "defaults: expected `/group: name`, a file or `_self_`.")
         if found.count(None) > 1:
-            self.fail(defaults.origin, "defaults: `_self_` is repeated. Keep one.")
+            self.fail(origin, "defaults: `_self_` is repeated. Keep one.")
         return found
 
-    def choices(self, item: Node, group: str) -> list[Choice]:
-        found = []
-        for written, node in item.entries.items():
-            word, key = re.findall(r"(?s)^(?:(override|optional) +)?(.*)", written)[0]
-            below = node.folder and os.path.isdir(node.folder / key.partition("@")[0])
-            if group.split("/")[0] in GROUPS and below and not key.startswith("/"):
-                key = f"{group}/{key}"
-            choice = Choice.of(key, node)._replace(optional=word == "optional")
-            if why := spellings.explain_group(choice.group):
-                self.fail(node.origin, why)
-            elif word == "override":
-                self.swaps.setdefault(key.strip("/"), choice)
-            else:
-                found.append(choice)
-        return found
+    def choice_of(self, written: Text, value: Data, group: str) -> Choice | None:
+        word, key = re.findall(r"(?s)^(?:(override|optional) +)?(.*)", written)[0]
+        is_below = written.folder and os.path.isdir(written.folder / key.partition("@")[0])
+        if group.split("/")[0] in GROUPS and is_below and not key.startswith("/"):
+            key = f"{group}/{key}"
+        choice = Choice.of(key, value, written.origin, written.folder)
+        if choice.group.startswith("hydra/"):
+            self.fail(
+                written.origin, "hydra/... sets up Hydra itself, which is not used. Remove it."
+            )
+        elif word == "override":
+            self.swaps.setdefault(key.strip("/"), choice)
+        else:
+            return choice._replace(optional=word == "optional")
+        return None
 
 
-def _file_entry(item: Node, group: str) -> Choice:
+def _file_entry(item: Text, group: str) -> Choice:
     """An entry with no colon: a file of the same group, or a path."""
-    name, _, package = item.value.partition("@")
+    name, _, package = str(item).partition("@")
     within, first = "" if name.startswith("/") else group, name.strip("/").split("/")[0]
     implied = name.strip("/").rpartition("/")[0] if first in GROUPS else ""
     return Choice(within, package, (name,), item.origin, item.folder, implied=implied)
 
 
-def _names_files(node: Node) -> bool:
-    is_list = isinstance(node.value, list) and bool(node.value)
-    return node.is_text or (is_list and all(item.is_text for item in node.value))
+def _names_files(value: Data) -> bool:
+    return value != [] and all(isinstance(item, Text) for item in as_list(value))
 
 
-def _without_task(layer: Node) -> Node:
+def _is_name(value: Data) -> bool:
+    return isinstance(value, Text) and not is_null(value) and not syntax.is_active(value)
+
+
+def _without_task(layer: Data) -> Data:
     """A layer whose own environment gives way to another. Only its `num_envs` stays."""
-    env = layer.entries.get("env", Node(""))
-    if isinstance(env.value, list):
-        counts = [item.entries.get("num_envs", Node("1")) for item in env.value]
-        numbers = [int(n.value) if re.fullmatch(r"\d{1,9}", str(n.value)) else 1 for n in counts]
-        kept = {"num_envs": counts[0] if len(counts) == 1 else Node(str(sum(numbers)), env.origin)}
-    elif "task" in env.entries:
-        kept = {name: node for name, node in env.entries.items() if name == "num_envs"}
-    else:
-        return layer
-    return layer.holding(layer.entries | {"env": env.holding(kept)})
+    env = layer.get("env")
+    if isinstance(env, list):
+        counts = [at(item, "num_envs") or Text("1") for item in env]
+        total = source_of(env).saying(str(sum(to_int(str(x)) or 1 for x in counts)))
+        return layer | {"env": {total.saying("num_envs"): counts[0] if len(env) == 1 else total}}
+    if "task" in entries(env):
+        return layer | {"env": {name: x for name, x in env.items() if name == "num_envs"}}
+    return layer
 
 
-def _first_file(candidates: Iterable[Path]) -> Path | None:
+def first_file(candidates: Iterable[Path]) -> Path | None:
     names = (f"{path}{suffix}" for path in candidates for suffix in ("", *SUFFIXES))
     return next((Path(name).absolute() for name in names if os.path.isfile(name)), None)
 

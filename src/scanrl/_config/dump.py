@@ -9,9 +9,10 @@ from typing import Any
 
 import yaml
 
+from scanrl._config.secrets import Hidden
 from scanrl._config.syntax import is_special
-from scanrl._core.options.hints import options
-from scanrl._core.options.scalars import guess
+from scanrl._options.data import guess
+from scanrl._options.declare import options
 
 
 def plain(value: Any) -> Any:
@@ -36,6 +37,7 @@ class _Dumper(yaml.SafeDumper):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """Write `!!str` before text that would otherwise be read as a reference."""
         is_tagged = kind is yaml.ScalarNode and is_special(value)
+        is_tagged = is_tagged and not isinstance(value, Hidden)
         return None if is_tagged else super().resolve(kind, value, implicit)
 
     def text(self, value: str) -> yaml.Node:
@@ -50,6 +52,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.text)
+_Dumper.add_representer(Hidden, _Dumper.text)
 _Dumper.add_representer(list, _Dumper.items)
 
 

@@ -8,20 +8,24 @@ from types import MappingProxyType
 from typing import Any
 
 from scanrl._config import dump
-from scanrl._config.acting import ActingConfig
 from scanrl._config.checks import space_problems
-from scanrl._config.files import written_name
-from scanrl._config.groups import AGENT_GROUPS, MOUNT
-from scanrl._config.own_tasks import user_task
-from scanrl._config.problems import Problems
-from scanrl._config.schema import Settings
+from scanrl._config.code import written_name
+from scanrl._config.secrets import SECRETS_HEADER, Hidden, hidden, hidden_places
 from scanrl._config.sizes import check_sizes, sized
-from scanrl._core.env import Env, copies_of
-from scanrl._core.errors import InputError, describe
-from scanrl._core.options import BaseConfig
-from scanrl._core.options.hints import options
-from scanrl._core.settings import RunConfig
-from scanrl._core.tunable import with_options
+from scanrl._env.env import Env, vector_envs_of
+from scanrl._env.user_tasks import user_task
+from scanrl._errors import InputError, describe
+from scanrl._options.base import BaseConfig
+from scanrl._options.declare import options
+from scanrl._options.problems import Problems
+from scanrl._options.settings import (
+    AGENT_GROUPS,
+    MOUNT,
+    ActingConfig,
+    RunConfig,
+    Settings,
+    with_options,
+)
 
 _NO_PATHS: Mapping[str, str] = MappingProxyType({})
 
@@ -38,11 +42,12 @@ class Experiment:
     stored_as: Mapping[str, str] = field(default_factory=dict)  # a path in the config → its copy
     upgrade: str = ""  # what a resume takes from the run's own time, in words
     listed_seeds: tuple[int, ...] = ()  # those of `sweep.seed`, unless they count up by one
+    secrets: Mapping[str, Hidden] = field(default_factory=dict, compare=False, repr=False)
 
     def run_config(self, env: Env) -> RunConfig:
         """The algorithm's `cfg`, after the checks that need the environment."""
         problems = Problems(mounted=self.pbt is not None, origins=dict(self.origins))
-        time_limit = max(batch.task.max_episode_steps for batch in copies_of(env))
+        time_limit = max(batch.task.max_episode_steps for batch in vector_envs_of(env))
         cfg = sized(self.settings, self.pbt, time_limit)
         cfg = cfg.replace(is_async=self.acting.rollout_mode == "async")
         problems.add_all(space_problems(cfg, env, self.algorithm, self.algorithm_name))
@@ -71,7 +76,13 @@ class Experiment:
         ]
 
     def to_dict(self, paths: Mapping[str, str] = _NO_PATHS) -> dict[str, Any]:
-        """The config as a user writes it. `paths` gives other text for absolute .py paths."""
+        """The config as a user writes it, less its secrets.
+
+        `paths` gives other text for absolute .py paths.
+        """
+        return hidden(self._with_secrets(paths), self.secrets)
+
+    def _with_secrets(self, paths: Mapping[str, str]) -> dict[str, Any]:
         written = {copy: text for text, copy in self.stored_as.items()}
         data = dump.plain(with_texts(self.settings, written) if written else self.settings)
         for env in (*data["env"], *data["eval_env"]):
@@ -91,7 +102,8 @@ class Experiment:
         return {**workflow, **data, MOUNT: agent}
 
     def to_yaml(self, paths: Mapping[str, str] = _NO_PATHS) -> str:
-        return dump.to_yaml(self.to_dict(paths))
+        data = self.to_dict(paths)
+        return (SECRETS_HEADER if any(hidden_places(data)) else "") + dump.to_yaml(data)
 
 
 def _moved(named: Any, paths: Mapping[str, str]) -> Any:

@@ -5,13 +5,11 @@ import os
 import re
 from pathlib import Path
 
-from scanrl._config.compose import BLOCKS, SUFFIXES
-from scanrl._config.overrides import parse
-from scanrl._config.problems import Problems
-from scanrl._config.read import read_override
-from scanrl._config.schema import MAX_MEMBERS
-from scanrl._core.errors import InputError
-from scanrl._core.options.problems import brief
+from scanrl._config.compose import BLOCKS, first_file
+from scanrl._config.read import parse_override, read_value
+from scanrl._errors import InputError, brief
+from scanrl._options.problems import Problems
+from scanrl._options.settings import MAX_MEMBERS
 
 _CALL = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|int|float)\((.*)\)", re.DOTALL)
 _USUAL_FOLDERS = (".", "conf", "config", "configs")
@@ -46,12 +44,12 @@ def translate(args: argparse.Namespace, script: Path | None) -> None:
 
 def _as_sweep(word: str) -> str:
     """`key=a,b` as `sweep.key=[a,b]`. Commas inside brackets or quotes part nothing."""
-    override, text = parse(word, Problems()), word.partition("=")[2].strip()
+    override, text = parse_override(word, Problems()), word.partition("=")[2].strip()
     if override is None or override.sign == "~":
         return word
     if call := _CALL.fullmatch(text):
         text = _listed(call[1], call[2], override.origin)
-    values = read_override(f"[{text}]", "", Problems()).value
+    values = read_value(f"[{text}]", "", Problems())
     if not isinstance(values, list) or not (call or len(values) > 1):
         return word
     adds = override.sign if override.key.partition("@")[0] in BLOCKS else ""
@@ -74,9 +72,8 @@ def _listed(function: str, inside: str, origin: str) -> str:
 def _find(name: str, given: list[str] | None, script: Path | None) -> str:
     bases = [Path(), *([script.parent] if script else [])]
     folders = [base / os.path.expanduser(x) for x in given or _USUAL_FOLDERS for base in bases]
-    for path in (f"{folder / name}{suffix}" for folder in folders for suffix in ("", *SUFFIXES)):
-        if os.path.isfile(path):
-            return path
+    if path := first_file(folder / name for folder in folders):
+        return str(path)
     if given:
         raise InputError(
             f"--config-name {name}: there is no such file in {', '.join(given)}. "

@@ -1,69 +1,85 @@
-"""Putting each `${key}` of a composed config in place, as OmegaConf does."""
+"""Putting each `${key}` of a composed config in place, or for `${oc.env:NAME}` that variable.
 
-import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+A reference may name a key that the config leaves at its default, so the declarations are searched
+too.
+"""
 
-from scanrl._config import syntax
-from scanrl._config.groups import AGENT_GROUPS, MOUNT
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING
+from types import ModuleType
+from typing import Any
+
+from scanrl._config import aliases, code, dump, syntax
 from scanrl._config.merge import merge
-from scanrl._config.problems import Problems
 from scanrl._config.read import MAX_BYTES, MAX_VALUES
-from scanrl._config.shorthands import home_of
-from scanrl._config.syntax import Key, Reference, children
-from scanrl._core.errors import InputError, nearest
-from scanrl._core.options import Rule, alternatives, hints
-from scanrl._core.options.convert import convert
-from scanrl._core.options.nodes import MAX_DEPTH, TOO_DEEP, Node
-from scanrl._core.options.problems import brief
+from scanrl._config.syntax import BENEATH, Reference
+from scanrl._errors import InputError, brief, nearest
+from scanrl._options import declare
+from scanrl._options.data import (
+    MAX_DEPTH,
+    TOO_DEEP,
+    Data,
+    Key,
+    Text,
+    children,
+    described,
+    entries,
+    from_python,
+    is_null,
+    text_of,
+    without,
+)
+from scanrl._options.declare import Rule, alternatives
+from scanrl._options.problems import AGENT_GROUPS, MOUNT, Problems
+from scanrl._options.settings import EnvConfig, Settings
+from scanrl._options.validate import convert
+from scanrl._project.loading import is_workflow
 
 MAX_CHAIN = 100  # keys that wait on each other, with the groups around them
-
-
-class Declared(NamedTuple):
-    hint: Any = Any
-    default: Node | None = None
-
-
-Lookup = Callable[[Key], Node | None]  # what the config states at a key; text comes resolved
-Schema = Callable[[Key, Lookup], Declared]
 
 
 class _Reported(Exception):
     pass
 
 
-def resolved(tree: Node, schema: Schema, problems: Problems) -> Node:
-    """The tree with no reference left. With one that is refused, nothing else is checked."""
-    if not any(syntax.active_nodes(tree)):
+def resolved(
+    tree: Data, problems: Problems, script: ModuleType | None = None, needs_secrets: bool = True
+) -> Data:
+    """The tree with no reference left. With one that is refused, nothing else is checked.
+
+    `script` is the algorithm or workflow file that is being run. Without `needs_secrets`, the
+    stand-in for a secret that is not at hand stays as it is.
+    """
+    if not any(syntax.active_texts(tree)):
         return tree
     try:
-        return _Resolver(tree, schema, problems).resolve((), tree)
+        return _Resolver(tree, problems, script, needs_secrets).resolve((), tree)
     except _Reported:
         problems.raise_any()
         raise
 
 
 def without_variables(
-    tree: Node, layers: Sequence[Node], own: Iterable[str], problems: Problems
-) -> Node:
+    tree: Data, layers: Sequence[Data], own: Iterable[str], problems: Problems
+) -> Data:
     """Drop the top-level keys, other than `own`, that exist for references to name."""
-    if not (unknown := tree.without(*own).entries):
+    if not (unknown := without(tree, *own)):
         return tree
     named: set[Key] = set()
     copied: set[Key] = set()
-    for key, node in (found for layer in layers for found in syntax.active_nodes(layer)):
-        targets = {ref.target(key) or () for ref in syntax.references_in(node)}
+    for key, text in (found for layer in layers for found in syntax.active_texts(layer)):
+        targets = {ref.target(key) or () for ref in syntax.references_in(text)}
         named |= targets
-        copied |= targets if syntax.is_whole_reference(node) else set()
+        copied |= targets if syntax.is_whole_reference(text) else set()
     above = {key[:length] for key in named for length in range(1, len(key))}
     options = {key.rpartition(".")[2] for key in problems.known}
-    options |= set(filter(problems.explain_unknown, unknown))
+    options |= set(filter(problems.explain, unknown))
 
-    def check(key: Key, node: Node) -> None:
+    def check(key: Key, data: Data) -> None:
         if key not in named and key not in above:
-            problems.add(".".join(key), "no reference names this. Remove it.", node.origin)
-        for name, child in node.entries.items() if key not in named else ():
+            problems.add(".".join(key), "no reference names this. Remove it.")
+        for name, child in entries(data).items() if key not in named else ():
             check((*key, name), child)
 
     # `gamma: 0.9`, used only inside a run's name, is more likely an option out of place.
@@ -74,162 +90,204 @@ def without_variables(
     ]
     for name in variables:
         check((name,), unknown[name])
-    return tree.without(*variables)
+    return without(tree, *variables)
 
 
 class _Resolver:
-    def __init__(self, tree: Node, schema: Schema, problems: Problems) -> None:
-        self.tree, self.schema, self.problems = tree, schema, problems
-        self.done: dict[tuple[Key, int], Node | None] = {}  # None: refused
-        self.waiting: dict[tuple[Key, int], Node] = {}
+    def __init__(
+        self, tree: Data, problems: Problems, script: ModuleType | None, needs_secrets: bool
+    ) -> None:
+        self.tree, self.problems, self.script = tree, problems, script
+        self.needs_secrets = needs_secrets
+        self.done: dict[tuple[Key, int], Data] = {}  # None: refused
+        self.waiting: dict[tuple[Key, int], Data] = {}
         self.values = self.characters = 0
 
-    def refuse(self, key: Key, node: Node, message: str) -> _Reported:
-        self.problems.add(".".join(key), message, node.origin)
+    def refuse(self, key: Key, data: Data, message: str) -> _Reported:
+        self.problems.add(".".join(key), message, getattr(data, "origin", ""))
         if self.problems.full:
             self.problems.raise_any()
         return _Reported()
 
-    def resolve(self, key: Key, node: Node) -> Node:
-        if node.is_text and not syntax.is_active(node):
-            return node
-        mark = (key, id(node))
+    def resolve(self, key: Key, data: Data) -> Data:
+        if isinstance(data, Text) and not syntax.is_active(data):
+            return data
+        mark = (key, id(data))
         if mark in self.waiting:
             raise self.circle(mark)
         if mark not in self.done:
             if len(self.waiting) > MAX_CHAIN:
                 message = f"references lead through more than the limit of {MAX_CHAIN} keys."
-                raise self.refuse(key, node, message)
-            self.waiting[mark], self.done[mark] = node, None
+                raise self.refuse(key, data, message)
+            self.waiting[mark], self.done[mark] = data, None
             try:
-                self.done[mark] = self.text(key, node) if node.is_text else self.group(key, node)
+                self.done[mark] = (self.text if isinstance(data, Text) else self.group)(key, data)
             finally:
                 del self.waiting[mark]
-        if (result := self.done[mark]) is None:
+        if self.done[mark] is None:
             raise _Reported
-        return result
+        return self.done[mark]
 
     def circle(self, start: tuple[Key, int]) -> _Reported:
         marks = list(self.waiting)
         marks = marks[marks.index(start) :]
-        first = next(mark for mark in marks if self.waiting[mark].is_text)
+        first = next(mark for mark in marks if isinstance(self.waiting[mark], Text))
         path = " → ".join(brief(".".join(key)) for key, _ in (*marks, start))
         message = f"references go round in a circle: {path}. Give one of them a value."
         return self.refuse(first[0], self.waiting[first], message)
 
-    def group(self, key: Key, node: Node) -> Node:
-        items, stated = {}, children(node)
+    def group(self, key: Key, data: Data) -> Data:
+        items, stated = {}, without(children(data), BENEATH)
         for name, child in stated.items():
-            try:  # noqa: SIM105
+            with contextlib.suppress(_Reported):  # to report the others too
                 items[name] = self.resolve((*key, name), child)
-            except _Reported:
-                pass  # to report the others too
         if len(items) < len(stated):
             raise _Reported
-        value = list(items.values()) if isinstance(node.value, list) else items
-        typed = None if node.typed and "${" in node.typed else node.typed
-        result = dataclasses.replace(node, value=value, typed=typed, beneath=None)
-        if node.beneath is None:
-            return result
-        return merge(self.resolve(key, node.beneath), result, self.problems, ".".join(key))
+        if BENEATH in entries(data):
+            return merge(self.resolve(key, data[BENEATH]), items, self.problems, ".".join(key))
+        if all(items[name] is child for name, child in stated.items()):
+            return data
+        return list(items.values()) if isinstance(data, list) else items
 
-    def text(self, key: Key, node: Node) -> Node:
-        if node.value == syntax.MISSING:
-            raise self.refuse(key, node, f"??? asks for a value. Give {brief('.'.join(key))}=...")
+    def text(self, key: Key, text: Text) -> Data:
+        def word(reference: Reference) -> str:
+            self.spend(found := self.word(reference, key, text), 0, text)
+            return found
+
+        def whole(reference: Reference) -> Data:
+            waiting.pop()
+            return word(reference) if waiting else self.follow(reference, key, text)[0]
+
+        waiting = syntax.references_in(text)  # the outermost comes last
+        for reference in (x for x in waiting if x.written in text):
+            self.follow(reference, key, text)  # now, as the parser's calls would fill the stack
         try:
-            pieces = syntax.pieces(node.value)
+            if text == syntax.MISSING:
+                raise ValueError(f"??? asks for a value. Give {brief('.'.join(key))}=...")
+            found = syntax.evaluate(text, whole if syntax.is_whole_reference(text) else word)
+        except InputError:
+            raise
         except ValueError as error:
-            raise self.refuse(key, node, str(error)) from None
-        if len(pieces) == 1 and isinstance(pieces[0], Reference):
-            found = self.follow(pieces[0], key, node)[0]
-            self.spend(found, len(key), node)
-            return dataclasses.replace(
-                found, origin=node.origin, earlier=node.earlier, mounted=node.mounted
-            )
-        words = []
-        for piece in pieces:
-            words.append(piece if isinstance(piece, str) else self.word(piece, key, node))
-            self.spend(Node(words[-1]), 0, node)
-        return dataclasses.replace(node, value="".join(words), quoted=True, typed=None)
+            if self.needs_secrets:
+                raise self.refuse(key, text, str(error)) from None
+            found = str(text)
+        if not isinstance(found, Text | dict | list):
+            found = text.saying("null" if found is None else found, quoted=found is not None)
+        self.spend(found, len(key), text)
+        return found
 
-    def word(self, reference: Reference, key: Key, node: Node) -> str:
+    def word(self, reference: Reference, key: Key, text: Text) -> str:
         """A value as part of a longer text. A number reads the same however it was written."""
-        found, hint = self.follow(reference, key, node)
-        kinds = alternatives(hint)
-        if found.is_null or not (found.is_text or (found.typed and str in kinds)):
-            what = f"{brief(reference.written)} is {found.describe()}"
-            raise self.refuse(key, node, f"{what}, so it cannot go in a text. Give it one value.")
+        found, hint = self.follow(reference, key, text)
+        is_text = isinstance(found, Text) or (text_of(found) and str in alternatives(hint))
+        if is_null(found) or not is_text:
+            what = f"{brief(reference.written)} is {described(found)}"
+            raise self.refuse(key, text, f"{what}, so it cannot go in a text. Give it one value.")
         value = convert(hint, found, "", Rule(), Problems())
         is_number = isinstance(value, float | bool if hint is Any else int | float)
-        return str(value) if is_number else found.text or ""
+        return str(value) if is_number else text_of(found) or ""
 
-    def follow(self, reference: Reference, key: Key, node: Node) -> tuple[Node, Any]:
+    def follow(self, reference: Reference, key: Key, text: Text) -> tuple[Data, Any]:
         """The value that a reference names, and its declared type."""
         if (target := reference.target(key)) is None:
-            raise self.refuse(key, node, f"{brief(reference.written)} climbs above the top.")
-        target = tuple(home_of(target))
-        if (
-            target[0] in AGENT_GROUPS
-            and target[0] not in self.tree.entries
-            and MOUNT in self.tree.entries
-        ):
+            raise self.refuse(key, text, f"{brief(reference.written)} climbs above the top.")
+        target = tuple(aliases.home_of(target))
+        if target[0] in AGENT_GROUPS and target[0] not in self.tree and MOUNT in self.tree:
             target = (MOUNT, *target)  # as an agent's file names its own keys
-        stated = self.lookup(target)
-        if stated and stated.is_text and not stated.is_null and reference.written == node.value:
+        stated, where = self.locate(target)
+        if stated is not None and where is not None:
+            stated = self.resolve(where, stated)
+        if isinstance(stated, Text) and not is_null(stated) and reference.written == text:
             return stated, Any  # which needs no file loaded, and so may name one
-        hint, default = self.schema(target, self.peek)
-        if stated and default and default.entries and hints.is_group(hint):
+        hint, default = self.declared(target)
+        if stated is not None and entries(default) and declare.is_group(hint):
             return merge(default, stated, self.problems, ".".join(target)), hint
-        if found := stated or default:
-            return found, hint
-        raise self.refuse(key, node, f"{brief(reference.written)} {self.explain_missing(target)}")
+        if stated is not None or default is not None:
+            return default if stated is None else stated, hint
+        above = self.declared(target[:-1])[1], self.locate(target[:-1])[0]
+        close = nearest(target[-1][:100], [name for x in above for name in children(x)])
+        fix = f"Did you mean '{close}'?" if close else "Set that key, or correct the name."
+        message = f"{brief(reference.written)} names no key that has a value. {fix}"
+        raise self.refuse(key, text, message)
 
-    def explain_missing(self, target: Key) -> str:
-        above = self.schema(target[:-1], self.peek).default
-        parent, _ = self.locate(target[:-1])
-        names = [name for node in (above, parent) if node for name in children(node)]
-        close = nearest(target[-1][:100], names)
-        return "names no key that has a value. " + (
-            f"Did you mean '{close}'?" if close else "Set that key, or correct the name."
-        )
+    def stated(self, *target: str) -> Data:
+        """What the config states at a key. Text comes resolved."""
+        data, where = self.locate(target)
+        return self.resolve(where, data) if isinstance(data, Text) and where is not None else data
 
-    def lookup(self, target: Key) -> Node | None:
-        node, key = self.locate(target)
-        return self.resolve(key, node) if node and key is not None else node
-
-    def peek(self, target: Key) -> Node | None:
-        node, _ = self.locate(target)
-        return self.lookup(target) if node and node.is_text else node
-
-    def locate(self, target: Key) -> tuple[Node | None, Key | None]:
-        """A stated node, and where it lies. None for that: it has been resolved on the way."""
-        node: Node | None = self.tree
+    def locate(self, target: Key) -> tuple[Data, Key | None]:
+        """What is stated at a key, and where. None for that: it has been resolved on the way."""
+        data = self.tree
         key: Key | None = ()
         for depth, name in enumerate(target):
-            if node and key is not None and node.beneath:
-                own = node.entries.get(name)
-                if own is None or own.entries:
-                    node, key = self.resolve(key, node if own else node.beneath), None
-            elif node and key is not None and node.is_text:
-                node, key = self.resolve(key, node), None
-            if node is None:
-                break
+            if key is not None and BENEATH in entries(data):
+                if name not in data or entries(data[name]):
+                    data, key = self.resolve(key, data if name in data else data[BENEATH]), None
+            elif key is not None and isinstance(data, Text):
+                data, key = self.resolve(key, data), None
             if target[:depth] == ("env",):  # one environment, whether or not it is in a list
-                if name == "0" and node.entries:
+                if name == "0" and entries(data):
                     continue
-                if not name.isdecimal() and isinstance(node.value, list) and len(node.value) == 1:
+                if not name.isdecimal() and isinstance(data, list) and len(data) == 1:
                     return self.locate(("env", "0", *target[1:]))
-            if isinstance(node.value, list):
-                is_item = name.isdecimal() and len(name) < 9 and int(name) < len(node.value)
-                node = node.value[int(name)] if is_item else None
+            if isinstance(data, list):
+                is_item = name.isdecimal() and len(name) < 9 and int(name) < len(data)
+                data = data[int(name)] if is_item else None
             else:
-                node = node.entries.get(name)
+                data = entries(data).get(name)
             key = None if key is None else (*key, name)
-        return node, key
+        return data, key
 
-    def spend(self, copy: Node, depth: int, source: Node) -> None:
+    def declared(self, key: Key) -> tuple[Any, Data]:
+        """A key's type, and its default or None."""
+        hint, start = self.owner_of(key)
+        if hint is None:
+            return (str if key[start:] == ("type",) else Any), None
+        found = {name: declare.default_of(field) for name, field in declare.options(hint).items()}
+        default = from_python({k: dump.plain(x) for k, x in found.items() if x is not MISSING})
+        for depth in range(start, len(key)):
+            target = self.stated(*key[:depth], "_target_") if declare.is_group(hint) else None
+            if target and not is_null(target):
+                return Any, None  # a subclass may have other defaults
+            kind = next((k for k in alternatives(hint) if k is not type(None)), Any)
+            if declare.is_group(kind):
+                hint = declare.hints_of(kind).get(key[depth], Any)
+            else:
+                has_items = declare.is_list(kind) or declare.is_mapping(kind)
+                hint = declare.item_hint(kind) if has_items else Any
+                if self.stated(*key[:depth]) is not None:
+                    default = None  # a stated list or mapping replaces the default one
+            default = children(default).get(key[depth])
+        return hint, default
+
+    def owner_of(self, key: Key) -> tuple[Any, int]:
+        """The class that declares a key, or None; and how many of the key's parts lead to it."""
+        start, script = int(key[:1] == (MOUNT,)), self.script
+        head = key[start] if key[start:] else None
+        if head == "policy":
+            if key[start + 1 :] == ("type",):
+                return None, start + 1
+            if not script or is_workflow(script):
+                script = code.stated_algorithm(self.stated(*key[: start + 1], "type"), Problems())
+            return script and script.Config, start + 1
+        if head == "env":
+            env, is_indexed = self.stated("env"), bool(key[1:]) and key[1].isdecimal()
+            is_one = (
+                self.stated(*key[:2]) if is_indexed else not (isinstance(env, list) and env[1:])
+            )
+            return EnvConfig if is_one and key[1 + is_indexed :] else None, 1 + is_indexed
+        if head is None or head in declare.options(Settings):
+            return Settings, start
+        if head == "workflow_cls" or self.stated(head) is not None:
+            return None, start
+        if not (script and is_workflow(script)):
+            stated = aliases.plain_workflow(self.stated("workflow_cls"))
+            script = code.stated_workflow(stated, Problems()) if MOUNT in self.tree else None
+        return script and script.Config, start
+
+    def spend(self, copy: Data, depth: int, source: Text) -> None:
         self.values += 1
-        self.characters += len(copy.value) if copy.is_text else 0
+        self.characters += len(copy) if isinstance(copy, str) else 0
         if depth > MAX_DEPTH:
             raise InputError(f"{source.origin}: {TOO_DEEP}")
         if self.values > MAX_VALUES or self.characters > MAX_BYTES:

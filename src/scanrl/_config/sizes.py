@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-from scanrl._config.problems import Problems
-from scanrl._config.schema import Settings
-from scanrl._core.settings import MAX_INT32, REPLAY_CAPACITY, RunConfig
+from scanrl._options.problems import Problems
+from scanrl._options.settings import MAX_INT32, NO_LIMIT, REPLAY_CAPACITY, RunConfig, Settings
 
 _ROLLOUT_KEYS = ("env", "train.max_rollout_steps")
 _BUDGET_KEYS = ("train.total_timesteps", "train.max_epochs", "num_iters", "workflow_steps_per_iter")
@@ -15,7 +14,7 @@ def sized(settings: Settings, pbt: Any, time_limit: int | None) -> RunConfig:
     """Work out every default. If the rollout's length is not known, `steps_per_epoch` is 0."""
     train, buffer = settings.train, settings.buffer
     if train.max_rollout_steps == -1 and time_limit:
-        train = train.replace(max_rollout_steps=time_limit)
+        train = train.replace(max_rollout_steps=10_000 if time_limit == NO_LIMIT else time_limit)
     steps = max(train.max_rollout_steps, 0) * sum(env.num_envs for env in settings.env)
     if buffer.capacity is None:
         is_replay = buffer.type == "ReplayBuffer"

@@ -1,17 +1,15 @@
-"""The `${...}` and `???` in a config's text."""
+"""The `${...}` and `???` in a config's text. OmegaConf's grammar reads them."""
 
-import re
-from collections.abc import Iterator
-from typing import NamedTuple
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from scanrl._core.options.nodes import Node
-from scanrl._core.options.problems import brief
+from scanrl._errors import brief
+from scanrl._options.data import Data, Key, Text, children
 
-Key = tuple[str, ...]
 MISSING = "???"
-_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
-_NAME = r"""[^\s.\[\]{}():$'"\\]+"""
-_KEY = re.compile(rf"\s*(\.*)((?:{_NAME}|\[{_NAME}\])(?:\.{_NAME}|\[{_NAME}\])*)\s*\}}")
+BENEATH = "<<"  # in a mapping that was merged over a reference, this key holds the reference
 
 
 class Reference(NamedTuple):
@@ -25,64 +23,79 @@ class Reference(NamedTuple):
         return (*holder[: -self.dots], *self.parts) if self.dots else self.parts
 
 
+class _Whole(str):
+    """Joined to any other text, it becomes a plain `str`."""
+
+
 def is_special(text: str) -> bool:
     return "${" in text or text == MISSING
 
 
-def is_active(node: Node) -> bool:
-    """Whether a node is text that must not be taken as it stands."""
-    return node.is_text and not node.literal and is_special(node.value)
+def is_active(data: Data) -> bool:
+    """Whether it is text that must not be taken as it stands."""
+    return isinstance(data, Text) and not data.literal and is_special(data)
 
 
-def active_nodes(node: Node, key: Key = ()) -> Iterator[tuple[Key, Node]]:
-    if node.beneath:
-        yield from active_nodes(node.beneath, key)
-    if is_active(node):
-        yield key, node
-    for name, child in children(node).items():
-        yield from active_nodes(child, (*key, name))
+def active_texts(data: Data, key: Key = ()) -> Iterator[tuple[Key, Text]]:
+    if is_active(data):
+        yield key, data
+    for name, child in children(data).items():
+        yield from active_texts(child, key if name == BENEATH else (*key, name))
 
 
-def children(node: Node) -> dict[str, Node]:
-    if isinstance(node.value, list):
-        return {str(index): item for index, item in enumerate(node.value)}
-    return node.entries
+def evaluate(text: str, follow: Callable[[Reference], Any]) -> Any:
+    """Text with its references replaced by what `follow` gives. A ValueError says why not."""
+    from omegaconf.errors import OmegaConfBaseException
+    from omegaconf.grammar_visitor import GrammarVisitor
 
+    def node(key: Any, memo: Any) -> Any:
+        return follow(Reference(f"${{{key.raw}}}", key.relative_dots, key.parts))
 
-def pieces(text: str) -> list[str | Reference]:
-    """Text as plain parts and references. A ValueError says what else it holds."""
-    found: list[str | Reference] = []
-    at = 0
-    while opening := _OPENING.search(text, at):
-        slashes = len(opening[1])
-        found.append(text[at : opening.start()] + "\\" * (slashes // 2) + "${" * (slashes % 2))
-        at = opening.end()
-        if slashes % 2:
-            continue
-        if not (key := _KEY.match(text, at)):
-            raise ValueError(_explain(text[at:]))
-        found.append(Reference("${" + key[0], len(key[1]), tuple(re.findall(_NAME, key[2]))))
-        at = key.end()
-    return [piece for piece in (*found, text[at:]) if piece]
-
-
-def references_in(node: Node) -> list[Reference]:
     try:
-        found = pieces(node.value) if is_active(node) else []
-    except ValueError:
-        return []
-    return [piece for piece in found if isinstance(piece, Reference)]
+        return GrammarVisitor(node, _call, None).visit(_parsed(str(text)))
+    except (OmegaConfBaseException, RecursionError):  # or it is nested too deeply
+        raise ValueError(
+            f"{brief(text)} is not a reference like ${{train.lr}}. To keep it as text, write \\${{."
+        ) from None
 
 
-def is_whole_reference(node: Node) -> bool:
-    return [reference.written for reference in references_in(node)] == [node.value]
+@functools.lru_cache(maxsize=1024)
+def _parsed(text: str) -> Any:
+    from omegaconf.grammar_parser import parse
+
+    return parse(text)
 
 
-def _explain(rest: str) -> str:
-    inside, brace, _ = rest.partition("}")
-    shown = brief("${" + inside + brace)
-    if re.match(r"\s*[\w.-]+\s*:", inside):
-        return f"{shown} calls a resolver, and there are none. Write the value, or override it."
-    if "${" in inside:
-        return f"{shown} has a reference inside a reference. Write the key out."
-    return f"{shown} is not a reference like ${{train.lr}}. To keep it as text, write \\${{."
+def _call(name: str, args: tuple[Any, ...], args_str: tuple[str, ...]) -> str | None:
+    from omegaconf.resolvers import oc
+
+    written = brief(f"${{{name}:{','.join(args_str)}}}")
+    if name != "oc.env" or len(args) not in (1, 2):
+        raise ValueError(
+            f"{written} calls a resolver, and the only one is ${{oc.env:NAME}}. "
+            "Write the value, or override it."
+        )
+    try:
+        return oc.env(str(args[0]), *args[1:])
+    except KeyError:
+        raise ValueError(f"the environment variable {brief(str(args[0]))} is not set.") from None
+
+
+def references_in(text: Text) -> list[Reference]:
+    found: list[Reference] = []
+
+    def note(reference: Reference) -> str:
+        found.append(reference)
+        return "_"
+
+    if text != MISSING:
+        with contextlib.suppress(ValueError):
+            evaluate(text, note)
+    return found
+
+
+def is_whole_reference(data: Data) -> bool:
+    marker = _Whole("_")
+    with contextlib.suppress(ValueError):
+        return is_active(data) and evaluate(data, lambda _: marker) is marker
+    return False

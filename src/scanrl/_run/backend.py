@@ -8,10 +8,9 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import jax
-from jax._src import hardware_utils, xla_bridge
 
-from scanrl._core.errors import InputError
-from scanrl._core.log import log
+from scanrl._errors import InputError, log
+from scanrl._jax_internals import has_nvidia_gpu, has_started
 
 _INSTALL = (
     'Install JAX for it: `pip install "jax[cuda13]"`, or in a checkout `make train DEVICE=cuda13` '
@@ -26,10 +25,6 @@ class Plan(NamedTuple):
 
 
 _followed: list[Plan] = []  # the plan that JAX started with, if it was we who started it
-
-
-def has_started() -> bool:
-    return xla_bridge.backends_are_initialized()
 
 
 def followed() -> Plan | None:
@@ -59,7 +54,7 @@ def _chosen() -> str:
 
 def _has_gpu() -> bool:
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return hardware_utils.has_visible_nvidia_gpu() and not is_hidden
+    return has_nvidia_gpu() and not is_hidden
 
 
 @contextlib.contextmanager

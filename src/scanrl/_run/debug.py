@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
-from scanrl._core.contract import DATA, State
-from scanrl._core.errors import ScanrlError
-from scanrl._core.halves import Halves, named, picked
-from scanrl._core.keys import Stream, key_for
-from scanrl._core.trees import is_finite
-from scanrl._core.tunable import with_options
+from scanrl._algorithm.contract import DATA, State, Stream, key_for
+from scanrl._errors import ScanrlError
+from scanrl._options.settings import with_options
+from scanrl._run.async_rollouts.actor_learner import ActorLearner, named, picked
 from scanrl._run.executor import Executor
 from scanrl._run.programs import Carry
+from scanrl._trees import is_finite
 
 
 def explain(executor: Executor, before: Carry, member: int, epochs: range) -> ScanrlError:
@@ -51,17 +50,17 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _checked_async(executor: Executor, flight: Any, member: int, first: int) -> Callable[..., Any]:
     """A checked epoch that remembers the acting weights from one call to the next."""
-    halves = Halves(executor.algorithm, executor.env)
-    in_turn, learn = _checked(halves.in_turn), _checked(halves.learn)
-    weights, parcel = _own(executor, flight[:2], member)
+    both = ActorLearner(executor.algorithm, executor.env)
+    in_turn, learn = _checked(both.in_turn), _checked(both.learn)
+    weights, handoff = _own(executor, flight[:2], member)
 
     def one_epoch(cfg: Any, state: State, key: jax.Array, epoch: jax.Array) -> Any:
         nonlocal weights
         now = picked(named(state), weights)
         older, weights = weights if epoch else now, now
         if epoch == first and flight.is_collected[0]:  # before a resume, without debug
-            error, (state, stats) = learn(cfg, state, key, epoch, parcel.rollout)
-            return error, (state, parcel.metrics | stats)
+            error, (state, stats) = learn(cfg, state, key, epoch, handoff.rollout)
+            return error, (state, handoff.metrics | stats)
         return in_turn(cfg, state, older, key, epoch)
 
     return one_epoch

@@ -9,23 +9,21 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from scanrl._config.asynchrony import placement_of
-from scanrl._config.checks import about
+from scanrl._algorithm.contract import DATA, MEMBER
+from scanrl._config.acting import placement_of
+from scanrl._config.checks import about, needs_of
 from scanrl._config.experiment import Experiment
-from scanrl._config.guesses import needs_of
-from scanrl._config.schema import Settings
 from scanrl._config.sizes import sized
-from scanrl._config.suites import adapter
-from scanrl._core.contract import DATA, MEMBER
-from scanrl._core.errors import InputError
-from scanrl._core.log import log
-from scanrl._cpu import switch, xla
-from scanrl._cpu.cores import pool_size, usable_cores
-from scanrl._cpu.lanes import LANE
-from scanrl._run import backend, cache, host_memory, hosts, restart
+from scanrl._env.suites import is_python_suite
+from scanrl._errors import InputError, log
+from scanrl._jax_internals import has_started
+from scanrl._options.settings import Settings
+from scanrl._run import backend, cache, hosts, memory, restart
 from scanrl._run.backend import Plan
+from scanrl._speed import cpu
+from scanrl._speed.cpu import pool_size, usable_cores
+from scanrl._speed.lanes import LANE
 
-_DETERMINISTIC = "xla_gpu_deterministic_ops"
 _START_LATER = (
     "Use the command `scanrl train`, or make no array and import no task suite before the run."
 )
@@ -34,9 +32,9 @@ _START_LATER = (
 def start(experiment: Experiment, own_process: bool) -> None:
     """Set up the backend for this run. In a process that is not ours, later runs share it."""
     cluster = experiment.settings.cluster
-    if own_process or not backend.has_started():
-        host_memory.lift_limit(experiment.settings.buffer)
-    if not backend.has_started():
+    if own_process or not has_started():
+        memory.lift_host_limit(experiment.settings.buffer)
+    if not has_started():
         with backend.prepared(_plan(experiment, own_process)):
             hosts.join(cluster)
             backend.open_devices()
@@ -49,14 +47,14 @@ def start(experiment: Experiment, own_process: bool) -> None:
 
 def ready_for_any_run() -> contextlib.AbstractContextManager[None]:
     """For loading a user's files, which may start JAX, in a process that cannot be restarted."""
-    if backend.has_started() or backend.platform() != "cpu":
+    if has_started() or backend.platform() != "cpu":
         return contextlib.nullcontext()
     count = None if _is_count_preset() else usable_cores()
-    return backend.prepared(Plan(_cpu_flags(), count, 1 if switch.is_allowed() else None))
+    return backend.prepared(Plan(_cpu_flags(), count, 1 if cpu.is_tuned() else None))
 
 
 def _cpu_flags() -> tuple[str, ...]:
-    return xla.flags(os.environ.get("XLA_FLAGS", ""))
+    return cpu.flags(os.environ.get("XLA_FLAGS", ""))
 
 
 def _is_count_preset() -> bool:
@@ -65,14 +63,11 @@ def _is_count_preset() -> bool:
 
 def _plan(experiment: Experiment, own_process: bool) -> Plan:
     settings, cluster = experiment.settings, experiment.settings.cluster
-    is_set = backend.has_started() and backend.has_flag("deterministic_ops")
-    wants_flag = cluster.deterministic and not is_set
-    flags = (f"--{_DETERMINISTIC}",) if wants_flag and xla.knows(_DETERMINISTIC) else ()
     if backend.platform() != "cpu":
-        return Plan(flags)
+        return Plan()
     cores, split, members = usable_cores(), cluster.train_worker_num, len(experiment.members())
-    is_paired = own_process and switch.is_allowed() and about(experiment.algorithm).side_by_side
-    is_paired &= not any(getattr(adapter(env.backend), "HOSTED", False) for env in settings.env)
+    is_paired = own_process and cpu.is_tuned() and about(experiment.algorithm).side_by_side
+    is_paired &= not any(is_python_suite(env.backend) for env in settings.env)
     placement, least = placement_of(experiment), 1 if split == "auto" else split
     lanes = 2 if is_paired and not placement else 1
     busy = cores if split == "auto" else members * split
@@ -87,13 +82,13 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
         # XLA keeps a thread for each device and hands work to idle ones, so make none to spare.
         useful = min(cores, max(busy, members * lanes)) if own_process else cores
         count = max(useful, math.ceil(least / (cluster.num_processes or 1)))
-    if not switch.is_allowed():
-        return Plan(flags, count)
+    if not cpu.is_tuned():
+        return Plan((), count)
     limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
     needs = needs_of(experiment.algorithm, sized(settings, experiment.pbt, limit))
     width = math.inf if needs.images else needs.width
     threads = pool_size(cores, busy * lanes, settings.train.batch_size * width**2)
-    return Plan(flags + _cpu_flags(), count, None if os.environ.get("PJRT_NPROC") else threads)
+    return Plan(_cpu_flags(), count, None if os.environ.get("PJRT_NPROC") else threads)
 
 
 def _take_over(experiment: Experiment, own_process: bool) -> None:
@@ -105,9 +100,6 @@ def _take_over(experiment: Experiment, own_process: bool) -> None:
     may_restart = own_process and followed is None and not jax.distributed.is_initialized()
     if may_restart and (must_join or plan != Plan()) and restart.is_possible(files):
         restart.restart(plan, cluster)
-    is_gpu = jax.default_backend() == "gpu"
-    if is_gpu and f"--{_DETERMINISTIC}" in plan.flags:
-        raise InputError(f"cluster.deterministic: JAX has already started. {_START_LATER}")
     if must_join:
         raise InputError(
             f"cluster.coordinator_address: JAX has already started, alone. {_START_LATER} "
@@ -163,12 +155,12 @@ def host() -> Any:
 
 
 def make_mesh(
-    devices: list[Any], members: int, split: int, paired: bool, hosted: bool = False
+    devices: list[Any], members: int, split: int, paired: bool, in_python: bool = False
 ) -> Mesh:
     """A (member, data) mesh in which `split` devices share each member.
 
     With `paired`, each member gets two lanes if there are cores to spare.
-    `hosted` environments must take no step twice, so they get no lanes and no spare slots.
+    Python environments must take no step twice, so they get no lanes and no spare slots.
     """
     several = len({device.process_index for device in devices}) > 1
     if split > len(devices) or (several and len(devices) % split):
@@ -177,17 +169,23 @@ def make_mesh(
             f"cluster.train_worker_num: {split} devices cannot share a member when there are "
             f"{len(devices)}. Use {' or '.join(map(str, fits[-2:]))}, or raise cluster.num_devices."
         )
-    spare = 2 * members <= min(len(devices), usable_cores()) and switch.is_on(devices[0].platform)
-    if paired and spare and split == 1 and not several and not hosted:
+    paired &= 2 * members <= min(len(devices), usable_cores())
+    if (
+        paired
+        and cpu.use_cpu_path(devices[0].platform)
+        and split == 1
+        and not several
+        and not in_python
+    ):
         return Mesh(np.array(devices[: 2 * members]).reshape(members, 1, 2), (MEMBER, DATA, LANE))
     rows = len(devices) // split
-    if hosted and several and members % rows:
+    if in_python and several and members % rows:
         raise InputError(
             f"num_seeds: {members} member(s) cannot be dealt evenly to {rows} sets of devices, as "
             f"environments that Python steps must be. Use a multiple of {rows} members, or change "
             "cluster.num_devices or cluster.train_worker_num."
         )
-    if hosted:
+    if in_python:
         rows = max(n for n in range(1, rows + 1) if members % n == 0)
     elif not several:  # with several processes, each must keep a place in the mesh
         rows = math.ceil(members / math.ceil(members / rows))

@@ -16,26 +16,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from scanrl._core import evaluation, offload, packing
-from scanrl._core.contract import (
+from scanrl._algorithm.contract import (
     DATA,
     MEMBER,
     Mean,
     Metrics,
     State,
+    Stream,
     Total,
     accumulate,
     device_index,
+    key_for,
     train_one_epoch,
 )
-from scanrl._core.env import Env, is_hosted
-from scanrl._core.errors import InputError
-from scanrl._core.evaluation import Plays
-from scanrl._core.keys import Stream, key_for
-from scanrl._core.settings import RunConfig
-from scanrl._core.trees import first_change, is_finite, strong
-from scanrl._core.tunable import with_options
-from scanrl._cpu import layouts, switch
+from scanrl._algorithm.layers import precision
+from scanrl._env import evaluation
+from scanrl._env.env import Env, is_python
+from scanrl._env.evaluation import Plays
+from scanrl._errors import InputError
+from scanrl._options.settings import RunConfig, with_options
+from scanrl._replay import offload
+from scanrl._speed import cpu, scan
+from scanrl._trees import first_change, is_finite, strong, without_empties
 
 Options = dict[str, jax.Array]
 ACTING = "acting"
@@ -44,7 +46,7 @@ _PACKED = 64  # elements; arrays up to this size pass from epoch to epoch as one
 _CPU_GROUP = 4  # members that a core trains in step; more would not fit in its cache
 
 
-class Outcome(NamedTuple):
+class Evaluation(NamedTuple):
     """Of a member's greedy episodes so far."""
 
     returns: jax.Array  # [tasks], NaN if it has diverged
@@ -74,7 +76,7 @@ class Executor:
         self.seeds: Any = np.array(seeds, np.uint32)
         self._per_device = math.ceil(self.size / mesh.shape[MEMBER])
         self._group = self._per_device
-        if switch.is_on(mesh.devices.flat[0].platform) and not is_hosted(env):
+        if cpu.use_cpu_path(mesh.devices.flat[0].platform) and not is_python(env):
             groups = math.ceil(self._per_device / _CPU_GROUP)
             self._group = math.ceil(self._per_device / groups)
             self._per_device = groups * self._group
@@ -84,7 +86,9 @@ class Executor:
         self.everywhere = NamedSharding(mesh, PartitionSpec())
 
         def one_epoch(cfg: RunConfig, state: State, key: jax.Array, epoch: jax.Array) -> Any:
-            state, metrics = train_one_epoch(partial(algorithm.train, cfg, env, state, key), epoch)
+            with precision(cfg.train.precision):
+                train = partial(algorithm.train, cfg, env, state, key)
+                state, metrics = train_one_epoch(train, epoch)
             return state, jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), metrics)
 
         self.one_epoch = jax.jit(one_epoch)  # traced once, however often it is asked for
@@ -99,6 +103,11 @@ class Executor:
     def devices(self) -> list[Any]:
         acting = self.actors.devices if self.actors else []
         return list(dict.fromkeys([*self.mesh.devices.flat, *acting]))
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether a device trains its members in several groups, one after another."""
+        return self._group < self._per_device
 
     def with_seeds(self, seeds: jax.Array) -> "Executor":
         """This executor with traced seeds, so that a new seed reuses the compiled program."""
@@ -135,14 +144,32 @@ class Executor:
                 results = offload.map_in_turn(one, members)
             else:
                 results = jax.lax.map(one, members, batch_size=group if group > 1 else None)
-            return jax.tree.map(lambda x: layouts.row_major(x[:, None]), results)
+            return jax.tree.map(lambda x: cpu.row_major(x[:, None]), results)
+
+        return self._sharded(on_device, (options, jnp.asarray(self.seeds)), own, shared)
+
+    def _sharded(self, on_device: Callable[..., Any], small: Any, own: Any, shared: Any) -> Any:
+        """`shard_map`, with the arrays of size 0 made again on each side of it.
+
+        Physics states hold such arrays, and JAX 0.11.2's partitioner crashes on them.
+        """
+        given, own_on_device = without_empties(own)
+        found = []
+
+        @jax.jit  # which keeps constants inside, and some of those are empty too
+        def inside(small: Any, given: Any, shared: Any) -> Any:
+            own = own_on_device(given, self.spread.shard_shape)
+            results, whole = without_empties(on_device(small, own, shared))
+            found.append(whole)
+            return results
 
         # With check_vma, pmean of a gradient gives its sum, and several suites do not trace.
         specs = (PartitionSpec(), _SPREAD, PartitionSpec())
         mapped = jax.shard_map(
-            on_device, mesh=self.mesh, in_specs=specs, out_specs=_SPREAD, check_vma=False
+            inside, mesh=self.mesh, in_specs=specs, out_specs=_SPREAD, check_vma=False
         )
-        return mapped((options, jnp.asarray(self.seeds)), own, shared)
+        results = mapped(small, given, shared)
+        return found[0](results, lambda shape: (self.slots, self.mesh.shape[DATA], *shape[2:]))
 
     def _in_turn(self, work: Callable[..., Any], options: Options, own: Any, *shared: Any) -> Any:
         """`over` with no transformation, so that a debugger sees plain values."""
@@ -165,8 +192,17 @@ class Executor:
             )
             return State(*strong(state))
 
-        # One at a time: a batched QR, as in an orthogonal initialiser, can deadlock on a CPU.
-        return self.over(init, options, None, jnp.asarray(salt, jnp.uint32), group=1)
+        # A CPU takes one member at a time, as there a batched QR, which an orthogonal initialiser
+        # makes, can deadlock before JAX 0.11. So does replay that is built in host memory.
+        platform = self.mesh.devices.flat[0].platform
+        may_deadlock = platform == "cpu" and jax.__version_info__ < (0, 11)
+        in_turn = (
+            may_deadlock
+            or cpu.use_cpu_path(platform)
+            or offload.is_wanted(self.cfg.buffer, platform)
+        )
+        group = 1 if in_turn else self._group
+        return self.over(init, options, None, jnp.asarray(salt, jnp.uint32), group=group)
 
     def advance(
         self, state: State, so_far: Metrics | None, options: Options, start: Any, stop: Any
@@ -182,7 +218,7 @@ class Executor:
 
             state, metrics = own
             metrics = self._no_metrics(cfg, seed, state) if metrics is None else metrics
-            pack, unpack = packing.trees((state, metrics), _PACKED)
+            pack, unpack = scan.packed_trees((state, metrics), _PACKED)
 
             def body(epoch: jax.Array, packed: Any) -> Any:
                 before, metrics = unpack(packed)
@@ -219,7 +255,7 @@ class Executor:
 
     def play(
         self, cfg: RunConfig, agent: Any, key: jax.Array, plays: Plays | None, until: Any
-    ) -> tuple[Plays, Outcome]:
+    ) -> tuple[Plays, Evaluation]:
         """Go on with one member's evaluation, or begin it, up to about step `until`."""
         plays = plays or self.begin(cfg, key)
         plays = evaluation.proceed(self.algorithm, cfg, self.env, agent, key, plays, until)
@@ -231,7 +267,7 @@ class Executor:
         extras = evaluation.extras(self.env, plays)
         extras = {name: jnp.where(is_finite(agent), x, jnp.nan) for name, x in extras.items()}
         alike = evaluation.were_alike(plays.trained)
-        return plays, Outcome(returns, episodes.playing.any(), nans, strays, extras, alike)
+        return plays, Evaluation(returns, episodes.playing.any(), nans, strays, extras, alike)
 
 
 def over_devices(metric: Any) -> Any:

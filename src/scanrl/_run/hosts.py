@@ -1,28 +1,30 @@
-"""Several processes in one run: joining them, and keeping their decisions the same."""
+"""Several processes in one run: joining them, sharing out GPUs, and agreeing on decisions."""
 
+import ctypes
 import itertools
 import json
 import os
 import socket
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import distributed
 from jax.experimental import multihost_utils
 
-from scanrl._config.schema import ClusterConfig
-from scanrl._core.errors import InputError, ScanrlError
-from scanrl._core.log import log
-from scanrl._run import backend, gpus
+from scanrl._errors import InputError, ScanrlError, log
+from scanrl._jax_internals import distributed_state
+from scanrl._options.settings import ClusterConfig
+from scanrl._run import backend
 
 T = TypeVar("T")
 _VISIBLE = ("jax_cuda_visible_devices", "jax_rocm_visible_devices")
 _PATIENCE_MS = 86_400_000  # a process that has died is noticed by its heartbeat, not by this
 _rounds = itertools.count()
+Gpus = list[str] | None  # names that are the same in every process, in this one's order
 
 
 def join(cluster: ClusterConfig) -> None:
@@ -72,14 +74,14 @@ def join(cluster: ClusterConfig) -> None:
 
 def _take_gpus() -> None:
     """Leave each GPU to one process, and an equal number to each, unless the user has chosen."""
-    on_gpu, me = backend.platform() == "gpu", distributed.global_state.process_id
+    on_gpu, me = backend.platform() == "gpu", distributed_state().process_id
     has_chosen = any(jax.config.values[name] != "all" for name in _VISIBLE)
-    told = exchange([socket.gethostname(), gpus.visible(on_gpu), has_chosen])
+    told = exchange([socket.gethostname(), visible_gpus(on_gpu), has_chosen])
     machines, seen, chosen = zip(*told, strict=True)
     if any(chosen):
         return
     if all(seen):
-        shares = gpus.deal(list(seen))
+        shares = assign_gpus(list(seen))
         each, most = min(map(len, shares)), max(map(len, shares))
         if on_gpu and not each:
             raise InputError(
@@ -97,8 +99,7 @@ def _take_gpus() -> None:
 
 def exchange(value: Any) -> list[Any]:
     """Every process's `value`, which must be JSON. It needs no device, and all must call it."""
-    state = distributed.global_state
-    if state.client is None or state.num_processes == 1:
+    if not jax.distributed.is_initialized() or (state := distributed_state()).num_processes == 1:
         return [value]
     key = f"scanrl/{next(_rounds)}"
     state.client.key_value_set(f"{key}/{state.process_id}", json.dumps(value))
@@ -147,3 +148,39 @@ def by_leader(step: Callable[[], T]) -> T:
     """Run `step` on the leader alone. All processes get its result, or stop if it is refused."""
     result: Any = together(step if is_leader() else lambda: None)
     return from_leader(result)
+
+
+def visible_gpus(ask_driver: bool) -> Gpus:
+    """The GPUs that this process can open, or None if that cannot be told."""
+    if ask_driver and (found := _from_driver()):
+        return found
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [f"{socket.gethostname()}/{name}" for name in listed.split(",")] if listed else None
+
+
+def _from_driver() -> Gpus:
+    """By UUID: where Slurm or a container fences GPUs off, each process calls its own one 0."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    count, device, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return None
+    found = []
+    for index in range(count.value):
+        if cuda.cuDeviceGet(ctypes.byref(device), index) or cuda.cuDeviceGetUuid_v2(uuid, device):
+            return None
+        found.append(uuid.raw.hex())
+    return found
+
+
+def assign_gpus(seen: list[list[str]]) -> list[list[int]]:
+    """Give each GPU to one process that sees it. Returns places in each process's own list."""
+    viewers = Counter(gpu for gpus in seen for gpu in gpus)
+    shares: list[list[int]] = [[] for _ in seen]
+    for gpu in sorted(viewers, key=viewers.__getitem__):
+        able = (process for process, gpus in enumerate(seen) if gpu in gpus)
+        taker = min(able, key=lambda process: len(shares[process]))
+        shares[taker].append(seen[taker].index(gpu))
+    return [sorted(share) for share in shares]

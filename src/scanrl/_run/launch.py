@@ -1,7 +1,10 @@
 """From a validated config to a finished run directory: set-up, resuming and the last word."""
 
 import contextlib
+import itertools
+import math
 import os
+import shutil
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,21 +14,25 @@ from typing import Any
 import jax
 
 from scanrl._config.experiment import Experiment
-from scanrl._core.env import spaces_of
-from scanrl._core.errors import InputError, ScanrlError
-from scanrl._core.log import log, set_level
-from scanrl._core.settings import InitFrom
+from scanrl._env.env import spaces_of
+from scanrl._errors import InputError, ScanrlError, log, set_level
+from scanrl._options.settings import InitFrom
 from scanrl._run import devices, hosts, memory, signals
-from scanrl._run.callbacks import FAILED, STOP, Callback, Watcher
 from scanrl._run.executor import Executor
 from scanrl._run.guard import Guard
 from scanrl._run.layout import build_executor, build_programs
 from scanrl._run.loggers import check_loggers
 from scanrl._run.programs import Carry, Programs
+from scanrl._run.progress import FAILED, STOP, Callback, Watcher
 from scanrl._run.recorder import Recorder, new_summary, refuse_reserved
 from scanrl._run.runner import Diverged, Runner
 from scanrl._store import arrays, checkpoints, warm_start
-from scanrl._store.directory import RunDirectory, checkpoint_folder
+from scanrl._store.directory import (
+    RunDirectory,
+    checkpoint_folder,
+    own_checkpoints,
+    shares_checkpoints,
+)
 from scanrl._store.files import writing
 from scanrl._store.warm_start import Source
 
@@ -38,10 +45,12 @@ def launch(
     own_process: bool,
     finish: Callable[[Path], None],
     callback: Callback | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> Path:
     """Train, or go on training. Nothing is written until the run is known to be possible.
 
-    `finish` may add files to a run that has ended, before it is marked so.
+    `finish` may add files to a run that has ended, before it is marked so. `meanwhile` is
+    called while training compiles.
     """
     settings = experiment.settings
     set_level(settings.log.level)
@@ -64,39 +73,47 @@ def launch(
         refuse_reserved(programs.shapes.metrics, experiment.algorithm.__file__)
         source = load_source()
     has_saved = bool(earlier and earlier["steps"])
-    memory.check_fits(programs.shapes, executor.size, executor.mesh, 0, has_saved)
+    cluster = settings.cluster
+    acting = cluster.eval_worker_num or executor.mesh.devices.shape[1]
+    each = sum(math.ceil(x.num_workers / acting) for x in (*settings.env, *settings.eval_env))
+    workers = math.ceil(executor.size * acting / jax.process_count()) * each
+    fits = partial(
+        memory.check_fits, programs.shapes, executor.size, executor.mesh, workers=workers
+    )
+    fits(0, has_saved)
     with contextlib.ExitStack() as undo:
         undo.callback(directory.release)
-        cluster = settings.cluster
-        acting = cluster.eval_worker_num or executor.mesh.devices.shape[1]
         guard = undo.enter_context(
             Guard(executor.env).watching(executor.size, acting, cluster.timeout_s)
         )
-        programs.compile()
-        scratch, on_host = programs.scratch_bytes(), programs.scratch_bytes(on_host=True)
-        memory.check_fits(
-            programs.shapes, executor.size, executor.mesh, scratch, has_saved, on_host
-        )
+        programs.compile(meanwhile)
+        fits(programs.scratch_bytes(), has_saved, programs.scratch_bytes(on_host=True))
         compile_s = time.perf_counter() - began
 
-        stop = undo.enter_context(signals.deferred(own_process))
+        stop = undo.enter_context(
+            signals.deferred(own_process, guard.progress(), cluster.timeout_s)
+        )
         summary, checkpoint, sizes = hosts.by_leader(lambda: _open(experiment, executor, directory))
         folder = checkpoint_folder(directory.path, summary)
         carry = None
         if checkpoint:  # before anything is rewritten, as it may be refused
             restoring = partial(arrays.restore, folder / checkpoint, programs.shapes, executor.size)
             carry, source = hosts.together(restoring), None
+            guard.restore(hosts.together(lambda: checkpoints.envs_of(folder / checkpoint)))
         elif source := source or load_source():
             summary["init_from"] = source.record
         summary["timing"]["compile_s"] += compile_s
         hosts.by_leader(lambda: _rewind(directory, summary, sizes))
         log.info(_announcement(summary, directory.path))
         recorder = Recorder(experiment, executor, directory, summary, earlier is not None)
-        watcher, signal = Watcher(callback), 0
+        watcher, signal, has_failed = Watcher(callback), 0, True
         try:
-            with contextlib.closing(recorder):
+            try:
                 runner = Runner(experiment, executor, programs, recorder, folder, watcher, guard)
                 signal = runner.run(carry or _first(programs, source), stop, bool(source))
+                has_failed = bool(signal) or watcher.verdict == FAILED
+            finally:
+                recorder.close(has_failed)
         except Diverged:
             _conclude(recorder, directory.path, "diverged", finish)
             if watcher.error is None:
@@ -152,13 +169,16 @@ def _open(
     Only the leader does this, so that all processes start from the same checkpoint.
     """
     if experiment.settings.log.name and not os.path.exists(directory.path):  # before it is made
-        fresh = new_summary(experiment, executor, directory.name)
+        fresh = new_summary(experiment, executor, directory)
         _check_unused(checkpoint_folder(directory.path, fresh))
     directory.claim()
     earlier = directory.earlier()  # again, as another process may have written since
-    summary = new_summary(experiment, executor, directory.name)
+    summary = new_summary(experiment, executor, directory)
     if earlier:
+        own = checkpoint_folder(directory.path, summary)
         summary |= {key: earlier[key] for key in ("id", "algorithm", "checkpoint_dir")}
+        if shares_checkpoints(directory.path, earlier):
+            summary["checkpoint_dir"] = str(_copied_checkpoints(directory.path, earlier, own))
     folder = checkpoint_folder(directory.path, summary)
     if not earlier:
         _check_unused(folder)
@@ -170,6 +190,23 @@ def _open(
         )
     name = checkpoint.name if checkpoint else None
     return summary | notes.get("summary", {}), name, notes.get("journals", {})
+
+
+def _copied_checkpoints(run: Path, earlier: dict[str, Any], wanted: Path) -> Path:
+    """A run that was copied or moved goes on in a new folder, and leaves the original's alone."""
+    newest, _ = next(own_checkpoints(run, earlier), (None, None))
+    if newest is None and earlier["steps"]:
+        raise InputError(
+            f"{earlier['checkpoint_dir']} holds no whole checkpoint of {run}. If that is a copy, "
+            "its original has trained on. Resume the original, or copy it again."
+        )
+    others = (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2))
+    folder = next(x for x in itertools.chain([wanted], others) if not os.path.exists(x))
+    with writing(folder):
+        folder.mkdir(parents=True)
+        if newest:
+            shutil.copytree(newest, folder / newest.name)
+    return folder
 
 
 def _check_unused(folder: Path) -> None:

@@ -6,27 +6,26 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from scanrl._config.asynchrony import Placement, placement_of
-from scanrl._config.checks import about
+from scanrl._algorithm.contract import DATA, MEMBER
+from scanrl._config.acting import Placement, placement_of
+from scanrl._config.checks import about, needs_of
 from scanrl._config.experiment import Experiment
-from scanrl._config.guesses import needs_of
 from scanrl._config.sizes import split_problems
-from scanrl._config.suites import make_env
-from scanrl._core.contract import DATA, MEMBER
-from scanrl._core.env import is_hosted
-from scanrl._core.errors import InputError
-from scanrl._core.log import log
-from scanrl._core.settings import RunConfig, WholeItems
-from scanrl._cpu.cores import PAIR_WORTHY
+from scanrl._env.env import is_python
+from scanrl._errors import InputError, log
+from scanrl._options.settings import RunConfig
 from scanrl._run import devices
 from scanrl._run.executor import ACTING, Executor
 from scanrl._run.programs import Programs
+from scanrl._run.staged import Staged
+from scanrl._speed.cpu import PAIR_WORTHY
+from scanrl._store import upgrade
 
 
 def build_programs(experiment: Experiment, executor: Executor) -> Programs:
     if executor.actors is None:
-        return Programs(experiment, executor)
-    from scanrl._run.pipeline import Pipeline
+        return Staged(experiment, executor)
+    from scanrl._run.async_rollouts.pipeline import Pipeline
 
     return Pipeline(experiment, executor)
 
@@ -41,10 +40,9 @@ def build_executor(
     earlier_split = earlier["mesh"][DATA] if earlier else None
     settings, seeds = experiment.settings, [seed for seed, _ in experiment.members()]
     usable = list(usable or devices.available(settings))
-    env = make_env(settings.env, earlier, settings.eval_env)
-    cfg, split = experiment.run_config(env), settings.cluster.train_worker_num
-    if earlier and not earlier.get("compact_replay"):  # its checkpoints have the older layout
-        cfg = cfg.replace(buffer=WholeItems(**cfg.buffer))
+    env = upgrade.stored_env(settings.env, earlier, settings.eval_env)
+    cfg = upgrade.stored_config(experiment.run_config(env), earlier)
+    split = settings.cluster.train_worker_num
     if (placement := placement_of(experiment)) and earlier:
         placement = _as_before(placement, earlier["mesh"].get(ACTING, earlier_split))
     if split == "auto":
@@ -56,32 +54,33 @@ def build_executor(
             f"cluster.train_worker_num={earlier_split}, on at least that many devices."
         )
     if placement:
-        meshes = _two_meshes(placement, usable, len(seeds), split, is_hosted(env))
+        meshes = _two_meshes(placement, usable, len(seeds), split, is_python(env))
         learners = Executor(experiment.algorithm, cfg, env, meshes[0], seeds)
         learners.actors = Executor(experiment.algorithm, cfg, env, meshes[1], seeds, learners.slots)
         return learners
     paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= PAIR_WORTHY
-    mesh = devices.make_mesh(usable, len(seeds), split, paired, is_hosted(env))
+    mesh = devices.make_mesh(usable, len(seeds), split, paired, is_python(env))
     return Executor(experiment.algorithm, cfg, env, mesh, seeds)
 
 
 def _as_before(placement: Placement, workers: int) -> Placement:
     if (1 if placement.on_host else placement.workers) not in (None, workers):
+        also = ", and not on the host" if placement.on_host else ""
         raise InputError(
             f"cluster.eval_worker_num: this run split each member's environments over {workers} "
             "acting device(s), and they cannot be dealt again. Resume with "
-            f"cluster.eval_worker_num={workers}{', and not on the host' * placement.on_host}."
+            f"cluster.eval_worker_num={workers}{also}."
         )
     return placement._replace(workers=workers)
 
 
 def _two_meshes(
-    placement: Placement, usable: list[Any], members: int, split: int, hosted: bool
+    placement: Placement, usable: list[Any], members: int, split: int, in_python: bool
 ) -> tuple[Mesh, Mesh]:
     """Where members learn, and where they act."""
 
     def mesh_of(some: list[Any]) -> Mesh:
-        return devices.make_mesh(some, members, split, False, hosted)
+        return devices.make_mesh(some, members, split, False, in_python)
 
     workers, is_apart = placement.workers or split, placement.is_apart
     if jax.process_count() > 1 and (placement.on_host or is_apart or workers != split):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import logging
 import os
 import re
 import signal
@@ -16,10 +15,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import yaml
 
-from scanrl._config.schema import LogConfig
-from scanrl._core.errors import InputError, import_extra
-from scanrl._run.events import EventFile, Scalars
-from scanrl._store.columns import finite_mean, numbers
+from scanrl import _errors
+from scanrl._config.secrets import censored
+from scanrl._errors import InputError, import_extra
+from scanrl._options.settings import LogConfig
+from scanrl._run.tensorboard import EventFile, Scalars
+from scanrl._store.files import finite_mean, numbers
 
 # What each library is told for a `log.mode`. Any other mode keeps it on this machine.
 WANDB_ONLINE = {"online": "online", "shared": "shared"}
@@ -53,10 +54,15 @@ def _member_tags(name: str, members: int) -> list[str]:
     return [f"{name}/member_{index:0{digits}}" for index in range(members)]
 
 
+def _command_has_secrets() -> bool:
+    """wandb and swanlab record the command line, unless they are told not to."""
+    return any(censored(word) != word for word in (*sys.orig_argv, *sys.argv))
+
+
 class Backend(Protocol):
     def write(self, point: Point) -> None: ...
     def flush(self) -> None: ...
-    def close(self) -> None: ...
+    def close(self, has_failed: bool) -> None: ...
 
 
 class TensorBoard:
@@ -82,7 +88,7 @@ class TensorBoard:
     def flush(self) -> None:
         os.fsync(self.events.file.fileno())
 
-    def close(self) -> None:
+    def close(self, has_failed: bool) -> None:
         self.events.file.close()
 
 
@@ -110,6 +116,7 @@ class Wandb:
                     # Its look at the hardware can ask a cloud's metadata service.
                     x_disable_stats=offline,
                     x_disable_machine_info=offline,
+                    x_disable_meta=_command_has_secrets(),
                 ),
             )
         # wandb's own step can neither go back after a resume nor be set in shared mode.
@@ -121,8 +128,8 @@ class Wandb:
     def flush(self) -> None:
         """wandb's own process writes as it goes."""
 
-    def close(self) -> None:
-        self.run.finish()
+    def close(self, has_failed: bool) -> None:
+        self.run.finish(exit_code=int(has_failed))
 
 
 class Swanlab:
@@ -132,6 +139,8 @@ class Swanlab:
         if mode == "local":
             settings["integration"] = {"webhook": {"url": ""}}  # it is called in any mode
             settings["probe"] = {"hardware": False, "monitor": False, "requirements": False}
+        if _command_has_secrets():
+            settings["probe"] = settings.get("probe", {}) | {"runtime": False}
         with _environment("SWANLAB_", mode == "local"), _own_interrupts():
             swanlab = import_extra("swanlab", "swanlab")
             self.run = swanlab.init(
@@ -151,9 +160,9 @@ class Swanlab:
     def flush(self) -> None:
         """swanlab's own thread writes as it goes."""
 
-    def close(self) -> None:
+    def close(self, has_failed: bool) -> None:
         with _own_interrupts():
-            self.run.finish()
+            self.run.finish(*(("crashed", "The run did not finish.") if has_failed else ()))
 
 
 BACKENDS: dict[str, Callable[[Start], Backend]] = {
@@ -217,10 +226,10 @@ class Loggers:
     def flush(self) -> None:
         self._each(lambda backend: backend.flush())
 
-    def close(self) -> None:
+    def close(self, has_failed: bool = False) -> None:
         for name in list(self._open):
             with self._guard(name):
-                self._open.pop(name).close()
+                self._open.pop(name).close(has_failed)
 
     def _each(self, call: Callable[[Backend], None]) -> None:
         for name, backend in list(self._open.items()):
@@ -233,12 +242,12 @@ class Loggers:
             try:
                 yield
             except Exception as error:
-                logging.getLogger("scanrl").warning(
+                _errors.log.warning(
                     "The %s logger failed and is now off; metrics.jsonl is still written. %s: %s",
                     *(name, type(error).__name__, error),
                 )
                 with contextlib.suppress(Exception):
-                    self._open.pop(name).close()
+                    self._open.pop(name).close(True)
 
 
 @contextlib.contextmanager

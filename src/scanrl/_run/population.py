@@ -5,19 +5,28 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
 
-from scanrl._core.contract import Metrics, State
-from scanrl._core.env import copies_of, held_out_of
-from scanrl._core.errors import InputError, suggest
-from scanrl._core.replay import BufferState
-from scanrl._core.settings import RunConfig
-from scanrl._run import host_memory
+from scanrl._algorithm.contract import Metrics, State
+from scanrl._env.env import Env, held_out_of, is_python, vector_envs_of
+from scanrl._errors import InputError, suggest
+from scanrl._jax_internals import trace_state
+from scanrl._options.settings import LONGEST_EVALUATED, MAX_INT32, RunConfig
+from scanrl._replay.buffer import BufferState
 from scanrl._run.executor import Executor, Options, over_devices
+from scanrl._run.memory import take_members, where_members
 
-LONGEST_SCORED = 100_000  # steps of an episode; a round cannot be interrupted, so it must end
 RETURN = "eval_return"
+UNFINISHED = "\0unfinished"  # among a round's columns: whether an episode was still being played
 _AXIS = "population"
+
+
+def longest_round(env: Env) -> int:
+    """The steps that a round's evaluation may take. It cannot be interrupted, so it must end.
+
+    Python environments, which may play their episodes in turn, count each one's steps themselves.
+    """
+    tasks = (*vector_envs_of(env), *held_out_of(env))
+    return MAX_INT32 if any(vector.may_remember for vector in tasks) else LONGEST_EVALUATED
 
 
 class Round(NamedTuple):
@@ -41,7 +50,7 @@ class Population:
         self._executor, self._count = executor, count
         self._columns: dict[str, jax.Array] = {}
         self._scored_by: str | None = None
-        self._trace = get_opaque_trace_state()
+        self._trace = trace_state()
 
     def train(self, state: State, options: Options, start: Any, stop: Any) -> tuple[State, Metrics]:
         """Train every member for epochs `start` to `stop - 1`."""
@@ -67,9 +76,9 @@ class Population:
             columns, value = {}, over_devices(metrics[name])[: len(is_finite)]
         else:
             columns = self._evaluate(state, options, key)
-            self._check_scored(name, columns, metrics)
+            self._check_scored(name, {k: x for k, x in columns.items() if k != UNFINISHED}, metrics)
             value = columns[name]
-        if self._scored_by is None and get_opaque_trace_state() == self._trace:  # not in a loop
+        if self._scored_by is None and trace_state() == self._trace:  # not in a loop
             self._scored_by, self._columns = by, columns
         if by == RETURN:
             return value
@@ -82,7 +91,7 @@ class Population:
             parent = self._all(parent + len(parent) * jax.lax.axis_index(_AXIS))
 
         def take(tree: Any) -> Any:
-            return host_memory.take(tree, self._executor.padded(parent), self._executor.spread)
+            return take_members(tree, self._executor.padded(parent), self._executor.spread)
 
         def is_buffer(node: Any) -> bool:
             return isinstance(node, BufferState)
@@ -104,7 +113,7 @@ class Population:
         def restart(worker: Any) -> Any:
             fresh = self._executor.init(options, salt).worker
             flag = self._executor.padded(which)
-            return host_memory.where(flag, fresh, worker, self._executor.spread)
+            return where_members(flag, fresh, worker, self._executor.spread)
 
         return state._replace(worker=jax.lax.cond(which.any(), restart, lambda w: w, state.worker))
 
@@ -122,12 +131,19 @@ class Population:
         executor, keys = self._executor, self._all(jax.random.key_data(key)[None])
 
         def play(cfg: RunConfig, seed: jax.Array, agent: Any, keys: jax.Array, first: Any) -> Any:
-            number = (seed - first) // (executor.size // self._count) if self._count > 1 else 0
+            # Under vmap, members with one key would share one reset, and so its live environments.
+            is_own = self._count > 1 or is_python(executor.env)
+            number = (seed - first) // (executor.size // self._count) if is_own else 0
             key = jax.random.wrap_key_data(keys[number])
-            outcome = executor.play(cfg, agent, key, None, LONGEST_SCORED)[1]
-            tasks = zip(copies_of(executor.env), outcome.returns, strict=True)
+            outcome = executor.play(cfg, agent, key, None, longest_round(executor.env))[1]
+            tasks = zip(vector_envs_of(executor.env), outcome.returns, strict=True)
             each = {f"{RETURN}/{task.name}": x for task, x in tasks if len(outcome.returns) > 1}
-            return {RETURN: outcome.returns.mean(), **each, **outcome.extras}
+            return {
+                RETURN: outcome.returns.mean(),
+                **each,
+                **outcome.extras,
+                UNFINISHED: outcome.playing,
+            }
 
         columns = executor.over(play, options, state.agent, keys, executor.seeds[0])
         return {name: x[:, 0] for name, x in self._own(columns).items()}

@@ -9,22 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanrl._algorithm.contract import Metrics, State, Stream, key_for
 from scanrl._config.experiment import Experiment
-from scanrl._core import offload
-from scanrl._core.contract import Metrics, State
-from scanrl._core.env import copies_of
-from scanrl._core.errors import InputError
-from scanrl._core.keys import Stream, key_for
-from scanrl._core.settings import RunConfig
-from scanrl._core.trees import form, strong, where
-from scanrl._core.tunable import options_of
-from scanrl._cpu import xla
-from scanrl._run import host_memory
-from scanrl._run.executor import Executor, Options, Outcome
+from scanrl._env.env import vector_envs_of
+from scanrl._errors import InputError
+from scanrl._options.settings import RunConfig, options_of
+from scanrl._replay import offload
+from scanrl._run.executor import Evaluation, Executor, Options
+from scanrl._run.memory import results_of, sharding_for
 from scanrl._run.population import RETURN, Population, Round, play_round
+from scanrl._speed import cpu
 from scanrl._store import checkpoints
+from scanrl._trees import form, strong, where
 
 LONG_EPISODE = 10_000  # steps; with a longer time limit, evaluation is run a stretch at a time
+_ROWS = 50  # logging points in a short run; a longer one has one every _ROW_STEPS
+_ROW_STEPS = 65_536
 INT = jax.ShapeDtypeStruct((), jnp.int32)
 
 
@@ -52,7 +52,7 @@ class Carry(NamedTuple):
 class Programs:
     """Traced on this thread and compiled on others, so that the two overlap.
 
-    Those that return a Carry consume theirs.
+    Programs that return a `Carry` donate the one passed in.
     """
 
     def __init__(self, experiment: Experiment, executor: Executor) -> None:
@@ -60,6 +60,8 @@ class Programs:
         self._pbt, self._executor = experiment.pbt, executor
         self.scored_by = RETURN  # what ranks a workflow's round; known once that is traced
         self._is_debugging, members = experiment.settings.debug, experiment.members()
+        is_deterministic = experiment.settings.cluster.deterministic
+        self._required = {"xla_gpu_deterministic_ops": True} if is_deterministic else {}
         self._seeds = np.array([seed for seed, _ in members], np.uint32)
         self._options = {
             name: np.array([swept.get(name, value) for _, swept in members], np.float32)
@@ -70,30 +72,45 @@ class Programs:
         # Processes tune a GPU's kernels together, so they must all compile in the same order.
         self._compilers = ThreadPoolExecutor(2 if jax.process_count() == 1 else 1)
         self._compiled: dict[str, Future[Any]] = {}
+        self._put_off: list[Callable[[], None]] = []
         self._eager: dict[str, Callable[..., Any]] = {}
-        self.time_limit = max(copies.task.max_episode_steps for copies in copies_of(executor.env))
+        self.time_limit = max(
+            vector.task.max_episode_steps for vector in vector_envs_of(executor.env)
+        )
         self.shapes = self._describe()
 
     def _describe(self) -> Carry:
-        """Start to compile `init`, and return the shapes and places of what it makes."""
+        """Trace `init`, and return the shapes and places of what it makes."""
         executor = self._executor
         first = self._start("init", self._init, self._layout, self._options)
         with jax.disable_jit(False):
             metrics = jax.eval_shape(executor.no_metrics, State(*first[:2]), first.options)
         return Carry(*map(placed, first._replace(metrics=metrics), self._layout))
 
-    def compile(self) -> None:
-        """Returns when training can start. Evaluation may still be compiling."""
+    def compile(
+        self, meanwhile: Callable[[], None] = lambda: None, evaluation: bool = True
+    ) -> None:
+        """Returns when training can start. Evaluation may still be compiling.
+
+        Training goes first, as after an edit it is all that is not in the cache.
+        """
         self._start_training()
-        spread, carry, plays = self._executor.spread, self._evaluated(self.shapes), None
+        for submit in self._put_off:
+            submit()
+        if evaluation:
+            self._start_evaluation()
+        self._compilers.shutdown(wait=jax.process_count() > 1)
+        checkpoints.preload()  # this thread has nothing else to do
+        meanwhile()
+        for name in self._training_names:
+            self.compiled(name)
+
+    def _start_evaluation(self) -> None:
+        spread, carry, plays = self._executor.spread, _evaluated(self.shapes), None
         if self.time_limit > LONG_EPISODE:
             plays = self._start("begin", self._begin, spread, carry.options, INT, INT)
         out = (self._layout, spread, spread)
         self._start("evaluate", self._evaluate, out, carry, placed(plays, spread), *[INT] * 3)
-        self._compilers.shutdown(wait=jax.process_count() > 1)
-        checkpoints.preload()  # this thread has nothing else to do
-        for name in self._training_names:
-            self.compiled(name)
 
     def _start_training(self) -> None:
         spread, everywhere, carry = self._executor.spread, self._executor.everywhere, self.shapes
@@ -101,10 +118,6 @@ class Programs:
             self._start("train", self._round, (self._layout, everywhere), carry, INT)
         else:
             self._start("train", self._train, (self._layout, spread), carry, *[INT] * 3)
-
-    def _evaluated(self, carry: Carry) -> Carry:
-        """The part that evaluation is given."""
-        return carry
 
     def _start(
         self,
@@ -117,7 +130,8 @@ class Programs:
     ) -> Any:
         """Trace a program and start to compile it. Returns the shapes of its results.
 
-        It runs `on` an executor's devices, by default the run's own, and `consumes` `args[0]`.
+        It runs `on` an executor's devices, by default the run's own, and with `consumes`
+        donates `args[0]`.
         """
         executor = on or self._executor
 
@@ -125,21 +139,27 @@ class Programs:
             return program(executor.with_seeds(seeds), *args)
 
         run.__name__ = name
-        donated = (1,) * (consumes or isinstance(args[0], Carry))
+        donated = (1,) if consumes or isinstance(args[0], Carry) else ()
         results = None
         if offload.is_wanted(executor.cfg.buffer, executor.devices[0].platform):
-            results = host_memory.results_of(run, out, self._seeds, *args)
+            results = results_of(run, out, self._seeds, *args)
             out = jax.tree.map(lambda x: x.sharding, results)
         jitted = jax.jit(run, out_shardings=out, donate_argnums=donated)
         with jax.disable_jit(False):
             traced = jitted.trace(self._seeds, *args)
+        platform, once = executor.mesh.devices.flat[0].platform, name in ("init", "open")
+
+        def submit() -> None:
+            self._compiled[name] = self._compilers.submit(
+                cpu.compile, traced.lower(), platform, once, **self._required
+            )
+
         if jax.config.values["jax_disable_jit"]:
             self._eager[name] = lambda *args: jax.device_put(run(*args), out)
+        elif once:
+            self._put_off.append(submit)
         else:
-            platform, once = executor.mesh.devices.flat[0].platform, name in ("init", "open")
-            self._compiled[name] = self._compilers.submit(
-                xla.compile, traced.lower(), platform, once
-            )
+            submit()
         return results or traced.out_info
 
     @property
@@ -186,7 +206,7 @@ class Programs:
 
     def evaluate(
         self, carry: Carry, plays: Any, stream: Stream, epoch: int, until: int
-    ) -> tuple[Carry, Any, Outcome]:
+    ) -> tuple[Carry, Any, Evaluation]:
         """Play from the start, or from `plays`. The outcome's arrays are [slots, data, ...].
 
         Where episodes can be long, this stops near step `until`, and returns where to go on from.
@@ -194,7 +214,9 @@ class Programs:
         when = np.int32(stream), np.int32(epoch)
         if self.time_limit > LONG_EPISODE and plays is None:
             plays = self.compiled("begin")(self._seeds, carry.options, *when)
-        return self.compiled("evaluate")(self._seeds, carry, plays, *when, np.int32(until))
+        given = _evaluated(carry), plays, *when, np.int32(until)
+        own, plays, outcome = self.compiled("evaluate")(self._seeds, *given)
+        return carry._replace(agent=own.agent, options=own.options, best=own.best), plays, outcome
 
     def _init(self, executor: Executor, options: Options) -> Carry:
         def first(seed: jax.Array) -> tuple[Options, Any]:
@@ -227,9 +249,12 @@ class Programs:
     def _train(self, executor: Executor, carry: Carry, start: Any, stop: Any, ends_row: Any) -> Any:
         state = State(carry.agent, carry.worker)
         state, metrics = executor.advance(state, carry.metrics, carry.options, start, stop)
-        kept = jax.tree.map(lambda x: jnp.where(ends_row, 0.0, x), metrics)
-        carry = carry._replace(agent=state.agent, worker=state.worker, metrics=kept)
-        return carry, (metrics, executor.finite(state.agent, carry.options))
+        carry = carry._replace(agent=state.agent, worker=state.worker, metrics=metrics)
+        return self._ended(executor, carry, ends_row)
+
+    def _ended(self, executor: Executor, carry: Carry, ends_row: Any) -> Any:
+        row = carry.metrics, executor.finite(carry.agent, carry.options)
+        return carry._replace(metrics=cleared(carry.metrics, ends_row)), row
 
     def _round(self, executor: Executor, carry: Carry, index: jax.Array) -> Any:
         def iterate(population: Population, *rest: Any) -> tuple[Round, Any]:
@@ -276,6 +301,20 @@ class Programs:
         return _keep_best(executor, carry, scores, epoch), later, outcome
 
 
+def _evaluated(carry: Carry) -> Carry:
+    """The part that evaluation is given. Its program then outlasts changes to the rest."""
+    return Carry(carry.agent, None, carry.options, carry.best, {}, None)
+
+
+def epochs_per_row(cfg: RunConfig) -> int:
+    return max(1, min(cfg.epochs // _ROWS, _ROW_STEPS // cfg.steps_per_epoch))
+
+
+def cleared(metrics: Metrics, ends_row: Any) -> Metrics:
+    """What the next chunk adds to."""
+    return jax.tree.map(lambda x: jnp.where(ends_row, 0.0, x), metrics)
+
+
 def _keep_best(executor: Executor, carry: Carry, scores: jax.Array, epoch: Any) -> Carry:
     options = _per_slot(executor, carry.options)
     now = Best(
@@ -291,9 +330,7 @@ def _per_slot(executor: Executor, tree: Any) -> Any:
 
 def placed(tree: Any, sharding: Any) -> Any:
     def place(x: Any) -> Any:
-        return jax.ShapeDtypeStruct(
-            x.shape, x.dtype, sharding=host_memory.sharding_for(x, sharding)
-        )
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding_for(x, sharding))
 
     return jax.tree.map(place, tree)
 

@@ -11,29 +11,27 @@ from typing import Any
 
 import numpy as np
 
-from scanrl._config import suites
+from scanrl._algorithm.contract import Metrics, Total
 from scanrl._config.experiment import Experiment
-from scanrl._core.contract import Metrics, Total
-from scanrl._core.env import copies_of, spaces_of
-from scanrl._core.errors import InputError, ScanrlError
-from scanrl._core.log import log
-from scanrl._core.settings import WholeItems
-from scanrl._core.tunable import options_of
+from scanrl._env import suites
+from scanrl._env.env import spaces_of, vector_envs_of
+from scanrl._errors import InputError, ScanrlError, log
+from scanrl._options.settings import options_of
 from scanrl._run import hosts
 from scanrl._run.executor import Executor, over_devices
 from scanrl._run.loggers import Loggers
 from scanrl._run.population import RETURN
 from scanrl._run.progress import Progress
-from scanrl._store import counts, records
-from scanrl._store.columns import append_columns, numbers
+from scanrl._store import records, upgrade
 from scanrl._store.directory import RunDirectory, task_label
-from scanrl._store.files import append_rows, number
+from scanrl._store.files import append_columns, append_rows, number, numbers
 
 _PACKAGES = ("scanrl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 _SUMMARY_EVERY_S = 2.0
 _SUMMARY_SHARE = 0.01  # of the time, at most: a summary of many members is slow to write
 _OUR_COLUMNS = ("member", "epoch", "step", "time", "eval_return")
 _OUR_PREFIXES = ("eval_return/", "hyper/")
+_CHECKPOINTED = ("epoch", "steps", "members", "timing", "init_from", "lowest_return")
 _NAMED_MEMBERS = 5  # when more diverge at once, they share a warning
 
 Columns = dict[str, np.ndarray]  # by name, each [members]
@@ -54,11 +52,13 @@ def refuse_reserved(names: Iterable[str], file: str | Path) -> None:
         )
 
 
-def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[str, Any]:
+def new_summary(
+    experiment: Experiment, executor: Executor, directory: RunDirectory
+) -> dict[str, Any]:
     settings, cfg, pbt = experiment.settings, executor.cfg, experiment.pbt
     envs = (*settings.env, *settings.eval_env)
     packages = (*_PACKAGES, *sorted({p for env in envs for p in suites.packages(env.backend)}))
-    save_dir = settings.train.save_dir
+    save_dir, name, run = settings.train.save_dir, directory.name, directory.path
     epochs = pbt["workflow_steps_per_iter"] if pbt else 0
     hyper = {name: number(x) for name, x in options_of(cfg).items()}
     return {
@@ -89,12 +89,15 @@ def new_summary(experiment: Experiment, executor: Executor, name: str) -> dict[s
             ("compile_s", "train_s", "steps_per_s", "eval_s", "log_s", "save_s"), 0.0
         ),
         "mesh": executor.sizes,
-        "compact_replay": not isinstance(cfg.buffer, WholeItems),
+        "compact_replay": cfg.buffer.compact,
         "checkpoint_dir": str(Path(save_dir).expanduser().resolve() / name)
         if save_dir
         else "checkpoints",
+        **({"saved_from": str(run)} if save_dir else {}),
         "spaces": spaces_of(executor.env).to_json(),
-        "max_episode_steps": [batch.task.max_episode_steps for batch in copies_of(executor.env)],
+        "max_episode_steps": [
+            batch.task.max_episode_steps for batch in vector_envs_of(executor.env)
+        ],
         "versions": {"python": platform.python_version(), **dict(_versions(packages))},
         "devices": [f"{d.device_kind} {d.id}" for d in executor.devices],
     }
@@ -125,13 +128,12 @@ class Recorder:
         self.summary, self._directory = summary, directory
         settings, cfg = experiment.settings, executor.cfg
         self._members, self._steps_per_epoch = summary["members"], cfg.steps_per_epoch
-        self._tasks = [batch.name for batch in copies_of(executor.env)]
+        self._tasks = [batch.name for batch in vector_envs_of(executor.env)]
         self._leader, self._summary_due = hosts.is_leader(), 0.0
         self._renamed: set[str] = set()
         self._lacked_scores = False
         self.scheduled: dict[str, float] = {}  # the values of `train.schedule` that are in force
-        if not summary.keys() >= set(counts.NAMES):
-            self._start_counts()
+        summary.update({name: summary.get(name, 0) for name in records.FAULT_NAMES})
         self._clock: float | None = None
         self._loggers = self._leader and Loggers(
             settings.log,
@@ -143,22 +145,12 @@ class Recorder:
         shown = settings.verbose and self._leader
         self._progress = Progress(cfg.train.total_timesteps or 0, len(self._members), shown)
 
-    def _start_counts(self) -> None:
-        """From zero, or from the rows of a run whose checkpoint predates the counts."""
-        totals = dict.fromkeys(counts.NAMES, 0)
-        if self._leader and self.summary["epoch"]:
-            with contextlib.suppress(InputError):  # a damaged row does not stop a resume
-                for row in records.iter_rows(self._directory.path / "metrics.jsonl"):
-                    for name in counts.FAULTS:
-                        totals[name] += int(row.get(name) or 0)
-        self.summary.update(totals)
-
     def count(self, name: str, number: Any) -> None:
-        """Add to one of `counts.NAMES`: a number, or one for each member."""
+        """Add to one of `records.FAULT_NAMES`: a number, or one for each member."""
         before = self.summary[name]
         self.summary[name] += int(np.nansum(np.asarray(number, float)))
         if self._leader and not before:
-            for line in counts.describe({name: self.summary[name]}):
+            for line in records.describe_faults({name: self.summary[name]}):
                 log.warning(f"so far, {line}")
 
     def start_clock(self) -> None:
@@ -258,8 +250,8 @@ class Recorder:
         self.summary["same_episodes"] = bool(outcome.alike[self.summary["best"]])
         if self._leader and self.summary["same_episodes"]:
             log.warning(
-                f"{counts.SAME_EPISODES.format('the winner')} Select with score_by=episode_return, "
-                "and test the winner with `scanrl eval --sample`."
+                f"{records.SAME_EPISODES.format('the winner')} Select with "
+                "score_by=episode_return, and test the winner with `scanrl eval --sample`."
             )
 
     def take_extras(self, extras: Columns, finite: np.ndarray) -> Columns:
@@ -282,7 +274,7 @@ class Recorder:
                     f"the metric {name!r} has shape {values.shape[1:]}, and must be a scalar. "
                     "In the algorithm file, take its mean or its sum."
                 )
-            if name in counts.FAULTS and isinstance(metric, Total):
+            if name in records.FAULTS and isinstance(metric, Total):
                 self.count(name, values)
             columns[self._column_name(str(name))] = values
         return columns
@@ -291,10 +283,11 @@ class Recorder:
         """Only a run that began before such names were refused can have a reserved one."""
         if not is_reserved(name):
             return name
+        column = upgrade.renamed_metric(name)
         if name not in self._renamed:
             self._renamed.add(name)
-            log.warning(f"the algorithm's metric '{name}' is now logged as 'algorithm/{name}'.")
-        return f"algorithm/{name}"
+            log.warning(f"the algorithm's metric '{name}' is now logged as '{column}'.")
+        return column
 
     def _write_rows(self, epoch: int, columns: Columns, finite: np.ndarray) -> Columns:
         step, size = epoch * self._steps_per_epoch, len(self._members)
@@ -303,6 +296,9 @@ class Recorder:
         if "eval_return" in columns:
             for member, score in zip(self._members, numbers(columns["eval_return"]), strict=True):
                 member["eval_return"] = score
+        returns = np.concatenate([columns[x] for x in ("episode_return", RETURN) if x in columns])
+        if (lowest := number(returns[np.isfinite(returns)].min(initial=np.inf))) is not None:
+            self.summary["lowest_return"] = min(lowest, self.summary.get("lowest_return", lowest))
         self._mark_diverged(np.flatnonzero(~finite[:size]).tolist(), step)
         when = {"epoch": epoch, "step": step, "time": seconds}
         place = {"member": np.arange(size)} | {k: np.full(size, x) for k, x in when.items()}
@@ -329,7 +325,7 @@ class Recorder:
         if not self._loggers:
             return {}
         self._loggers.flush()
-        keys = ("epoch", "steps", "members", "timing", "init_from", *counts.NAMES)
+        keys = (*_CHECKPOINTED, *records.FAULT_NAMES)
         kept = {key: self.summary[key] for key in keys if key in self.summary}
         return {"summary": kept, "journals": self._directory.journal_sizes()}
 
@@ -340,17 +336,17 @@ class Recorder:
             took = time.monotonic() - began
             self._summary_due = began + max(_SUMMARY_EVERY_S, took / _SUMMARY_SHARE)
 
-    def close(self) -> None:
+    def close(self, has_failed: bool) -> None:
         self._progress.close()
         if self._loggers:
-            self._loggers.close()
+            self._loggers.close(has_failed)
 
     def conclude(self, status: str) -> None:
         self.summary["status"] = status
         for member in self._members:
             member["status"] = "diverged" if member["status"] == "diverged" else status
         if self._leader:
-            for line in counts.describe(self.summary):
+            for line in records.describe_faults(self.summary):
                 log.warning(f"in all, {line}")
         self.write_summary()
 

@@ -15,9 +15,8 @@ from pathlib import Path
 
 import jax
 
-from scanrl._config.schema import ClusterConfig
-from scanrl._core.errors import ScanrlError
-from scanrl._core.log import set_level
+from scanrl._errors import ScanrlError, set_level
+from scanrl._options.settings import ClusterConfig
 from scanrl._run import FIRST_FOLDER, backend, hosts
 
 _ENTRY = (

@@ -11,27 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanrl._algorithm.contract import Metrics, Stream
 from scanrl._config.experiment import Experiment
 from scanrl._config.schedule import Timetable
-from scanrl._core.contract import Metrics
-from scanrl._core.errors import ScanrlError
-from scanrl._core.keys import Stream
-from scanrl._core.log import log
-from scanrl._core.settings import MAX_INT32, Schedule
+from scanrl._errors import ScanrlError, log
+from scanrl._options.settings import ENDLESS, MAX_INT32, Schedule
 from scanrl._run import debug, hosts
-from scanrl._run.callbacks import GO_ON, STOP, Watcher
-from scanrl._run.executor import Executor, Outcome
+from scanrl._run.executor import Evaluation, Executor
 from scanrl._run.guard import Guard
-from scanrl._run.population import LONGEST_SCORED, RETURN
-from scanrl._run.programs import LONG_EPISODE, Carry, Programs
+from scanrl._run.population import RETURN, UNFINISHED, longest_round
+from scanrl._run.programs import LONG_EPISODE, Carry, Programs, epochs_per_row
+from scanrl._run.progress import GO_ON, STOP, Watcher
 from scanrl._run.recorder import Columns, Recorder
 from scanrl._run.signals import Request
 from scanrl._store import checkpoints, records
 from scanrl._store.files import number
 
 CHUNK_S = 1.0  # the aim for a chunk, and so for the wait after a signal
-_ROWS = 50  # logging points in a short run; a longer one has one every _ROW_STEPS
-_ROW_STEPS = 65_536
 _PATIENCE_S = 3.0  # an evaluation that takes longer is saved before, in case it never ends
 _UNEVALUATED = "unevaluated"  # in a checkpoint's summary: its last row is still to be written
 
@@ -55,7 +51,7 @@ class Runner:
         cfg, pbt = executor.cfg, experiment.pbt
         self._size, self._last = executor.size, cfg.train.max_epochs or 0
         self._eval_every, self._save_every = cfg.train.eval_interval, cfg.train.save_interval
-        self._row_every = max(1, min(self._last // _ROWS, _ROW_STEPS // cfg.steps_per_epoch))
+        self._row_every = epochs_per_row(cfg)
         self._round = pbt["workflow_steps_per_iter"] if pbt else 0
         given = cfg.train.schedule
         self._schedule = Timetable(given, cfg) if isinstance(given, Schedule) else None
@@ -77,8 +73,6 @@ class Runner:
         """
         self._carry, self._stop = jax.block_until_ready(carry), stop
         self._guard.check()
-        if self._round and self._programs.time_limit > LONGEST_SCORED:
-            log.warning(f"rounds score only an episode's first {LONGEST_SCORED:,} steps.")
         self._recorder.start_clock()
         try:
             if save_first:
@@ -183,8 +177,8 @@ class Runner:
         except ScanrlError as error:
             self._write_rows()
             if spare is not None:
-                self._carry = spare
-                self._save(unlogged)
+                self._carry, envs = spare
+                self._save(unlogged, lambda: envs)
             steps = self._saved * self._executor.cfg.steps_per_epoch
             kept = f"The run is saved at step {steps:,}: go on with --resume."
             raise ScanrlError(f"{error}\n{kept if steps else 'No step had been saved.'}") from None
@@ -211,6 +205,8 @@ class Runner:
         (scores, parent, columns), metrics, options = hosts.fetch(
             (outcome, self._carry.metrics, self._carry.options)
         )
+        if columns.pop(UNFINISHED, np.False_).any():
+            raise ScanrlError(ENDLESS)
         start, self._epoch = self._epoch, self._epoch + self._round
         if debugging:
             self._stop_at_nan(
@@ -229,9 +225,13 @@ class Runner:
         if not (settings.eval_env or (has_info if has_returns else self._epoch == self._last)):
             return {}
         with self._timed("eval_s"):
-            given = None, Stream.RESCORE, self._epoch, LONGEST_SCORED
+            given = None, Stream.RESCORE, self._epoch, longest_round(self._executor.env)
             _, outcome = self._guarded(self._programs.evaluate, *given, saves=False)
-            returns, extras = hosts.fetch((outcome.returns, outcome.extras))
+            returns, extras, playing = hosts.fetch(
+                (outcome.returns, outcome.extras, outcome.playing)
+            )
+        if playing.any():
+            raise ScanrlError(ENDLESS)
         columns, is_kept = extras | {RETURN: returns.mean(axis=-1)}, parent == np.arange(self._size)
         return {name: np.where(is_kept, x[: self._size, 0], np.nan) for name, x in columns.items()}
 
@@ -243,7 +243,7 @@ class Runner:
         if not finite.all():
             raise debug.explain(self._executor, before, int(finite.argmin()), epochs)
 
-    def _evaluate(self, stream: Stream, metrics: Metrics | None = None) -> Outcome:
+    def _evaluate(self, stream: Stream, metrics: Metrics | None = None) -> Evaluation:
         """The outcome's arrays are [members, ...]. `metrics` are the waiting row's."""
         jax.block_until_ready(self._flags)  # so that training is not counted as evaluation
         began, plays, is_saved = time.perf_counter(), None, False
@@ -264,9 +264,9 @@ class Runner:
             if (signal or is_slow) and not is_saved:
                 is_saved = True
                 self._save(unlogged=metrics)
-                log.warning(
-                    f"an evaluation episode has not ended after {until:,} steps, so the run is "
-                    "saved first. A lower env.max_episode_steps would end it sooner."
+                log.info(
+                    f"an evaluation has not ended after {until:,} steps, so the run is saved "
+                    "first. A lower env.max_episode_steps would end it sooner."
                 )
             if signal:
                 raise _Stopped(int(signal))
@@ -287,7 +287,7 @@ class Runner:
         if self._round:  # every score so far was used for selection
             self._recorder.close_populations(fresh, outcome)
 
-    def _save(self, unlogged: Metrics | None = None) -> None:
+    def _save(self, unlogged: Metrics | None = None, envs: Callable[[], Any] | None = None) -> None:
         """With the metrics of a row that is still `unlogged`, a resume evaluates and logs first."""
         self._write_rows()
         all_diverged = self._flags is not None and not self._finite(self._flags).any()
@@ -309,7 +309,7 @@ class Runner:
             if unlogged:
                 carry = carry._replace(metrics=unlogged)
                 notes["summary"] = notes.get("summary", {}) | {_UNEVALUATED: True}
-            self._writer.save(self._epoch, carry, notes)
+            self._writer.save(self._epoch, carry, notes, (envs or self._guard.states)())
             self._saved, self._is_provisional = self._epoch, bool(unlogged)
             log.debug(f"saving epoch {self._epoch}")
 

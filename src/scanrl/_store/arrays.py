@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl._core.errors import InputError, ScanrlError
+from scanrl._errors import InputError, ScanrlError
+from scanrl._store import upgrade
 
-_ADDED_LATER = re.compile(r"metrics\..*|.*\.strays")  # counts, which an older run starts at zero
-_ANY_WIDTH = ("best.score", "best.epoch")  # with JAX_ENABLE_X64, older runs stored 64 bits
+SEAL = "seal.json"
 
 
 def name_of(path: Any) -> str:
@@ -67,18 +67,29 @@ class _Stored:
         self._open = functools.partial(tensorstore.open, read=True, context=tensorstore.Context())
 
     def open(self, name: str, like: Any) -> Any:
-        """The array, still on disk; or None if zeros stand for it."""
-        if not like.size or (name not in self._names and _ADDED_LATER.fullmatch(name)):
+        """The array, still on disk; or None if it is empty, or may be missing and is."""
+        if not like.size or (name not in self._names and upgrade.is_optional(name)):
             return None
         if name not in self._names:
             raise self.mismatch(name, "is missing")
-        place = {"driver": "ocdbt", "base": self._base, "path": name}
-        array = self._open({"driver": self._driver, "kvstore": place}).result()
+        array = self._array(name)
         dtype = array.dtype.numpy_dtype
-        if not is_key(like) and dtype != like.dtype and name not in _ANY_WIDTH:
+        if not is_key(like) and dtype != like.dtype and name not in upgrade.ANY_WIDTH:
             is_width = {dtype.itemsize, like.dtype.itemsize} == {4, 8}
             raise self.mismatch(name, f"is {dtype}, not {like.dtype}", is_width)
         return array
+
+    def rows(self, prefix: str, member: int) -> dict[str, np.ndarray]:
+        found = {}
+        for name in sorted(x for x in self._names if f"{x}.".startswith(f"{prefix}.")):
+            array = self._array(name)
+            row = array[(member, 0)[: array.ndim]]
+            found[name.removeprefix(prefix).removeprefix(".")] = row.read().result()
+        return found
+
+    def _array(self, name: str) -> Any:
+        place = {"driver": "ocdbt", "base": self._base, "path": name}
+        return self._open({"driver": self._driver, "kvstore": place}).result()
 
     def mismatch(self, name: str, how: str, is_width: bool = False) -> InputError:
         also = ", and JAX_ENABLE_X64," if is_width else ""
@@ -100,6 +111,22 @@ def read(checkpoint: Path, like: Any) -> Any:
         return jax.tree.map_with_path(whole, like)
 
 
+def read_member(checkpoint: Path, prefix: str, member: int) -> dict[str, np.ndarray]:
+    """One member's part of every array below `prefix`, by the rest of its name."""
+    with reading(checkpoint, ValueError):
+        return _Stored(checkpoint).rows(prefix, member)
+
+
+def _with_length(array: Any, length: int) -> Any:
+    """Cut, or padded with zeros, on its last axis but one."""
+    import tensorstore
+
+    if array.shape[-2] >= length:
+        return array[..., :length, :]
+    padding = [(0, 0)] * (array.ndim - 2) + [(0, length - array.shape[-2]), (0, 0)]
+    return tensorstore.array(np.pad(array.read().result(), padding))
+
+
 def restore(checkpoint: Path, shapes: Any, members: int) -> Any:
     """Lay a checkpoint out as `shapes` asks, which may be with another number of spare slots.
 
@@ -110,6 +137,8 @@ def restore(checkpoint: Path, shapes: Any, members: int) -> Any:
         name = name_of(path)
         plain = jax.eval_shape(jax.random.key_data, like) if is_key(like) else like
         array, slots = stored.open(name, like), np.arange(like.shape[0])
+        if array is not None and upgrade.ANY_LENGTH.fullmatch(name):
+            array = _with_length(array, plain.shape[-2])
         if array is not None and array.shape != plain.shape:
             if array.shape[1:] != plain.shape[1:] or array.shape[0] < members:
                 raise stored.mismatch(name, f"has the shape {array.shape}, not {plain.shape}")
@@ -117,7 +146,9 @@ def restore(checkpoint: Path, shapes: Any, members: int) -> Any:
 
         def shard(index: Any) -> np.ndarray:
             if array is None:
-                return np.zeros(like.sharding.shard_shape(plain.shape), plain.dtype)
+                return upgrade.stand_in(checkpoint / SEAL, name, plain.shape, plain.dtype)[
+                    index
+                ].copy()
             rows = slots[index[0]]
             part = array[(slice(rows[0], rows[-1] + 1), *index[1:])].read().result()
             part = part if len(part) == len(rows) else part[rows - rows[0]]

@@ -9,6 +9,7 @@ import copy
 import ctypes
 import functools
 import gc
+import gzip
 import json
 import logging
 import platform
@@ -23,13 +24,12 @@ from typing import Any
 
 import jax
 
-from scanrl._core.errors import ScanrlError
-from scanrl._core.log import log
-from scanrl._store.arrays import cause_of, is_key, name_of, reading
+from scanrl._errors import ScanrlError, log
+from scanrl._store.arrays import SEAL, cause_of, is_key, name_of, reading
 from scanrl._store.files import write_atomically, writing
 
 KEEP = 3
-SEAL = "seal.json"
+_ENVS = "environments.json.gz"
 _PARTIAL = "*.orbax-checkpoint-tmp*"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _CHUNK = 2**24  # bytes; an array is compressed and read in pieces, each whole in memory
@@ -82,8 +82,11 @@ class Writer:
         self._background = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
-    def save(self, epoch: int, tree: Any, notes: dict[str, Any]) -> None:
-        """Start saving. `tree` is copied before this returns, so it may then be donated."""
+    def save(self, epoch: int, tree: Any, notes: dict[str, Any], envs: Any = None) -> None:
+        """Start saving. `tree` is copied before this returns, so it may then be donated.
+
+        `envs` is what Python environments remember, as JSON.
+        """
         self.wait()
         ocp, path = _orbax(), self._folder / str(epoch)
         self._saver = self._saver or _new_saver()
@@ -95,7 +98,7 @@ class Writer:
         pieces = dict.fromkeys(named, ocp.SaveArgs(chunk_byte_size=_CHUNK))
         with self._reported():
             self._saver.save(path, args=ocp.args.PyTreeSave(named, pieces))
-        self._pending = self._background.submit(self._seal, path, copy.deepcopy(notes))
+        self._pending = self._background.submit(self._seal, path, copy.deepcopy(notes), envs)
         # Replay in host memory may be read in place, and cannot be donated while a view lives.
         if any(x.sharding.memory_kind == "pinned_host" for x in named.values()):
             self.wait()
@@ -107,10 +110,12 @@ class Writer:
             with self._reported():
                 pending.result()
 
-    def _seal(self, path: Path, notes: dict[str, Any]) -> None:
+    def _seal(self, path: Path, notes: dict[str, Any], envs: Any) -> None:
         self._saver.wait_until_finished()
         _return_freed_memory()
         if jax.process_index() == 0:
+            if envs:
+                write_atomically(path / _ENVS, gzip.compress(json.dumps(envs).encode(), 1, mtime=0))
             write_atomically(path / SEAL, json.dumps(notes | {"files": _checksums(path)}))
             for old in _sealed(self._folder)[KEEP:]:
                 _remove(old)
@@ -186,6 +191,12 @@ def whole_ones(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
             yield path, notes
         else:
             log.warning(f"checkpoint {path} is damaged or unfinished; trying the one before.")
+
+
+def envs_of(checkpoint: Path) -> Any:
+    with reading(checkpoint):
+        path = checkpoint / _ENVS
+        return json.loads(gzip.decompress(path.read_bytes())) if path.exists() else None
 
 
 def any_sealed(folder: Path) -> bool:

@@ -3,15 +3,19 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from scanrl._config.code import assets, releases
+from scanrl._config.code import standing_in
 from scanrl._config.experiment import Experiment
-from scanrl._config.files import standing_in
-from scanrl._config.resolve import load
-from scanrl._core.errors import InputError
+from scanrl._config.load import load
+from scanrl._config.secrets import Hidden
+from scanrl._errors import InputError
+from scanrl._options.settings import NO_LIMIT
+from scanrl._project import assets
+from scanrl._project.assets import digest
+from scanrl._store import records
 from scanrl._store.inputs import Inputs, copy_names
 from scanrl._store.stored_project import StoredProject
 
@@ -32,9 +36,11 @@ def differences(run: Path, inputs: Inputs) -> list[str]:
     code = [line for name in inputs.entries for line in _entry_difference(project, inputs, name)]
     files = [lines for lines in _file_differences(project, inputs) if lines]
     code += [line for lines in files[:_MOST_FILES] for line in lines]
-    code += [f"and {len(files) - _MOST_FILES:,} more files"] * (len(files) > _MOST_FILES)
+    if len(files) > _MOST_FILES:
+        code.append(f"and {len(files) - _MOST_FILES:,} more files")
     try:
-        keys = key_differences(stored_experiment(run, inputs), inputs.experiment)
+        stored = stored_experiment(run, inputs)
+        keys = key_differences(stored, inputs.experiment, _unset_limits(run, stored))
     except InputError:
         if not code:
             raise
@@ -50,17 +56,40 @@ def stored_experiment(run: Path, inputs: Inputs) -> Experiment:
         for name, entry in inputs.entries.items()
         if name in ("algorithm.py", "workflow.py") and not _entry_difference(project, inputs, name)
     }
-    with standing_in(same):
+    with standing_in(lambda path: same.get(Path(os.path.realpath(path)), path)):
         return load(run / "config.yaml", check_tasks=False)
 
 
-def key_differences(stored: Experiment, given: Experiment) -> list[str]:
+def key_differences(stored: Experiment, given: Experiment, free: Collection[str] = ()) -> list[str]:
     before, after = (flat(e.to_dict(copy_names(e))) for e in (stored, given))
     return [
         f"{key}: was {before.get(key)!r}, is now {after.get(key)!r}"
         for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key) and not _FREE.fullmatch(key)
+        if before.get(key) != after.get(key)
+        and not (_FREE.fullmatch(key) or key in free)
+        and not all(isinstance(x.get(key), Hidden) for x in (before, after))  # one may be renewed
     ]
+
+
+def fixed_keys(experiment: Experiment) -> dict[str, Any]:
+    """Those that a resume may not change."""
+    every = flat(experiment.to_dict(copy_names(experiment)))
+    return {
+        key: x for key, x in every.items() if not (_FREE.fullmatch(key) or isinstance(x, Hidden))
+    }
+
+
+def _unset_limits(run: Path, stored: Experiment) -> set[str]:
+    """A task with no time limit may be given one, as a run asks when an episode never ends."""
+    if stored.settings.train.max_rollout_steps == -1:  # which follows the limit
+        return set()
+    limits = records.read_summary(run)["max_episode_steps"]
+    keys = [
+        f"env.{i}." if len(limits) > 1 else "env." for i, x in enumerate(limits) if x >= NO_LIMIT
+    ]
+    held_out = enumerate(stored.settings.eval_env)
+    keys += [f"eval_env.{i}." for i, x in held_out if not x.max_episode_steps]
+    return {f"{key}max_episode_steps" for key in keys}
 
 
 def flat(tree: Any, prefix: str = "") -> dict[str, Any]:
@@ -95,16 +124,22 @@ def _file_differences(project: StoredProject, inputs: Inputs) -> Iterator[list[s
         places = [module] if module else _places(project, inputs, file)
         known.update(places)
         now = next((read[place] for place in places if place in read), None)
-        if now is None and (place := next(filter(os.path.isfile, places), None)):
-            now = assets.capture(place, place)
+        if now is None and (place := next(filter(os.path.exists, places), None)):
+            now = assets.fingerprint(place) if file.get("folder") else assets.capture(place, place)
         if file["sha256"] and (file["path"], places[0]) not in seen:
             seen.add((file["path"], places[0]))
             yield _changes(project, file, now, places[0])
     for path in project.manifest["written"]:  # such as a cache that the first start made
         for name in inputs.entries.keys() & project.manifest["entries"].keys():
             known.update(_places(project, inputs, {"path": path, "entry": name}))
-    for path, asset in read.items():
-        if path not in known and asset.sha256:
+    outputs = project.manifest.get("outputs")  # None in a run that recorded no folders
+    for need in needs:
+        path, asset = need.asset.path, need.asset
+        is_free = need.is_in_folder or (
+            asset.is_folder and (outputs is None or need.text in outputs)
+        )
+        if path not in known and asset.sha256 and not is_free:
+            known.add(path)
             yield [f"{path}: is read now, and was not then"]
 
 
@@ -139,7 +174,7 @@ def _changes(
 
 def _difference(name: str, then: bytes, now: bytes) -> list[str]:
     """Line endings make none."""
-    if releases.digest(then) == releases.digest(now):
+    if digest(then) == digest(now):
         return []
     if max(len(then), len(now)) > _MOST_COMPARED or b"\0" in then + now:
         return [f"{name}: has changed ({len(then):,} bytes then, {len(now):,} now)"]

@@ -1,22 +1,22 @@
-"""Claiming a run directory, filling it, and checking that a resume continues the same run."""
+"""Claiming a run directory and filling it, and finding the checkpoints that belong to it."""
 
 import errno
 import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import filelock
+import numpy as np
 
-from scanrl._config.code.entries import MANIFEST
 from scanrl._config.experiment import Experiment
-from scanrl._config.own_tasks import label
-from scanrl._core.errors import InputError
-from scanrl._core.log import log
-from scanrl._store import provenance, records
+from scanrl._env.user_tasks import label
+from scanrl._errors import InputError, log
+from scanrl._project.loading import MANIFEST
+from scanrl._store import checkpoints, provenance, records
 from scanrl._store.differences import differences
 from scanrl._store.files import write_atomically, writing
 from scanrl._store.inputs import Inputs
@@ -24,6 +24,7 @@ from scanrl._store.stored_project import StoredProject
 
 JOURNALS = ("metrics.jsonl", "lineage.jsonl")
 _OURS = ("summary.json", "config.yaml", "algorithm.py", "checkpoints", MANIFEST, *JOURNALS)
+Which = Literal["last", "best"]
 
 
 def task_label(experiment: Experiment) -> str:
@@ -32,6 +33,25 @@ def task_label(experiment: Experiment) -> str:
 
 def checkpoint_folder(run: Path, summary: Mapping[str, Any]) -> Path:
     return run / summary["checkpoint_dir"]  # which is absolute if train.save_dir was set
+
+
+def own_checkpoints(run: Path, summary: Mapping[str, Any]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """A run's whole checkpoints, newest first, less any that its original has made since."""
+    is_shared = shares_checkpoints(run, summary)
+    for path, notes in checkpoints.whole_ones(checkpoint_folder(run, summary)):
+        sizes = notes.get("journals", {}).items() if is_shared else ()
+        if all((run / x).is_file() and size <= (run / x).stat().st_size for x, size in sizes):
+            yield path, notes
+
+
+def shares_checkpoints(run: Path, summary: Mapping[str, Any]) -> bool:
+    """Whether they lie outside the run, and were saved there by a run in another folder."""
+    if not os.path.isabs(summary["checkpoint_dir"]):
+        return False
+    if "saved_from" in summary:
+        return summary["saved_from"] != str(run)
+    log = records.read_config(run).get("log", {})  # of a run that did not record it
+    return Path(log.get("log_dir", ""), log.get("name") or run.name).resolve() != run
 
 
 def named_run(experiment: Experiment) -> Path | None:
@@ -62,7 +82,7 @@ class RunDirectory:
 
     def _fresh_name(self) -> str:
         words = [self._experiment.algorithm_name, task_label(self._experiment)[:60]]
-        name = "_".join(["pbt"] * bool(self._experiment.workflow) + words)
+        name = "_".join(["pbt", *words] if self._experiment.workflow else words)
         return re.sub(r"[^\w+-]+", "-", name) + time.strftime("_%Y%m%d-%H%M%S")
 
     def earlier(self) -> dict[str, Any] | None:
@@ -82,6 +102,7 @@ class RunDirectory:
                 "sweep with --resume to continue it, or choose another log.name."
             )
         if not any(os.path.exists(self.path / name) for name in _OURS):
+            self._check_against_study()
             return None
         if not self._resume:
             raise InputError(
@@ -101,6 +122,17 @@ class RunDirectory:
             log.info(self._experiment.upgrade)
         self._earlier = summary
         return summary
+
+    def _check_against_study(self) -> None:
+        """Once a study's new run has been traced: it must read what the others have."""
+        if not (self._lock and os.path.exists(self.path.parent / records.STUDY)):
+            return
+        for other in sorted(self.path.parent.glob(f"*/{MANIFEST}")):
+            if path := StoredProject(other.parent).changed(self._inputs):
+                raise InputError(
+                    f"{path} has changed since {other.parent.name} was trained, so this run would "
+                    "not compare with it. Undo that, and resume the study."
+                )
 
     def claim(self) -> None:
         """Create the folder and lock it. The system drops the lock if this process dies."""
@@ -184,3 +216,45 @@ def _locked(path: Path) -> Any:
         lock = filelock.SoftFileLock(path.with_name(".lock.held"), thread_local=False)
         lock.acquire(blocking=False)
     return lock
+
+
+class StoredAgents:
+    def __init__(self, run: str | Path, checkpoint: Which = "last") -> None:
+        if checkpoint not in ("last", "best"):
+            raise InputError(f"checkpoint is {checkpoint!r}. Use 'last' or 'best'.")
+        self.path = Path(run).expanduser().resolve()
+        self.summary = records.read_summary(self.path)
+
+    def newest(self) -> tuple[Path, dict]:
+        """The checkpoint, and its notes."""
+        if found := next(own_checkpoints(self.path, self.summary), None):
+            return found
+        raise InputError(
+            f"{self.path / self.summary['checkpoint_dir']} holds no whole checkpoint. "
+            "Train, or resume, until one is saved."
+        )
+
+    def index(self, member: int | None) -> int:
+        """`member`, checked; or for None, the best one."""
+        count = len(self.summary["members"])
+        if member is None:
+            return records.winner_of(self.summary) or 0
+        if (
+            isinstance(member, bool)
+            or not isinstance(member, int | np.integer)
+            or not 0 <= member < count
+        ):
+            raise InputError(f"{self.path} has no member {member!r}. Choose from 0 to {count - 1}.")
+        return int(member)
+
+    def check_member(self, index: int, best_score: float | None, is_sound: bool) -> None:
+        """Refuse an agent that was never evaluated as the best, or that diverged and is unsound."""
+        if best_score == -np.inf:
+            raise InputError(
+                f"{self.path}: member {index} has not been evaluated, so it has no best."
+            )
+        if self.summary["members"][index]["status"] == "diverged" and not is_sound:
+            raise InputError(
+                f"{self.path}: member {index} diverged. Choose another, or its best agent, with "
+                '--checkpoint best or checkpoint="best".'
+            )

@@ -1,21 +1,25 @@
-"""Every file that an experiment depends on: those that it names, and what they import and read."""
+"""Every file that an experiment depends on, and which of them a run may copy."""
 
 import functools
+import glob
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from scanrl._config import dump
-from scanrl._config.code import assets, imports, releases
-from scanrl._config.code.assets import Asset, Reader
-from scanrl._config.code.entries import Entry, entry_of, stay_in
-from scanrl._config.code.projects import Contents
 from scanrl._config.experiment import Experiment
-from scanrl._config.own_tasks import user_task
-from scanrl._core.errors import InputError
-from scanrl._core.settings import EnvConfig
+from scanrl._config.secrets import is_secret
+from scanrl._env.user_tasks import user_task
+from scanrl._errors import InputError
+from scanrl._options.settings import EnvConfig
+from scanrl._project import assets, imports
+from scanrl._project.assets import Asset, Reader, digest
+from scanrl._project.loading import FOLDER, MANIFEST, Entry, entry_of, stay_in
+from scanrl._project.project import Contents
 
 _IN_MODULE = re.compile(r"(\w+)[\w.]*:.+")
 
@@ -27,6 +31,8 @@ class Need(NamedTuple):
     entry: str | None  # the copy's name of the Python file that needs it
     module: str | None = None
     named: str | None = None  # the path in the config that is this file, or leads to it
+    text: str | None = None  # for a folder: how the config names it
+    is_in_folder: bool = False  # whether only that folder leads to it
 
 
 def copy_names(experiment: Experiment) -> dict[str, str]:
@@ -56,13 +62,16 @@ def _code_named(experiment: Experiment) -> Iterator[str]:
 def _arguments(env: EnvConfig) -> list[Any]:
     """Of a task and its wrappers."""
     wrappers = (each for each in env.wrappers if isinstance(each, Mapping))
-    return [env.env_kwargs, *(x for each in wrappers for k, x in each.items() if k != "type")]
+    return [env.env_kwargs, *({k: x for k, x in each.items() if k != "type"} for each in wrappers)]
 
 
 class Inputs:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         self._named: list[Need] | None = None
+        self._stamps: dict[Path, int] = {}  # of the folders that are inputs, as far as is known
+        self.outputs: set[str] = set()  # the folders that the config names, and the run writes in
+        self._began_in = Path.cwd()
         self._contents: tuple[int, dict[str, Contents]] = (-1, {})
 
     @functools.cached_property
@@ -76,13 +85,39 @@ class Inputs:
     def settle(self) -> None:
         """Before the environment is built: enter the projects, and read what the config names."""
         if self._named is None:
-            for entry in self.entries.values():
+            for entry in reversed(self.entries.values()):  # the algorithm's is left innermost
                 if entry.is_own:
                     stay_in(entry.project)
+            self._refuse_namesakes()
             self._named = list(self._named_files())
 
+    def _refuse_namesakes(self) -> None:
+        """While training, an import inside a function gets whichever module has that name."""
+        for one, other in itertools.permutations(self.contents().values(), 2):
+            for top in one.late & one.tops.keys() & other.tops.keys():
+                files = [x.tops[top].file for x in (one, other)]
+                if all(files) and files[0] != files[1]:
+                    raise InputError(
+                        f"{files[0]} and {files[1]} have one name, and the first is imported "
+                        "inside a function. Rename one, or import it at the top of its file."
+                    )
+
+    @functools.cached_property
+    def published(self) -> "Published":
+        own = [x.path.parent for x in self.entries.values() if x.is_own]
+        return Published(self.experiment.settings.log.store_files, [self._began_in, *own])
+
     def progress(self) -> int:
-        return len(assets.written) + sum(x.project.progress() for x in self.entries.values())
+        grown = sum(x.project.progress() for x in self.entries.values())
+        return len(assets.written) + len(self.outputs) + grown
+
+    def find_outputs(self, by_stamp: bool) -> None:
+        """A worker or a C library writes unseen, so any change in training is the run's own."""
+        for need in [x for x in self._named or () if x.asset.is_folder]:
+            folder = need.asset.path
+            is_written = any(path.is_relative_to(folder) for path in assets.written)
+            if is_written or (by_stamp and assets.stamp(folder) != self._stamps[folder]):
+                self.outputs.add(str(need.text))
 
     def contents(self) -> dict[str, Contents]:
         if self._contents[0] != self.progress():
@@ -95,7 +130,12 @@ class Inputs:
 
     def needs(self) -> list[Need]:
         """What is known so far. It grows as the user's code is run and traced."""
-        found = [need for need in self._named or () if need.asset.path not in assets.written]
+        self.find_outputs(by_stamp=False)
+        found = [
+            need
+            for need in self._named or ()
+            if need.asset.path not in assets.written and need.text not in self.outputs
+        ]
         known = {need.asset.path for need in found if need.named}
         places = self.absolute_paths()
         for name, contents in self.contents().items():
@@ -105,10 +145,11 @@ class Inputs:
             for path, asset in contents.assets.items():
                 named = next((text for text, x in places.items() if path.is_relative_to(x)), None)
                 if named and not entry.path.is_relative_to(places[named]):
-                    found += [Need(asset, None, named=named)] * (path not in known)
+                    if path not in known:
+                        found.append(Need(asset, None, named=named))
                 elif path != entry.path:
                     found.append(Need(asset, name))
-        return list({(x.asset.path, *x[1:]): x for x in found}.values())
+        return list({(x.asset.path, *x[1:4]): x for x in found}.values())
 
     def place_of(self, text: str) -> Path:
         """Where a path in the config leads."""
@@ -119,14 +160,6 @@ class Inputs:
         given += [(_arguments(env), env.init_params) for env in _envs(self.experiment)]
         texts = map(self._as_written, _texts(dump.plain(given)))
         return {text: self.place_of(text) for text in texts if text.startswith(("/", "~/"))}
-
-    def paths_in_code(self) -> list[Path]:
-        """The absolute paths that the user's code spells out."""
-        texts: set[str] = set()
-        for name, entry in self.entries.items():
-            for path in (entry.path, *self.contents()[name].modules.values()):
-                texts |= imports.mentioned(entry.project.source(path), "")[1]
-        return [Path(os.path.expanduser(x)) for x in texts if x.startswith(("/", "~/")) and x[1:]]
 
     def versions(self) -> dict[str, str]:
         """Of the installed packages that the user's code imports, or that a task lies in."""
@@ -145,7 +178,13 @@ class Inputs:
             own = user_task(env.task)
             entry = self.entries[names[str(own[0])]] if own else None
             for text in map(self._as_written, _texts(dump.plain(_arguments(env)))):
-                if entry and own and not text.startswith(("/", "~/")):
+                is_beside = entry and own and not text.startswith(("/", "~/"))
+                owner = (names[str(own[0])], None) if is_beside and own else (None, text)
+                places = [self.place_of(text), *([entry.path.parent / text] if entry else [])]
+                if not any(map(os.path.isfile, places)):
+                    if folder := next(filter(os.path.isdir, places), None):
+                        yield from self._folder(Path(os.path.abspath(folder)), text, *owner)
+                elif entry and own and is_beside:
                     reader = Reader(entry.path, [])
                     reader.note(text if os.path.isfile(text) else entry.path.parent / text)
                     yield from (Need(x, names[str(own[0])]) for x in reader.assets.values())
@@ -154,17 +193,81 @@ class Inputs:
                     reader.note(place)
                     yield from (Need(x, None, named=text) for x in reader.assets.values())
 
+    def _folder(
+        self, path: Path, text: str, entry: str | None, named: str | None
+    ) -> Iterator[Need]:
+        """A folder's fingerprint, and its files if all of them may be copied."""
+        log = self.experiment.settings.log
+        held = [self._began_in / log.log_dir / (log.name or "_")]
+        held += [x.path for x in self.entries.values() if x.is_own]
+        user = self.entries[entry].path if entry else self._began_in / "config.yaml"
+        if assets.is_system(path) or assets.is_private(path, user):
+            return
+        if any(Path(os.path.abspath(x)).is_relative_to(path) for x in held):  # the project itself
+            return
+        self._stamps[path], asset = assets.stamp(path), assets.fingerprint(path)
+        is_relative = not os.path.isabs(os.path.expanduser(text)) and path == self.place_of(text)
+        relative = os.path.normpath(text) if is_relative else None
+        yield Need(asset._replace(relative=relative), entry, None, named, text)
+        if asset.size <= assets.MOST_BYTES and all(
+            x in self.published for x in assets.files_in(path)
+        ):
+            reader = Reader(path / "_", [])
+            for file in assets.files_in(path):
+                reader.note(os.path.relpath(file) if relative else file)
+            yield from (Need(x, entry, None, named, text, True) for x in reader.assets.values())
+
 
 def _as_asset(path: Path, entry: Entry) -> Asset:
     source = entry.project.source(path)
     if assets.is_private(path, entry.path):
         return Asset(path, None, len(source), None, None, assets.PRIVATE)
-    return Asset(path, None, len(source), releases.digest(source), source, None)
+    return Asset(path, None, len(source), digest(source), source, None)
 
 
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
-        yield from [value] * (bool(value) and "\0" not in value)
+        if value and "\0" not in value:
+            yield value
     elif isinstance(value, Mapping | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(item)
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from () if is_secret([name]) else _texts(item)
+
+
+class Published:
+    """The files that git tracks, that `patterns` list within `folders`, or that a run holds."""
+
+    def __init__(self, patterns: Sequence[str], folders: Iterable[Path]) -> None:
+        self._tracked: dict[Path, set[bytes]] = {}
+        self._listed: set[Path] = set()
+        self.unmatched, folders = [], list(dict.fromkeys(folders))
+        for pattern in map(os.path.expanduser, patterns):
+            found = [
+                Path(os.path.realpath(folder / name))
+                for folder in folders
+                for name in (pattern, *glob.glob(pattern, root_dir=folder, recursive=True))
+                if os.path.exists(folder / name)
+            ]
+            self._listed.update(found)
+            if not found:
+                self.unmatched.append(pattern)
+
+    def __contains__(self, path: Path) -> bool:
+        path = Path(os.path.realpath(path))  # a link counts as its target
+        if not self._listed.isdisjoint([path, *path.parents]):
+            return True
+        if any(x.name == FOLDER and x.with_name(MANIFEST).is_file() for x in path.parents):
+            return True
+        top = next((folder for folder in path.parents if os.path.exists(folder / ".git")), None)
+        return bool(top and os.fsencode(path.relative_to(top).as_posix()) in self._in_git(top))
+
+    def _in_git(self, top: Path) -> set[bytes]:
+        if top not in self._tracked:
+            try:
+                done = subprocess.run(
+                    ["git", "ls-files", "-z"], cwd=top, capture_output=True, timeout=30
+                )
+                self._tracked[top] = set(done.stdout.split(b"\0"))
+            except (OSError, subprocess.TimeoutExpired):
+                self._tracked[top] = set()
+        return self._tracked[top]

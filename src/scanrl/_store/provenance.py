@@ -1,5 +1,6 @@
-"""Where a run came from: its command line, its project's commit and scanrl's shipped files."""
+"""Where a run came from: its command line, its project's commit and scanrl's version."""
 
+import importlib.metadata
 import os
 import shlex
 import subprocess
@@ -8,21 +9,36 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from scanrl._config.code import releases
+from scanrl._config.secrets import censored
 
 
 def of_run(folders: Iterable[Path], earlier: Mapping[str, Any] | None) -> dict[str, Any]:
     """Keys of the summary. The first of `folders` that is under git counts as the project."""
-    now = {"command": shlex.join(sys.orig_argv), "git": _git(folders)}
+    now = {"command": command(), "git": _git(folders)}
     if earlier is None:
-        return now | {"shipped": releases.mark(), "resumes": []}
-    first = {key: earlier.get(key) for key in now} | {"shipped": shipped_mark(earlier)}
-    return first | {"resumes": [*earlier.get("resumes", ()), now]}
+        return now | {"began_with": version(), "resumes": []}
+    first = {key: earlier.get(key) for key in now} | {"began_with": began_with(earlier)}
+    first, *resumes = map(_censored, (first, *earlier.get("resumes", ())))
+    return first | {"resumes": [*resumes, now]}
 
 
-def shipped_mark(summary: Mapping[str, Any]) -> str:
-    """Which shipped files a run began with. The first release did not record it."""
-    return summary.get("shipped") or releases.mark(releases.releases()[0])
+def _censored(start: dict[str, Any]) -> dict[str, Any]:
+    """An earlier version recorded commands as they were."""
+    words = map(censored, shlex.split(start.get("command") or ""))
+    return start | {"command": shlex.join(words) or None}
+
+
+def command() -> str:
+    return shlex.join(map(censored, sys.orig_argv))
+
+
+def version() -> str:
+    return importlib.metadata.version("scanrl")
+
+
+def began_with(summary: Mapping[str, Any]) -> str | None:
+    """The version of scanrl that began a run. `versions` has that of its last resume."""
+    return summary.get("began_with") or summary.get("versions", {}).get("scanrl")
 
 
 def _git(folders: Iterable[Path]) -> dict[str, Any] | None:

@@ -3,31 +3,51 @@
 import codecs
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from scanrl._core.errors import InputError
+import yaml
 
-FORMAT = 1
+from scanrl._errors import InputError
+
+FORMAT = 2  # of a run
+STUDY_FORMAT = 1
 STUDY = "study.json"  # in a study's folder, it lists the runs
-
 Summary = dict[str, Any]
 Row = dict[str, Any]
-
 _SUMMARY_KEYS = {"status": str, "algorithm": str, "task": str, "steps": int, "varied": list}
 
 
 def read_summary(run: Path) -> Summary:
     path = run / "summary.json"
-    summary = read_json(path)
+    summary = read_json(path, FORMAT)
     if key := _damaged_key(summary):
         raise InputError(f"{path} is damaged: `{key}` is missing or wrong. Restore it from a copy.")
     return summary
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_study(folder: Path) -> dict[str, Any]:
+    """A study's `study.json`: its swept keys, and each run's folder, values and seeds."""
+    study = read_json(folder / STUDY, STUDY_FORMAT)
+    lists = [study.get(name) for name in ("runs", "keys", "task_keys")]
+    if not (all(isinstance(x, list) for x in lists) and all(map(_is_listed_run, study["runs"]))):
+        raise InputError(
+            f"{folder / STUDY} is damaged: its keys or runs are wrong. Restore it from a copy."
+        )
+    return study
+
+
+def _is_listed_run(run: Any) -> bool:
+    match run:
+        case {"folder": str(folder), "values": dict(), "seeds": list(seeds)}:
+            return bool(re.fullmatch(r"\w[\w.+-]*", folder)) and {*map(type, seeds)} == {int}
+    return False
+
+
+def read_json(path: Path, newest: int) -> dict[str, Any]:
     """A run's summary or a study's list, in a format that this version knows."""
     try:
         found = json.loads(path.read_bytes())  # from bytes, json finds the encoding and a BOM
@@ -39,9 +59,9 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: {error}. Restore it from a copy.") from None
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         raise InputError(f"{path} has no `format` number, so scanrl did not write it.")
-    if found["format"] > FORMAT:
+    if found["format"] > newest:
         raise InputError(
-            f"{path} has format {found['format']}, and this scanrl reads up to {FORMAT}. "
+            f"{path} has format {found['format']}, and this scanrl reads up to {newest}. "
             "Upgrade scanrl."
         )
     return found
@@ -160,6 +180,26 @@ def count_diverged(members: Iterable[Row]) -> int:
     return sum(member["status"] == "diverged" for member in members)
 
 
+def read_config(run: Path) -> dict[str, Any]:
+    """A run's config as plain data. Nothing that it names is loaded."""
+    path = run / "config.yaml"
+    try:
+        data = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except FileNotFoundError:
+        return {}
+    except (OSError, yaml.YAMLError):
+        data = None
+    if not isinstance(data, dict):
+        raise InputError(f"{path} is damaged. Restore it from a copy.")
+    return data
+
+
+def floor_of(summary: Summary) -> float | None:
+    """What a seed that diverged scores: the lowest return that the run has logged."""
+    lowest = lowest_score(summary["members"]), summary.get("lowest_return")
+    return min((x for x in lowest if x is not None), default=None)
+
+
 def lowest_score(members: Iterable[Row]) -> float | None:
     return min((score for score in map(score_of, members) if score is not None), default=None)
 
@@ -182,8 +222,8 @@ def merit(members: list[Row], floor: float | None) -> tuple[bool, float, int]:
 
 
 def ranked_settings(summary: Summary) -> list[list[int]]:
-    """The settings, best first, with a diverged seed counted as the run's lowest score."""
-    members, floor = summary["members"], lowest_score(summary["members"])
+    """The settings, best first, with a diverged seed counted as the run's lowest return."""
+    members, floor = summary["members"], floor_of(summary)
     return sorted(
         settings_of(summary),
         key=lambda setting: merit([members[index] for index in setting], floor),
@@ -264,3 +304,38 @@ def schedule_of(run: Path, summary: Summary) -> Iterator[Row]:
             "hyper": {name: row.get(f"hyper/{name}") for name in summary["varied"]},
             "used": {name: used_value(row, name) for name in summary["varied"]},
         }
+
+
+class _Fault(NamedTuple):
+    happened: str
+    matters: str
+
+
+# Each is a metric in training. With `eval_` before it, it is the count in evaluation.
+FAULTS = {
+    "nan_episodes": _Fault(
+        "episodes cut by a reward or observation that was not finite",
+        "An episode that goes NaN is cut short, so an agent can learn to cause it, and its "
+        "return is flattered. Mend the environment; debug=true stops at the first in training.",
+    ),
+    "stray_indices": _Fault(
+        "index observations outside their declared range",
+        "The agent sees an out-of-range index as all zeros, so it cannot tell one from another. "
+        "Declare a Discrete that holds every index.",
+    ),
+}
+FAULT_NAMES = tuple(prefix + name for name in FAULTS for prefix in ("", "eval_"))
+SAME_EPISODES = (
+    "every episode of {} was the same, as neither the task nor the policy drew anything at "
+    "random. The return is that of one episode, and says nothing of any other."
+)
+
+
+def describe_faults(totals: Mapping[str, Any], why: bool = True) -> Iterator[str]:
+    """A line for each fault that has happened. Runs that predate the counts have none."""
+    for name, fault in FAULTS.items():
+        counts = {"training": totals.get(name), "evaluation": totals.get(f"eval_{name}")}
+        parts = [f"{n:,} in {when}" for when, n in counts.items() if isinstance(n, int) and n]
+        if parts:
+            line = f"{fault.happened} ({name}): {' and '.join(parts)}."
+            yield f"{line} {fault.matters}" if why else line

@@ -7,12 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from scanrl._config.code import assets
-from scanrl._config.code.entries import FOLDER, MANIFEST, read_manifest
 from scanrl._config.experiment import Experiment, with_texts
 from scanrl._config.read import shown_path
-from scanrl._core.errors import InputError
-from scanrl._core.log import log
+from scanrl._errors import InputError, log
+from scanrl._project import assets
+from scanrl._project.loading import FOLDER, MANIFEST, lacking, original_of, read_manifest
 from scanrl._store.files import write_atomically, writing
 from scanrl._store.inputs import Inputs, Need
 
@@ -42,12 +41,16 @@ class StoredProject:
         """The run's experiment, with the paths in its config leading to the run's copies."""
         if not self.manifest["files"]:
             return experiment
-        lacking = {file["named"] for file in self._lacking()}
+        absent = {file["named"] for file in self._lacking()}
         swaps = {
             text: str(self.folder / path)
             for text, path in self.manifest.get("named", {}).items()
-            if text not in lacking
+            if text not in absent
         }
+        for text in absent & self.manifest.get("named", {}).keys():
+            place = original_of(self.run, self.manifest, self.manifest["named"][text])
+            if place and not os.path.exists(os.path.expanduser(text)):
+                swaps[text] = str(place)
         settings = experiment.settings
         groups = ("env", "eval_env", "policy")
         changed = {group: with_texts(settings[group], swaps) for group in groups}
@@ -61,8 +64,8 @@ class StoredProject:
 
     def advice(self, error: str) -> str:
         """What to add to an error from the run's code, if a file that it lacks may be the cause."""
-        if lacking := self._lacking():
-            names = _listed(os.path.normpath(self.folder / file["path"]) for file in lacking)
+        if absent := self._lacking():
+            names = _listed(os.path.normpath(self.folder / file["path"]) for file in absent)
             origin = self.manifest["origin"]
             return f"\nThe run lacks files that it read under {origin}. Put copies at: {names}"
         for file in self.manifest["files"]:
@@ -80,7 +83,19 @@ class StoredProject:
         return os.path.normpath(Path(self.manifest["origin"], file["path"]))
 
     def _lacking(self) -> list[dict[str, Any]]:
-        return [x for x in self.manifest["files"] if not os.path.exists(self.folder / x["path"])]
+        return lacking(self.manifest, self.folder)
+
+    def changed(self, inputs: Inputs) -> str | None:
+        """A file or folder that is read now, and differs from what this run read in its place."""
+        recorded = {}
+        for file in (x for x in self.manifest["files"] if x["sha256"]):
+            original = original_of(self.run, self.manifest, file["path"])
+            for place in filter(None, (original, self.folder / file["path"])):
+                recorded[os.path.realpath(place)] = file["sha256"]
+        for asset in (need.asset for need in inputs.needs() if need.asset.sha256):
+            if recorded.get(place := os.path.realpath(asset.path), asset.sha256) != asset.sha256:
+                return shown_path(Path(place))
+        return None
 
     def warn_of_versions(self, inputs: Inputs) -> None:
         now = inputs.versions()
@@ -89,15 +104,25 @@ class StoredProject:
                 log.warning(f"this run began with {name} {version}, and goes on with {now[name]}.")
 
     def is_behind(self, inputs: Inputs) -> bool:
+        inputs.find_outputs(by_stamp=True)
         return self._progress != inputs.progress()
 
     def write(self, inputs: Inputs) -> None:
         """Store what the user's code needs, and say what that was."""
-        self._progress, needs = inputs.progress(), _within_limit(inputs.needs())
-        if not (needs or inputs.versions() or any(x.is_own for x in inputs.entries.values())):
+        needs = _within_limit([_by_rule(need, inputs) for need in inputs.needs()])
+        if self._progress < 0 and not self.exists and (idle := inputs.published.unmatched):
+            log.warning(f"log.store_files: no file matches {_listed(idle)}.")
+        self._progress = inputs.progress()
+        if not (
+            needs
+            or inputs.outputs
+            or inputs.versions()
+            or any(x.is_own for x in inputs.entries.values())
+        ):
             return
         said = {self._original(file) for file in self.manifest["files"]}
         self.manifest, self.exists = _manifest(inputs, needs), True
+        self.manifest["from_run"] = os.path.relpath(self.manifest["origin"], self.run)
         top, records = Path(self.manifest["origin"]), self.manifest["entries"]
         copies = {x.asset.path: x.asset.content for x in needs if x.asset.content is not None}
         for name, record in records.items():
@@ -112,9 +137,9 @@ class StoredProject:
                 copy.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(copy, content)
         write_atomically(self.run / MANIFEST, json.dumps(self.manifest, indent=1) + "\n")
-        self._report([need for need in needs if str(need.asset.path) not in said], inputs)
+        self._report([need for need in needs if str(need.asset.path) not in said])
 
-    def _report(self, needs: list[Need], inputs: Inputs) -> None:
+    def _report(self, needs: list[Need]) -> None:
         def names(chosen: Iterable[Need]) -> str:
             return _listed(shown_path(need.asset.path) for need in chosen)
 
@@ -124,12 +149,12 @@ class StoredProject:
         for why in (assets.TOO_LARGE, assets.PRIVATE):
             if text := names(need for need in needs if need.asset.left_out == why):
                 log.warning(f"not stored ({why}), so the run needs the originals: {text}")
-        fixed = inputs.paths_in_code() if stored else []
-        by_code = (need for need in stored if not (need.module or need.named))
-        if text := names(x for x in by_code if any(map(x.asset.path.is_relative_to, fixed))):
-            log.warning(
-                f"the code names these by an absolute path, so the run will read the originals and "
-                f"not its copies: {text}. Find them from __file__, or name them in env.env_kwargs."
+        whole = {self._original(file) for file in self.manifest["files"] if file["stored"]}
+        unlisted = (x for x in needs if x.asset.left_out == assets.UNLISTED)
+        if text := names(x for x in unlisted if str(x.asset.path) not in whole):
+            log.info(
+                f"Recorded by path and hash, and not copied: {text}. To copy a file, add it to git "
+                "or to log.store_files."
             )
 
 
@@ -137,6 +162,19 @@ def _listed(names: Iterable[str]) -> str:
     unique = list(dict.fromkeys(names))
     more = f" and {len(unique) - _MOST_NAMED:,} more" if len(unique) > _MOST_NAMED else ""
     return ", ".join(unique[:_MOST_NAMED]) + more
+
+
+def _by_rule(need: Need, inputs: Inputs) -> Need:
+    """Without its content, unless its author would publish that."""
+    asset = need.asset
+    if need.module or asset.is_folder or asset.left_out == assets.PRIVATE:
+        return need
+    if not (asset.is_model or asset.path in inputs.published):
+        return need._replace(asset=asset._replace(content=None, left_out=assets.UNLISTED))
+    again = assets.capture(asset.path, asset.path) if asset.content is None else None
+    if again and again.sha256 == asset.sha256:  # others had taken up the room when it was read
+        return need._replace(asset=asset._replace(content=again.content, left_out=again.left_out))
+    return need
 
 
 def _within_limit(needs: list[Need]) -> list[Need]:
@@ -164,8 +202,12 @@ def _manifest(inputs: Inputs, needs: list[Need]) -> dict[str, Any]:
         if not need.module and (need.asset.relative or need.asset.path.is_relative_to(cwd))
     } - {None}
     named = {need.named: inputs.place_of(need.named) for need in needs if need.named}
-    folders = [need.asset.path.parent for need in needs if need.asset.content is not None]
-    folders += [cwd] * bool(working) + [path.parent for path in named.values()]
+    folders = [need.asset.path.parent for need in needs if need.asset.sha256]
+    partial = {need.text for need in needs if need.is_in_folder and need.asset.content is None}
+    whole = {need.text for need in needs if need.is_in_folder} - partial
+    folders += [path.parent for path in named.values()]
+    if working:
+        folders.append(cwd)
     for name in (name for name in entries if name in stored):
         folders.append(entries[name].path.parent)
         for file, inner in contents[name].tops.values():
@@ -197,17 +239,19 @@ def _manifest(inputs: Inputs, needs: list[Need]) -> dict[str, Any]:
                 "path": relative(asset.path),
                 "size": asset.size,
                 "sha256": asset.sha256,
-                "stored": asset.content is not None,
-                "left_out": asset.left_out,
+                "stored": asset.content is not None or (asset.is_folder and folder in whole),
+                "left_out": None if asset.is_folder and folder in whole else asset.left_out,
+                "folder": asset.is_folder,
                 "entry": entry,
                 "module": module,
                 "named": text,
                 "relative": asset.relative,
             }
-            for asset, entry, module, text in needs
+            for asset, entry, module, text, folder, _ in needs
         ],
         "named": {text: relative(path) for text, path in named.items()},
         "written": sorted(relative(x) for x in assets.written if x.is_relative_to(top)),
+        "outputs": sorted(inputs.outputs),
         "packages": inputs.versions(),
     }
 

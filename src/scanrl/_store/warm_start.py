@@ -1,34 +1,46 @@
 """`train.init_from`: what a new run takes from another's agent, and when that is refused."""
 
+import copy
+import dataclasses
+import enum
+import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanrl._algorithm.moments import Moments
 from scanrl._config import dump
-from scanrl._config.code.entries import entry_of
 from scanrl._config.experiment import Experiment, ask
-from scanrl._config.groups import MOUNT
-from scanrl._core.errors import InputError
-from scanrl._core.log import log
-from scanrl._core.moments import Moments
-from scanrl._core.settings import InitFrom, RunConfig
-from scanrl._core.spaces import Spaces
-from scanrl._core.tunable import keys_by_name, options_of
-from scanrl._store import arrays, checkpoints, records
-from scanrl._store.directory import checkpoint_folder
-from scanrl._store.meaning import Change, Reading, changes
-from scanrl._store.policy import SavedRun
+from scanrl._env.adapter import StubTask
+from scanrl._env.env import Env
+from scanrl._env.evaluation import first_memory
+from scanrl._env.spaces import Spaces
+from scanrl._env.vector import VectorEnv
+from scanrl._errors import InputError, log
+from scanrl._jax_internals import inputs_read
+from scanrl._options.declare import default_of, options
+from scanrl._options.settings import MOUNT, InitFrom, RunConfig, keys_by_name, options_of
+from scanrl._store import arrays, records
+from scanrl._store.directory import StoredAgents
 
 _OPTIMISER = re.compile(r"(.*_)?(opt|optim|optimi[sz]er)(_?state)?s?")  # a hand-written one's name
 _FIRST_WEIGHTS = ("z", "params0", "init_params", "x0")  # which some of optax's states keep
 _SCALES_REWARD = re.compile(r"(?=.*(norm|scale)).*(reward|return|value)")
 _MOST_NAMED = 6  # arrays in a message
+Role = Literal["act", "value"]
+_PROBES = 64  # observations
+
+
+class Change(NamedTuple):
+    path: tuple[str, ...]  # below `policy`
+    then: Any
+    now: Any
 
 
 class Source(NamedTuple):
@@ -73,42 +85,47 @@ def load_source(
     """`agents` has the shapes of the new run's, [slots, data, ...]."""
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), agents)
     try:
-        saved = SavedRun(given.run, given.checkpoint)
-        index = saved.index(given.member)
-        taken = _Transfer(saved, index, experiment, cfg, spaces, like).checked()
-        return Source(taken, _record(saved, index, given))
+        saved = _Trained(given)
+        return Source(_Transfer(saved, experiment, cfg, spaces, like).checked(), saved.record)
     except InputError as error:
         raise InputError(f"{_key(experiment)}: {error}") from error
 
 
 def _key(experiment: Experiment) -> str:
-    return f"{MOUNT}." * bool(experiment.pbt) + "train.init_from"
+    return f"{MOUNT}.train.init_from" if experiment.pbt else "train.init_from"
 
 
-def _record(saved: SavedRun, index: int, given: InitFrom) -> dict[str, Any]:
-    newest, notes = next(checkpoints.whole_ones(checkpoint_folder(saved.path, saved.summary)))
-    epoch, step = notes["summary"]["epoch"], notes["summary"]["steps"]
-    if given.checkpoint == "best" and epoch:
-        best = arrays.read(newest, {"best": {"epoch": np.int32(0)}})["best"]["epoch"]
-        step = step // epoch * int(best[index, 0])
-    where = {"run": str(saved.path), "id": saved.summary.get("id"), "member": index}
-    return where | {"checkpoint": given.checkpoint, "step": step}
+class _Trained(StoredAgents):
+    """One agent's arrays and its config. The run may be a stranger's, so none of it is run."""
+
+    def __init__(self, given: InitFrom) -> None:
+        super().__init__(given.run, given.checkpoint)
+        index, (newest, notes) = self.index(given.member), self.newest()
+        prefix = "best." if given.checkpoint == "best" else ""
+        self.arrays, self.options, score, epoch = (
+            arrays.read_member(newest, name, index)
+            for name in (f"{prefix}agent", f"{prefix}options", "best.score", "best.epoch")
+        )
+        is_sound = all(np.isfinite(x).all() for x in self.arrays.values())
+        self.check_member(index, float(score[""]) if prefix else None, is_sound)
+        config = records.read_config(self.path)
+        self.policy = config.get(MOUNT, config).get("policy", {})
+        self.spaces = Spaces.from_json(self.summary["spaces"])
+        epochs, step = notes["summary"]["epoch"], notes["summary"]["steps"]
+        step = step // epochs * int(epoch[""]) if prefix and epochs else step
+        where = {"run": str(self.path), "id": self.summary.get("id"), "member": index}
+        self.record = where | {"checkpoint": given.checkpoint, "step": step}
 
 
 class _Transfer:
     def __init__(
-        self,
-        saved: SavedRun,
-        index: int,
-        experiment: Experiment,
-        cfg: RunConfig,
-        spaces: Spaces,
-        like: Any,
+        self, saved: _Trained, experiment: Experiment, cfg: RunConfig, spaces: Spaces, like: Any
     ) -> None:
         self.saved, self.experiment, self.cfg, self.spaces = saved, experiment, cfg, spaces
-        self.old_cfg, self.agent = saved.member(index)
-        self.like, self.old, self.new = like, _named(self.agent), _named(like)
-        self.changes = list(changes(saved.experiment.settings.policy, cfg.policy))
+        stored = {name: _as_stored(x) for name, x in _named(like).items()}
+        empty = {name: np.zeros(x.shape, x.dtype) for name, x in stored.items() if not x.size}
+        self.like, self.old, self.new = like, empty | saved.arrays, stored
+        self.changes = list(changes(saved.policy, cfg.policy))
         self.reading = Reading(experiment.algorithm, cfg, spaces, like)
 
     def checked(self) -> dict[str, np.ndarray]:
@@ -121,11 +138,8 @@ class _Transfer:
         if scaling := [x for x in self.changes if _SCALES_REWARD.match(x.path[-1])]:
             names = names.difference(*(x for x in _moments(self.like) if not x & acts))
             _warn(f"{_told(scaling)}, so the critic must learn the rewards' new scale.")
-        taken = {name: _plain(self.old[name], self.new[name]) for name in names}
-        if not scaling:
-            self._compare_files(taken)
         self._warn_of_starting_values()
-        return taken
+        return {name: np.asarray(self.old[name], self.new[name].dtype) for name in names}
 
     def _read_by(self, role: Any) -> set[str]:
         return {name for name, x in zip(self.new, self.reading.reads(role), strict=True) if x}
@@ -137,20 +151,23 @@ class _Transfer:
                 found.append(f"{name} is missing there")
             elif name in names and _form(self.old[name]) != _form(like):
                 found.append(f"{name} is {_form(self.old[name])} there, and {_form(like)} here")
-        left = self.old.keys() - self.new.keys() - _restarted(self.agent)
+        optimisers = {name.partition(".")[0] for name, _ in _in_optax_states(self.like)}
+        left = self.old.keys() - self.new.keys() - _restarted(self.old)
+        left = {name for name in left if name.partition(".")[0] not in optimisers}
         found += [f"{name} has no place here" for name in sorted(left)]
         if not found:
             return
-        more = [f"and {len(found) - _MOST_NAMED} more"] * (len(found) > _MOST_NAMED)
+        if len(found) > _MOST_NAMED:
+            found[_MOST_NAMED:] = [f"and {len(found) - _MOST_NAMED} more"]
         then, now = self.saved.summary["algorithm"], self.experiment.algorithm_name
-        causes = [f"It was trained by {then}, and this is {now}."] * (then != now)
+        causes = [f"It was trained by {then}, and this is {now}."] if then != now else []
         if self.saved.spaces != self.spaces:
             causes.append(f"The tasks differ in {self.saved.spaces.difference(self.spaces)}.")
         if then == now and (shaping := self._that_change("act", "value")):
             causes.append(f"{_told(shaping)}.")
         raise InputError(
             f"the agent of {self.saved.path} does not fit this run's:\n  "
-            + "\n  ".join(found[:_MOST_NAMED] + more)
+            + "\n  ".join(found)
             + "\n"
             + " ".join([*causes, "Use the same algorithm, network sizes and shapes of task."])
         )
@@ -184,32 +201,10 @@ class _Transfer:
         ]:
             _warn(f"the same weights give other actions or values here: {_told(shifted)}.")
 
-    def _compare_files(self, taken: dict[str, np.ndarray]) -> None:
-        files = [Path(x.algorithm.__file__) for x in (self.saved.experiment, self.experiment)]
-        if (
-            entry_of(files[0]).source == entry_of(files[1]).source
-            or self.saved.spaces != self.spaces
-        ):
-            return
-
-        def leaf(path: Any, like: Any) -> Any:
-            name = arrays.name_of(path)
-            return self.old[name].astype(like.dtype) if name in taken else jnp.zeros_like(like)
-
-        then = Reading(self.saved.algorithm, self.old_cfg, self.spaces, self.agent)
-        before = then.outputs(self.agent)
-        after = self.reading.outputs(jax.tree.map_with_path(leaf, self.like))
-        pairs = zip(before, after, strict=False)
-        if not all(a.shape == b.shape and np.allclose(a, b, 1e-2, 1e-3) for a, b in pairs):
-            _warn(
-                f"{files[1].name} gives other actions or values for these weights than {files[0]}."
-            )
-
     def _warn_of_starting_values(self) -> None:
-        then, now = options_of(self.old_cfg), options_of(self.cfg)
-        began = ask(self.saved.experiment.algorithm, "fixed_options", self.old_cfg).keys() & then
+        then, now = self.saved.options, options_of(self.cfg)
         for name in ask(self.experiment.algorithm, "fixed_options", self.cfg).keys() & now.keys():
-            is_same = name in began and np.float32(then[name]) == np.float32(now[name])
+            is_same = name in then and np.float32(then[name]) == np.float32(now[name])
             if name in self.experiment.settings.sweep or not is_same:
                 _warn(f"{name} only sets a starting value, and the source's own is taken.")
 
@@ -237,8 +232,8 @@ def _form(x: Any) -> str:
     return f"{kind}{list(x.shape)}"
 
 
-def _plain(x: jax.Array, like: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(x)) if arrays.is_key(x) else np.asarray(x, like.dtype)
+def _as_stored(like: Any) -> Any:
+    return jax.eval_shape(jax.random.key_data, like) if arrays.is_key(like) else like
 
 
 def _in_optax_states(agent: Any) -> Iterator[tuple[str, str]]:
@@ -271,3 +266,66 @@ def _restarted(agent: Any) -> set[str]:
         if is_key or is_counter or any(map(_OPTIMISER.fullmatch, name.split("."))):
             found.add(name)
     return found
+
+
+class Reading:
+    """An algorithm's greedy `act` and its `value`, for agents of the shapes `like`."""
+
+    def __init__(self, algorithm: Any, cfg: RunConfig, spaces: Spaces, like: Any) -> None:
+        self._algorithm, self._cfg, self._like = algorithm, cfg, like
+        self._env = Env([VectorEnv("", StubTask(spaces, 1), _PROBES)])
+        first = jax.eval_shape(self._env.reset, jax.eval_shape(jax.random.key, 0))
+        self._seen = first.obs, first.mask
+        self._program = functools.cache(lambda role: self._text(role, cfg))
+
+    def _call(self, role: Role, cfg: RunConfig, agent: Any, seen: Any) -> Any:
+        given = (cfg, self._env, agent, *seen, first_memory(self._algorithm, cfg, _PROBES))
+        return self._algorithm.act(*given, None) if role == "act" else self._algorithm.value(*given)
+
+    def _trace(self, role: Role, cfg: RunConfig) -> Any:
+        function = jax.jit(lambda *given: self._call(role, cfg, *given), keep_unused=True)
+        with jax.disable_jit(False):
+            return function.trace(self._like, self._seen)
+
+    def _text(self, role: Role, cfg: RunConfig) -> str:
+        return self._trace(role, cfg).lower().as_text()
+
+    def reads(self, role: Role) -> list[bool]:
+        """For each of an agent's arrays, whether the result depends on it."""
+        jaxpr = self._trace(role, self._cfg).jaxpr.jaxpr
+        return inputs_read(jaxpr)[: len(jax.tree.leaves(self._like))]
+
+    def depends_on(self, role: Role, change: Change) -> bool:
+        """Whether the option's earlier value would make another program of it."""
+        now = self._program(role)
+        try:
+            cfg = self._cfg.replace(policy=_with(self._cfg.policy, change.path, change.then))
+            return self._text(role, cfg) != now
+        except Exception:  # from the user's code: with that value, the arrays do not even fit
+            return True
+
+
+def changes(then: Mapping[str, Any], now: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:
+    """How `now` differs from a stored config. An option that this lacks is at its default."""
+    for name, field in options(type(now)).items():
+        before: Any = then.get(name, default_of(field))
+        after = getattr(now, name)
+        before = before if before is dataclasses.MISSING else dump.plain(before)
+        is_group = dataclasses.is_dataclass(after) and isinstance(before, dict)
+        if is_group and before.get("_target_", "") == getattr(after, "_target_", ""):
+            yield from changes(before, after, (*path, name))
+        elif before is not dataclasses.MISSING and before != dump.plain(after):
+            yield Change((*path, name), _like(before, after), after)
+
+
+def _like(value: Any, other: Any) -> Any:
+    if isinstance(other, enum.Enum):
+        return getattr(type(other), str(value), value)
+    return tuple(value) if isinstance(value, list) and not isinstance(other, list) else value
+
+
+def _with(config: Any, path: tuple[str, ...], value: Any) -> Any:
+    inner = _with(getattr(config, path[0]), path[1:], value) if path[1:] else value
+    changed = copy.copy(config)  # unchecked, as the value may go only with another that changed
+    object.__setattr__(changed, path[0], inner)
+    return changed

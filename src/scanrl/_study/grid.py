@@ -1,4 +1,4 @@
-"""From a command to every point of its sweep, each a validated experiment."""
+"""From a command to every point of its sweep: a validated experiment, and a name."""
 
 import contextlib
 import itertools
@@ -6,29 +6,39 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from scanrl._config.code.entries import one_run
-from scanrl._config.compose import find_config
+from scanrl._config import dump
+from scanrl._config.compose import Config, find_config
 from scanrl._config.experiment import Experiment
-from scanrl._config.overrides import Override
+from scanrl._config.read import Override
+from scanrl._config.secrets import censored, hidden
 from scanrl._config.sweeps import Axis, IsStudy
-from scanrl._core.errors import InputError
-from scanrl._core.log import log
-from scanrl._core.options.nodes import Node
-from scanrl._store.loading import load_experiment
-from scanrl._study import names
+from scanrl._errors import InputError, brief, silenced
+from scanrl._options.data import Data, Text, to_python
+from scanrl._options.settings import MOUNT
+from scanrl._project.loading import one_run
+from scanrl._store.differences import flat
+from scanrl._store.resume import load_experiment
 
 MAX_RUNS = 1_000
 _MOST_SHOWN = 10
+# Keys whose values are names, which say what they are without the key.
+_NAMING = re.compile(r"config|agent(@.*)?|policy\.type|workflow_cls|env|env(\.\d+)?\.task")
+_OF_TASK = re.compile(
+    r"env(\.\d+)?"
+    r"(\.(name|backend|task|max_episode_steps|env_kwargs|init_params|randomize|wrappers)(\..*)?)?"
+)
+_LONGEST = 100
 
 
 class Source(NamedTuple):
     """What the user gave."""
 
-    config: str | Path | Node | None
+    config: Config
     overrides: Sequence[str | Override]
     file: Path | None
 
@@ -64,7 +74,7 @@ class Point(NamedTuple):
 
     @property
     def label(self) -> str:
-        return names.label(self.chosen)
+        return value_label(self.chosen)
 
 
 class Faults:
@@ -86,10 +96,10 @@ class Faults:
             self.add(run, str(error))
 
     def raise_any(self) -> None:
-        lines = [
-            f"the run with {runs[0]}{f' (and {len(runs) - 1} more)' * (len(runs) > 1)}: {message}"
-            for message, runs in self._runs.items()
-        ]
+        lines = []
+        for message, (run, *others) in self._runs.items():
+            more = f" (and {len(others)} more)" if others else ""
+            lines.append(f"the run with {run}{more}: {message}")
         if len(lines) > _MOST_SHOWN:
             lines[_MOST_SHOWN:] = ["... and more."]
         if len(lines) > 1:
@@ -110,10 +120,10 @@ def points_of(source: Source) -> list[Point]:
     count = 1
     while waiting:
         picks, chosen = waiting.pop()
-        with faults.of(names.label(chosen)), one_run():
+        with faults.of(value_label(chosen)), one_run():
             try:
                 experiment = source.load(chosen)
-                points.append(Point(picks, chosen, experiment, names.values(chosen, experiment)))
+                points.append(Point(picks, chosen, experiment, swept_values(chosen, experiment)))
             except IsStudy as study:  # a swept config or file may bring more keys
                 size = math.prod(len(axis.values) for axis in study.axes)
                 if (count := count + size - 1) > MAX_RUNS:
@@ -133,8 +143,7 @@ def check_count(count: int) -> None:
         )
 
 
-@contextlib.contextmanager
-def warning_once(said_already: bool = False) -> Iterator[None]:
+def warning_once(said_already: bool = False) -> contextlib.AbstractContextManager[None]:
     """Within this, a message that many runs' configs give is shown for the first alone."""
     said: set[str] = set()
 
@@ -143,11 +152,7 @@ def warning_once(said_already: bool = False) -> Iterator[None]:
         said.add(record.getMessage())
         return len(said) > before and not said_already
 
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)
+    return silenced(is_new)
 
 
 def _crossed(axes: Sequence[Axis]) -> Iterator[tuple[tuple[int, ...], tuple[Override, ...]]]:
@@ -164,3 +169,66 @@ def _find_twins(points: list[Point], source: Source, faults: Faults) -> None:
             if source.file and "policy.type" in point.values:
                 fix = "The file that is run wins over policy.type, so use `scanrl train`."
             faults.add(point.label, f"is the same as the one with {twin.label}. {fix}")
+
+
+def swept_values(chosen: Iterable[Override], experiment: Experiment) -> dict[str, Any]:
+    """An option's value is the one that it was read as, so `1e3` and `1000` are alike."""
+    read = {key.removeprefix(f"{MOUNT}."): x for key, x in flat(experiment.to_dict()).items()}
+    found = {}
+    for key, value in ((x.key, x.value) for x in chosen if x.key != "seed"):
+        if isinstance(value, Text) and _NAMING.fullmatch(key):
+            found[key] = str(value)
+        else:
+            found[key] = read[key] if key in read and key != "eval_env" else to_python(value)
+    return hidden(found, experiment.secrets)
+
+
+def is_of_task(key: str) -> bool:
+    """Whether a key changes the problem, rather than how it is learned."""
+    return bool(_OF_TASK.fullmatch(key))
+
+
+def value_label(chosen: Iterable[Override]) -> str:
+    return " ".join(brief(censored(f"{x.key}={_typed(x.value)}"), 200) for x in chosen)
+
+
+def described_values(values: Mapping[str, Any]) -> str:
+    return " ".join(brief(f"{key}={dump.inline(value)}", 200) for key, value in values.items())
+
+
+def folder_name(values: Mapping[str, Any], seeds: Sequence[int], used: Collection[str]) -> str:
+    """A name that any file system and shell takes. `used` holds the others, in lower case."""
+    lasts = [key.rpartition(".")[2] for key in values]
+    parts = []
+    for (key, value), last in zip(values.items(), lasts, strict=True):
+        if isinstance(value, str) and _NAMING.fullmatch(key):
+            short = re.sub(r"\.(py|ya?ml|json)(?=$|:)", "", "/".join(value.split("/")[-2:]))
+            parts.append(_safe(short.rpartition("/")[2] if ".py" in value else short))
+        else:
+            parts.append(_safe(f"{last if lasts.count(last) == 1 else key}-{_words(value)}"))
+    if seeds:
+        parts.append(f"seeds-{seeds[0]}-{seeds[-1]}" if seeds[1:] else f"seed-{seeds[0]}")
+    name = stem = "_".join(filter(None, parts))[:_LONGEST].strip(".-_") or "run"
+    number = 1
+    while name.lower() in used:
+        number += 1
+        name = f"{stem}_{number}"
+    return name
+
+
+def _typed(value: Data) -> str:
+    return value if isinstance(value, Text) else dump.inline(to_python(value))
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "-".join(f"{name}-{_words(item)}" for name, item in value.items()) or "none"
+    if isinstance(value, list):
+        return ("x" if {*map(type, value)} == {int} else "+").join(map(_words, value)) or "none"
+    if isinstance(value, int | float) and value < 0:
+        return f"minus{-value}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def _safe(text: str) -> str:
+    return re.sub(r"[^\w.+]+", "-", text, flags=re.ASCII)[:48].strip(".-")

@@ -3,9 +3,6 @@
 import contextlib
 import json
 import os
-import re
-import shlex
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,11 +10,12 @@ from typing import Any, NamedTuple
 import filelock
 
 from scanrl._config.compose import STUDY
-from scanrl._core.errors import InputError
+from scanrl._config.secrets import censored
+from scanrl._store import provenance
 from scanrl._store.files import write_atomically, writing
-from scanrl._study import names
+from scanrl._store.records import STUDY_FORMAT, read_study
+from scanrl._study import grid
 
-FORMAT = 1
 _LOCKS = ".locks"
 
 
@@ -26,6 +24,7 @@ class Record(NamedTuple):
     values: dict[str, Any]
     seeds: list[int]
     error: str | None = None  # why its last attempt failed
+    digest: str | None = None  # of its settings and code, as the last command had them
 
     @property
     def setting(self) -> str:
@@ -39,33 +38,19 @@ def setting_of(values: dict[str, Any]) -> str:
 
 def read(study: Path) -> list[Record] | None:
     """The runs, or None if the folder holds no study."""
-    path = study / STUDY
-    try:
-        data = json.loads(path.read_bytes())
-        is_newer = data["format"] > FORMAT
-        records = [] if is_newer else [_record(run) for run in data["runs"]]
-    except (FileNotFoundError, NotADirectoryError):
+    if not os.path.exists(study / STUDY):
         return None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{path} is damaged. Restore it from a copy.") from None
-    if is_newer:
-        raise InputError(
-            f"{path} has format {data['format']}, and this scanrl reads up to {FORMAT}. "
-            "Upgrade scanrl."
-        )
-    return records
+    return [Record(*map(run.get, Record._fields)) for run in read_study(study)["runs"]]
 
 
 def write(study: Path, records: Sequence[Record]) -> None:
     """Call this within `locked`."""
     keys = list(dict.fromkeys(key for record in records for key in record.values))
     data = {
-        "format": FORMAT,
-        "command": shlex.join(sys.orig_argv),
+        "format": STUDY_FORMAT,
+        "command": provenance.command(),
         "keys": keys,
-        "task_keys": list(filter(names.is_of_task, keys)),
+        "task_keys": list(filter(grid.is_of_task, keys)),
         "runs": [record._asdict() for record in records],
     }
     write_atomically(study / STUDY, json.dumps(data, indent=2) + "\n")
@@ -76,6 +61,7 @@ def error_of(study: Path, folder: str) -> str | None:
 
 
 def set_error(study: Path, folder: str, error: str | None) -> None:
+    error = error and censored(error)
     if error_of(study, folder) != error:
         with locked(study):
             records = read(study) or ()
@@ -116,12 +102,3 @@ def has_begun(study: Path, folder: str) -> bool:
 def _lock(study: Path, name: str) -> Any:
     (study / _LOCKS).mkdir(parents=True, exist_ok=True)
     return filelock.FileLock(study / _LOCKS / name)
-
-
-def _record(run: dict[str, Any]) -> Record:
-    record = Record(run["folder"], run["values"], run["seeds"], run.get("error"))
-    is_inside = re.fullmatch(r"\w[\w.+-]*", record.folder)
-    has_seeds = isinstance(record.seeds, list) and {*map(type, record.seeds)} == {int}
-    if not (is_inside and has_seeds and isinstance(record.values, dict)):
-        raise ValueError(record.folder)
-    return record

@@ -11,25 +11,29 @@ from typing import Any, NamedTuple
 
 import jax
 
+from scanrl._algorithm.contract import DATA, MEMBER
 from scanrl._config import dump
-from scanrl._config.code.entries import one_run
 from scanrl._config.experiment import Experiment
-from scanrl._config.overrides import Override
-from scanrl._config.suites import make_env
-from scanrl._core.contract import DATA, MEMBER
-from scanrl._core.env import Env, spaces_of
-from scanrl._core.errors import InputError
-from scanrl._core.log import log
-from scanrl._core.options.nodes import Node
-from scanrl._core.settings import InitFrom, RunConfig
+from scanrl._config.read import Override
+from scanrl._env.env import Env, spaces_of
+from scanrl._errors import InputError
+from scanrl._options.data import Text
+from scanrl._options.settings import InitFrom, RunConfig
+from scanrl._project.loading import one_run
 from scanrl._run.loggers import check_loggers
-from scanrl._store import warm_start
+from scanrl._store import upgrade, warm_start
+from scanrl._store.differences import fixed_keys
 from scanrl._store.directory import RunDirectory
 from scanrl._store.files import writing
 from scanrl._store.inputs import Inputs
-from scanrl._study import grid, manifest, names
+from scanrl._study import grid, manifest
 from scanrl._study.grid import Faults, Point, Source
 from scanrl._study.manifest import Record
+
+OTHER_COMMAND = (
+    "another process is training this study with other settings or code, so the runs would not "
+    "compare. Give both the same command, or choose another log.name."
+)
 
 
 class Job(NamedTuple):
@@ -42,6 +46,7 @@ class Job(NamedTuple):
     budget: int
     digest: str  # of its config
     files: dict[str, str]  # the digests of its code
+    fixed: str  # a digest of its code, and of the keys that a resume may not change
 
     def load(self, source: Source, study: str) -> Experiment:
         """The run of the study named `study`, which must still be what was validated."""
@@ -85,7 +90,7 @@ class Study:
             for index, record in _records(self, [])
         ]
         for run in runs:
-            del run["error"]
+            del run["error"], run["digest"]
         place = str(self.folder) if self.is_named else None
         return dump.to_yaml({"study": place, "num_runs": len(runs), "runs": runs})
 
@@ -107,8 +112,9 @@ def study_of(source: Source) -> Study:
                 "cluster.coordinator_address: a study's runs cannot span several processes. "
                 "Remove it, and spread the runs over machines with --array or --run."
             )
-    _warn_of_shared_members(points)
     name = first.name or time.strftime("study_%Y%m%d-%H%M%S")
+    if not os.path.exists(Path(first.log_dir, name)):  # one that has begun may go on
+        _refuse_shared_members(points)
     return Study(source, points, Path(first.log_dir).resolve(), name, first.name is not None)
 
 
@@ -123,10 +129,20 @@ def begin(study: Study, resume: bool) -> None:
     with manifest.locked(study.folder):
         listed = _earlier(study, resume)  # again, as another process may have written since
         now = [record for _, record in _records(study, listed)]
-        if [x._replace(error=None) for x in now] != [x._replace(error=None) for x in records]:
+        if [x[:3] for x in now] != [x[:3] for x in records]:
             now = _checked(study, listed, envs)
+        now = [_with_digest(study, *pair) for pair in zip(now, study.jobs, strict=True)]
         if now != listed:
             manifest.write(study.folder, now)
+
+
+def _with_digest(study: Study, record: Record, job: Job) -> Record:
+    """A run that is still being compiled has written no config to compare with."""
+    is_other = record.digest not in (None, job.fixed)
+    is_written = os.path.exists(study.folder / record.folder / "summary.json")
+    if is_other and not is_written and manifest.has_begun(study.folder, record.folder):
+        raise InputError(f"{study.folder}: {OTHER_COMMAND}")
+    return record._replace(digest=job.fixed)
 
 
 def _earlier(study: Study, resume: bool) -> list[Record]:
@@ -164,9 +180,9 @@ def _records(study: Study, earlier: list[Record]) -> list[tuple[int, Record]]:
                 kept[record.setting].append(record)
         elif manifest.has_begun(study.folder, record.folder):
             raise InputError(
-                f"{study.folder} has a run with {names.described(record.values)}, which this sweep "
-                "leaves out. A study can gain values and seeds, but its keys stay the same. Put "
-                f"that back, delete {study.folder / record.folder}, or choose another log.name."
+                f"{study.folder} has a run with {grid.described_values(record.values)}, which this "
+                "sweep leaves out. A study can gain values and seeds, but its keys stay the same. "
+                f"Put that back, delete {study.folder / record.folder}, or choose another log.name."
             )
     used = {record.folder.lower() for records in kept.values() for record in records}
     found = []
@@ -176,7 +192,9 @@ def _records(study: Study, earlier: list[Record]) -> list[tuple[int, Record]]:
             taken = {seed for record in records for seed in record.seeds}
             for seeds in _untaken(point, taken):
                 shown = seeds if records or len(indices) > 1 else []
-                records.append(Record(names.folder(point.values, shown, used), point.values, seeds))
+                records.append(
+                    Record(grid.folder_name(point.values, shown, used), point.values, seeds)
+                )
                 used.add(records[-1].folder.lower())
         for record in records:
             own = (i for i in indices if record.seeds[0] in study.points[i].seeds)
@@ -217,7 +235,7 @@ def _job(study: Study, index: int, record: Record, envs: dict[str, Env]) -> Job:
     earlier = RunDirectory(experiment, resume=True).earlier() if study.is_named else None
     key = repr((settings.env, settings.eval_env, earlier and earlier["spaces"]))
     if key not in envs:
-        envs[key] = make_env(settings.env, earlier, settings.eval_env)
+        envs[key] = upgrade.stored_env(settings.env, earlier, settings.eval_env)
     cfg = experiment.run_config(envs[key])
     budget = cfg.train.total_timesteps or 0
     if origin and not earlier:
@@ -228,7 +246,9 @@ def _job(study: Study, index: int, record: Record, envs: dict[str, Env]) -> Job:
             f"and is now {budget:,}. Give one at least as large."
         )
     files = {str(path): _file_digest(path) for path in _code(inputs)}
-    return Job(index, record.folder, point.picks, reseed, budget, _config_digest(experiment), files)
+    fixed = hashlib.sha256(repr([fixed_keys(experiment), sorted(files.values())]).encode())
+    digests = _config_digest(experiment), files, fixed.hexdigest()[:16]
+    return Job(index, record.folder, point.picks, reseed, budget, *digests)
 
 
 def _check_origin(origin: InitFrom, experiment: Experiment, cfg: RunConfig, env: Env) -> None:
@@ -251,7 +271,7 @@ def _reseed(seeds: list[int], point: Point) -> list[str]:
 
 
 def _named(study: str, folder: str) -> Override:
-    name = Node(f"{study}/{folder}", "log.name", quoted=True, literal=True)
+    name = Text(f"{study}/{folder}", "log.name", quoted=True, literal=True)
     return Override("", "log.name", name, name.origin)
 
 
@@ -281,14 +301,14 @@ def _make_unique(study: Study) -> None:
                 study.name = f"{stem}-{number}"
 
 
-def _warn_of_shared_members(points: list[Point]) -> None:
+def _refuse_shared_members(points: list[Point]) -> None:
     populations = [x for x in points if x.experiment.pbt is not None]
     ordered = sorted(populations, key=lambda x: (manifest.setting_of(x.values), x.seeds))
     for one, other in itertools.pairwise(ordered):
         size = len(one.experiment.members())
         if one.values == other.values and other.seeds[0] - one.seeds[0] < size:
-            log.warning(
-                f"sweep.seed: a PBT run takes {size} seeds from its own on, so these share some "
-                f"of their first members. For independent ones, choose seeds {size} or more apart."
+            raise InputError(
+                f"sweep.seed: a PBT run takes {size} seeds from its own on, so these would share "
+                f"members, and not be independent. Choose seeds {size} or more apart, or use "
+                "num_seeds."
             )
-            return

@@ -1,10 +1,14 @@
-"""Training a study's runs one after another, and ending with its table and figure."""
+"""Training a study's runs in turn, each in a process of its own, and ending with its report."""
 
 import contextlib
 import datetime
 import functools
+import json
 import os
+import signal
+import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -13,22 +17,23 @@ from typing import Any
 
 import jax
 
-from scanrl._config.code.entries import one_run
+from scanrl._analysis import plot
+from scanrl._analysis.tables import emit, printable
+from scanrl._config.compose import Config
 from scanrl._config.experiment import Experiment
-from scanrl._config.overrides import Override
-from scanrl._core.errors import InputError, ScanrlError, describe
-from scanrl._core.log import log, set_level
-from scanrl._core.options.nodes import Node
-from scanrl._run import backend, devices
-from scanrl._run.callbacks import Callback
+from scanrl._config.read import Override
+from scanrl._errors import InputError, ScanrlError, describe, log, set_level
+from scanrl._jax_internals import has_started
+from scanrl._lifeline import lifeline
+from scanrl._project.loading import one_run
+from scanrl._run import FIRST_FOLDER, devices, restart, signals
 from scanrl._run.launch import launch
+from scanrl._run.progress import Callback
 from scanrl._run.signals import Interrupted
 from scanrl._store import records
-from scanrl._study import child, grid, manifest
+from scanrl._study import ORDER, grid, manifest
 from scanrl._study.grid import Source
-from scanrl._study.plan import Job, Study, begin, study_of
-from scanrl._tools import plot
-from scanrl._tools.formats import emit, printable
+from scanrl._study.plan import OTHER_COMMAND, Job, Study, begin, study_of
 
 Trainer = Callable[[Job], str | None]  # returns why the run failed, if it did
 
@@ -38,7 +43,7 @@ class _Stopped(Exception):
 
 
 def train_here(
-    config: str | Path | Node | None,
+    config: Config,
     overrides: Sequence[str | Override],
     file: Path | None,
     resume: bool,
@@ -60,8 +65,8 @@ def train_here(
 def train_apart(study: Study, resume: bool, only: int | None, argv: Sequence[str]) -> None:
     """For the command line: train a study, or `only` one point of it, a process to a run."""
     set_level(study.points[0].experiment.settings.log.level)
-    trainer: Trainer = functools.partial(child.train, study, argv=argv)
-    if not backend.has_started():
+    trainer: Trainer = functools.partial(train_in_child, study, argv=argv)
+    if not has_started():
         jax.config.update("jax_platforms", "cpu")  # the accelerator is for the runs
     elif jax.default_backend() != "cpu":  # the user's files have taken it already
         trainer = functools.partial(_in_process, study, None)
@@ -71,7 +76,7 @@ def train_apart(study: Study, resume: bool, only: int | None, argv: Sequence[str
 
 def serve(source: Source) -> int:
     """In a child process: train the run that the study has ordered."""
-    folder, name, job, file = child.take_order()
+    folder, name, job, file = take_order()
     experiment = None
     try:
         with grid.warning_once(said_already=True):
@@ -98,10 +103,17 @@ def _work(study: Study, jobs: list[Job], trainer: Trainer, quiet: bool) -> None:
                 log.info(f"{run} is being trained by another process.")
                 continue
             if not _has_ended(run, job.budget):
+                with manifest.locked(study.folder):
+                    listed = {x.folder: x.digest for x in manifest.read(study.folder) or ()}
+                if listed.get(job.folder) != job.fixed:
+                    raise InputError(f"{study.folder}: {OTHER_COMMAND}")
                 _announce(study, job, waiting - len(seconds), seconds)
                 manifest.set_error(study.folder, job.folder, None)
                 began = time.monotonic()
-                if error := trainer(job):
+                error = trainer(job)
+                if not (error or _has_ended(run, job.budget)):
+                    error = "it exited before it had finished, as when a simulator calls exit."
+                if error:
                     failed[job.folder] = error
                     manifest.set_error(study.folder, job.folder, error)
                 seconds.append(time.monotonic() - began)
@@ -142,11 +154,11 @@ def _in_process(study: Study, callback: Callback | None, job: Job) -> str | None
     return None
 
 
-def _demands(experiment: Experiment) -> tuple[int, bool]:
+def _demands(experiment: Experiment) -> int:
     """JAX starts only once in a process, so it does for the run that asks the most."""
     cluster = experiment.settings.cluster
     counts = (cluster.num_devices, cluster.train_worker_num)
-    return max(x if isinstance(x, int) else 1 for x in counts), cluster.deterministic
+    return max(x if isinstance(x, int) else 1 for x in counts)
 
 
 def _reason(error: Exception) -> str:
@@ -175,7 +187,7 @@ def _announce(study: Study, job: Job, waiting: int, seconds: list[float]) -> Non
 
 def _conclude(study: Study, quiet: bool) -> None:
     """Whichever process finds that no run is left writes the table and the figure."""
-    from scanrl._tools.paper import write_study
+    from scanrl._analysis.report import write_study
 
     shown = [printable(str(study.folder))]
     budgets = {job.folder: job.budget for job in study.jobs}
@@ -193,3 +205,51 @@ def _conclude(study: Study, quiet: bool) -> None:
                 log.warning(str(error))
     if not quiet:
         emit("\n".join(shown))
+
+
+def train_in_child(study: Study, job: Job, argv: Sequence[str]) -> str | None:
+    """Returns why the run failed, if it did. `argv` are the arguments of `scanrl train`."""
+    file = study.source.file and str(study.source.file.resolve())
+    order = {"parent": os.getpid(), "file": file, "name": study.name, "job": job._asdict()}
+    env = os.environ | {ORDER: json.dumps(order | {"folder": str(study.folder)})}
+    if restart.is_possible([file] if file else []):  # a script may set things up before `main`
+        words, cwd = sys.orig_argv[1:], FIRST_FOLDER
+    else:
+        words, cwd = ["-m", "scanrl", "train", *argv], None
+    with signals.deferred(own_process=False) as stop, contextlib.ExitStack() as undo:
+        # Ctrl-C reaches the child only through us. Heard twice, it would end it unsaved.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            line = undo.enter_context(lifeline())
+            process = undo.enter_context(
+                subprocess.Popen([sys.executable, *words], env=env, cwd=cwd, pass_fds=[line.end])
+            )
+            line.attach(process.pid)
+            undo.callback(process.kill)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        while process.poll() is None and not stop.number:
+            time.sleep(0.05)
+        process.terminate()
+        status = process.wait()
+    if stop.number:
+        raise signals.Interrupted(stop.number, study.name)
+    if status < 0 or status - 128 in set(signal.Signals):
+        return f"it was ended by a signal ({signal.strsignal(abs(status) % 128)})."
+    said = manifest.error_of(study.folder, job.folder)
+    return (said or f"it exited with status {status}.") if status else None
+
+
+def take_order() -> tuple[Path, str, Job, Path | None]:
+    """In the child: the study's folder and name, the run, and the file that is being run."""
+    order = json.loads(os.environ[ORDER])
+    threading.Thread(target=_end_with, args=(order["parent"],), daemon=True).start()
+    file = order["file"] and Path(order["file"])
+    return Path(order["folder"]), order["name"], Job(**order["job"]), file
+
+
+def _end_with(parent: int) -> None:
+    """A study that is killed takes its run along, so that a resume finds it free."""
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os.kill(os.getpid(), signal.SIGKILL)

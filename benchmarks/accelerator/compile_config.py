@@ -1,0 +1,58 @@
+"""Compile all of a config's programs for one H100 and for eight, and print what each needs."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+from jax._src import compiler
+
+from benchmarks.accelerator import card
+from scanrl._config.load import load
+from scanrl._run import programs as compiling
+from scanrl._run.layout import build_executor, build_programs
+
+_COMPILE = compiler.backend_compile_and_load
+
+
+def measure(config: str, cards: int) -> dict[str, Any]:
+    """Each card has a seed of its own, or its share of a population."""
+    experiment = load(config)
+    if experiment.pbt is None:
+        experiment = load(config, [f"num_seeds={cards}"])
+    began = time.process_time()
+    with (
+        mock.patch("scanrl._replay.buffer._require_memory"),  # which would ask this machine's
+        # With no card, a call into Python is compiled, but its function cannot be attached.
+        mock.patch(
+            "jax._src.interpreters.mlir.ModuleContext.get_backend", lambda x, **_: x.backend
+        ),
+        mock.patch.object(compiler, "backend_compile_and_load", lambda *xs: _COMPILE(*xs[:4], ())),
+        mock.patch.object(compiling, "ThreadPoolExecutor", lambda _: ThreadPoolExecutor(1)),
+    ):
+        executor = build_executor(experiment, usable=card.devices(cards))
+        programs = build_programs(experiment, executor)
+        programs.compile()
+        compiled = [programs.compiled(name) for name in programs.names]
+    state = max(x.memory_analysis().output_size_in_bytes for x in compiled)
+    return {
+        "cards_used": len(executor.devices),
+        "mib": (state + programs.scratch_bytes()) / 2**20,
+        "compile_s": time.process_time() - began,
+    }
+
+
+if __name__ == "__main__":
+    name = json.loads(sys.argv[1])["config"]
+    with tempfile.TemporaryDirectory() as folder:
+        # These halve the time and change no kernel. Eight cards reuse the kernels of one, and XLA
+        # does not build its model of exchanges between cards, which takes seconds for each program.
+        os.environ["XLA_FLAGS"] = (
+            f"--xla_gpu_kernel_cache_file={folder}/kernels "
+            "--xla_gpu_enable_analytical_sol_latency_estimator=false"
+        )
+        print(json.dumps({f"on_{cards}": measure(name, cards) for cards in (1, 8)}))

@@ -1,0 +1,1 @@
+"""What an algorithm file is built from: its contract, distributions, layers and loops."""

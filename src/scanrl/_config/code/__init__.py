@@ -1,1 +1,0 @@
-"""The Python files that a config names, with the modules and assets that they use."""

@@ -1,1 +1,0 @@
-"""What an algorithm file or a suite's adapter imports."""

@@ -1,1 +1,0 @@
-"""Tuning for CPUs. None of it applies elsewhere."""

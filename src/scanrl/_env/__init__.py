@@ -1,0 +1,1 @@
+"""From a suite's adapter to the batched, self-resetting `Env` that algorithms see."""

@@ -1,0 +1,1 @@
+"""How options are declared and validated, and the harness's own options."""

@@ -1,0 +1,1 @@
+"""A trained policy: loading, evaluating, rendering and exporting it."""

@@ -1,0 +1,245 @@
+"""Trained policies, loaded from a run directory without building its environment."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from scanrl._config.checks import needs_of
+from scanrl._config.experiment import Experiment
+from scanrl._env.adapter import StubTask
+from scanrl._env.env import Env, vector_envs_of
+from scanrl._env.evaluation import first_memory
+from scanrl._env.spaces import MASK_KEY, Spaces
+from scanrl._env.suites import is_python_suite
+from scanrl._env.user_tasks import label, user_task
+from scanrl._env.vector import PythonVectorEnv, VectorEnv
+from scanrl._errors import InputError, describe
+from scanrl._options.settings import RunConfig, options_of, with_options
+from scanrl._policy.observations import filled, only, read_mask, read_obs
+from scanrl._project.loading import entry_of
+from scanrl._store import arrays, upgrade
+from scanrl._store.directory import StoredAgents, Which
+from scanrl._store.resume import load_experiment
+from scanrl._store.stored_project import StoredProject
+from scanrl._trees import is_finite
+
+
+def env_of(
+    experiment: Experiment, summary: Mapping[str, Any] | None = None, new_physics: bool = False
+) -> Env:
+    """The environment, for use outside training. A user's task runs inside its own project."""
+    files = (user_task(config.task) for config in experiment.settings.env)
+    projects = [entry_of(own[0]).project if own and own[0].is_file() else None for own in files]
+    env = upgrade.stored_env(experiment.settings.env, summary, (), new_physics)
+    for project, vector in zip(projects, vector_envs_of(env), strict=True):
+        if project and (project.cwd or project.tops) and not isinstance(vector, PythonVectorEnv):
+            vector.reset_one = project.entered()(vector.reset_one)
+            vector.step_one = project.entered()(vector.step_one)
+    return env
+
+
+def _in_its_project(algorithm: Any) -> Any:
+    """An algorithm whose functions find its files whenever they come to be traced."""
+    project = entry_of(Path(algorithm.__file__)).project
+    if not (project.cwd or project.tops):
+        return algorithm
+    functions = inspect.getmembers(algorithm, inspect.isfunction)
+    return SimpleNamespace(**vars(algorithm) | {k: project.entered()(f) for k, f in functions})
+
+
+class SavedRun(StoredAgents):
+    """A run's algorithm, config and agents. `env` has the task's spaces but no dynamics."""
+
+    def __init__(self, run: str | Path, checkpoint: Which = "last") -> None:
+        super().__init__(run, checkpoint)
+        self.experiment = load_experiment(self.path / "config.yaml", check_tasks=False)
+        self.algorithm: Any = _in_its_project(self.experiment.algorithm)
+        self.spaces = Spaces.from_json(self.summary["spaces"])
+        tasks = zip(self.experiment.settings.env, self.summary["max_episode_steps"], strict=True)
+        self.env = Env(
+            [
+                VectorEnv(label(e), StubTask(self.spaces, n, e.info), e.num_envs, info=e.info)
+                for e, n in tasks
+            ]
+        )
+        self._cfg = self.experiment.run_config(self.env)
+
+        newest, _ = self.newest()
+        try:
+            self._like = self._agent_shapes()
+        except (ImportError, OSError) as error:
+            file = Path(self.algorithm.__file__)
+            raise self.explained(f"{file}: init() failed. {describe(error, file)}") from error
+        options = dict.fromkeys(options_of(self._cfg), np.float32(0))
+        like = {"agent": self._like, "options": options}
+        if checkpoint == "last":
+            self._stored = arrays.read(newest, like)
+        else:
+            self._stored = arrays.read(newest, {"best": like | {"score": np.float32(0)}})["best"]
+
+    def explained(self, failure: str) -> InputError:
+        """A failure of the run's own code, with what the run lacks."""
+        return InputError(failure + StoredProject(self.path).advice(failure))
+
+    def _agent_shapes(self) -> Any:
+        # With a small buffer, as the run's own may not fit on the machine that loads its policy.
+        cfg, key = self._cfg, jax.eval_shape(jax.random.key, 0)
+        enough = max(
+            cfg.steps_per_epoch, self.env.num_envs * max(self.summary["max_episode_steps"])
+        )
+        cfg = cfg.replace(buffer=cfg.buffer.replace(capacity=min(cfg.buffer.capacity or 1, enough)))
+        return jax.eval_shape(partial(self.algorithm.init, cfg, self.env), key, key).agent
+
+    def member(self, member: int | None, or_earlier: bool = True) -> tuple[RunConfig, Any]:
+        """One member's `cfg` and `agent`.
+
+        Without `or_earlier`, one that diverged is refused even if it was sound when this was saved.
+        """
+        index = self.index(member)
+        options = {name: float(x[index].flat[0]) for name, x in self._stored["options"].items()}
+        agent = jax.tree.map(
+            lambda x, like: arrays.typed(jnp.asarray(x[index, 0]), like),
+            self._stored["agent"],
+            self._like,
+        )
+        score = self._stored["score"][index, 0] if "score" in self._stored else None
+        self.check_member(index, score, or_earlier and bool(is_finite(agent)))  # NaNs act too
+        return with_options(self._cfg, options), agent
+
+    def act(self, cfg: RunConfig, agent: Any, obs: Any, mask: Any, memory: Any) -> tuple[Any, Any]:
+        """The greedy actions for a batch and the next memory, from and to the task's own form."""
+        action, memory = self.algorithm.act(
+            cfg, self.env, agent, *self.seen(obs, mask), memory, None
+        )
+        return self.spaces.scale(action), memory
+
+    def seen(self, obs: Any, mask: Any) -> tuple[Any, Any]:
+        """A batch's observations and masks as the algorithm takes them."""
+        if self.spaces.mask_in_obs and MASK_KEY in obs:
+            shown = jax.vmap(self.spaces.mask_of)(obs)
+            mask = shown if mask is None else mask & shown
+        return self.spaces.encode(filled(self.spaces.observation, obs)), mask
+
+    def keys_read(self, keys: Collection[str] | None) -> Collection[str] | None:
+        """Some keys of the observation, and its mask. None stands for all."""
+        return sorted({*keys, MASK_KEY}) if keys and self.spaces.mask_in_obs else keys
+
+
+class Policy:
+    """A greedy policy. Its methods take one observation or a batch, in the environment's units."""
+
+    def __init__(self, saved: SavedRun, member: int | None) -> None:
+        self._algorithm, self._env, self._spaces = saved.algorithm, saved.env, saved.spaces
+        self._cfg, self._agent = saved.member(member)
+        self._recurrent = hasattr(saved.algorithm, "initial_memory")
+        act = partial(saved.act, self._cfg)
+        self._compiled = {"act": jax.jit(act), "value": jax.jit(self._value)}
+        needs = needs_of(saved.algorithm, self._cfg)
+        both = needs.actor_obs and needs.critic_obs and (*needs.actor_obs, *needs.critic_obs)
+        self._needed = {"act": saved.keys_read(needs.actor_obs), "value": saved.keys_read(both)}
+        self._seen = saved.seen
+        self._is_python = any(is_python_suite(env.backend) for env in saved.experiment.settings.env)
+
+    @property
+    def agent(self) -> Any:
+        """The algorithm's `Agent` for this member: its weights and normalisers."""
+        return self._agent
+
+    def __call__(self, obs: Any, mask: Any = None) -> Any:
+        """The greedy action. Without a mask, every action is legal that `obs` allows."""
+        if self._recurrent:
+            raise InputError(
+                "this policy is recurrent. Use: action, memory = policy.step(obs, mask, memory)"
+            )
+        return self.step(obs, mask)[0]
+
+    def step(self, obs: Any, mask: Any = None, memory: Any = None) -> tuple[Any, Any]:
+        """The greedy action and the next memory. Start each episode with `memory=None`."""
+        action, memory = self._apply("act", obs, mask, memory)
+        if self._is_python:
+            action = jax.tree.map(partial(_for_python, self._spaces.box_dtype), action)
+        return action, memory
+
+    def value(self, obs: Any, mask: Any = None, memory: Any = None) -> jax.Array:
+        """The critic's estimate of the discounted return, in the environment's reward."""
+        return self._apply("value", obs, mask, memory)
+
+    def _value(self, agent: Any, obs: Any, mask: Any, memory: Any) -> jax.Array:
+        return self._algorithm.value(self._cfg, self._env, agent, *self._seen(obs, mask), memory)
+
+    def _apply(self, name: str, obs: Any, mask: Any, memory: Any) -> Any:
+        reader = "value()" if name == "value" else "the policy"
+        obs, lead = read_obs(self._spaces.observation, obs, self._needed[name], reader)
+        mask, count = read_mask(self._spaces, mask, lead), lead[0] if lead else 1
+        if not lead:
+            obs, mask, memory = jax.tree.map(lambda x: jnp.asarray(x)[None], (obs, mask, memory))
+        if memory is None:
+            memory = first_memory(self._algorithm, self._cfg, count)
+        result = self._compiled[name](self._agent, obs, mask, memory)
+        return result if lead else jax.tree.map(lambda x: x[0], result)
+
+
+def _for_python(dtype: str | None, action: jax.Array) -> Any:
+    """In NumPy, as an environment that is written in Python may refuse JAX's arrays."""
+    return action if isinstance(action, jax.core.Tracer) else np.array(action, dtype)[()]
+
+
+def load_policy(
+    run: str | Path, member: int | None = None, *, checkpoint: Which = "last"
+) -> Policy:
+    """Load a run's greedy policy. This runs Python files in the run directory.
+
+    Args:
+        member: Which member; None for the best.
+        checkpoint: `last`, or `best` for the agent with the member's highest evaluation.
+    """
+    return Policy(SavedRun(run, checkpoint), member)
+
+
+class Greedy:
+    """From an agent and a batch of `inputs` to the action and the next memory, which may be None.
+
+    Its memory is the difference from the algorithm's first one, so that it starts as zeros.
+    """
+
+    def __init__(self, saved: SavedRun, cfg: RunConfig) -> None:
+        self._saved, self._cfg, self.spaces = saved, cfg, saved.spaces
+        self._first = first_memory(saved.algorithm, cfg, 1)
+        keys = saved.keys_read(needs_of(saved.algorithm, cfg).actor_obs)
+        self.observation = only(saved.spaces.observation, keys)
+        (batch,) = jax.export.symbolic_shape("batch")
+
+        def batched(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((batch, *shape), dtype)
+
+        # The shapes of its arguments, by name and in order.
+        self.inputs = {"obs": jax.tree.map(lambda x: batched(x.shape, x.dtype), self.observation)}
+        if saved.spaces.masked and not saved.spaces.mask_in_obs:
+            self.inputs["mask"] = batched((saved.spaces.num_actions,), bool)
+        if self._first is not None:
+            memory = jax.tree.map(lambda x: batched(x.shape[1:], x.dtype), self._first)
+            self.inputs["memory"] = _arrays(memory)
+
+    def __call__(self, agent: Any, *arguments: Any) -> tuple[Any, Any]:
+        given, first = dict(zip(self.inputs, arguments, strict=True)), self._first
+        memory = jax.tree.unflatten(jax.tree.structure(first), jax.tree.leaves(given.get("memory")))
+        memory = _shifted(jnp.add, memory, first)
+        action, memory = self._saved.act(self._cfg, agent, given["obs"], given.get("mask"), memory)
+        return action, None if first is None else _arrays(_shifted(jnp.subtract, memory, first))
+
+
+def _shifted(shift: Any, memory: Any, by: Any) -> Any:
+    return jax.tree.map(lambda x, y: x ^ y if y.dtype == bool else shift(x, y), memory, by)
+
+
+def _arrays(memory: Any) -> Any:
+    """One array or a tuple of them: an algorithm's own classes are unknown to the file's reader."""
+    leaves = jax.tree.leaves(memory)
+    return leaves[0] if len(leaves) == 1 else tuple(leaves)

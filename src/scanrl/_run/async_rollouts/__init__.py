@@ -1,0 +1,1 @@
+"""Collecting the next rollout while the last one is learned from."""

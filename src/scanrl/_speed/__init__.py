@@ -1,0 +1,1 @@
+"""Every trick that is only for speed. Each computes what its plain JAX equivalent would."""

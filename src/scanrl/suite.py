@@ -1,0 +1,96 @@
+"""What a suite's file in `envs/` imports. `envs/__init__.py` says what such a file defines.
+
+Most suites need only `Adapter`, `Spaces`, `Leaf`, `TimeStep` and `Outcome`. The rest reads spaces,
+sets parameters, draws a task, and serves environments that Python steps.
+"""
+
+from scanrl._env.adapter import Adapter, DeclaringAdapter, Outcome, Task, TimeStep
+from scanrl._env.drawing import Canvas, Page, Scene
+from scanrl._env.info import flat
+from scanrl._env.parameters import (
+    as_annotated,
+    as_mask,
+    changing,
+    construct,
+    converted_params,
+    derived_names,
+    fields_of,
+    replaced,
+    replaced_values,
+    traceable_fields,
+    unpacked,
+)
+from scanrl._env.python.snapshots import Baseline
+from scanrl._env.python.task import (
+    OwnGenerators,
+    PythonAdapter,
+    Trial,
+    borrowed_generators,
+    flattened,
+    seed_generators,
+)
+from scanrl._env.spaces import (
+    MASK_KEY,
+    Bounds,
+    Leaf,
+    Spaces,
+    box_spaces,
+    kind_of,
+    leaves_of,
+    legal,
+    plain,
+    spaces_for,
+)
+from scanrl._errors import InputError, describe, import_extra, log, suggest
+from scanrl._options.settings import MAX_INT32, NO_LIMIT, EnvConfig, Range
+from scanrl._speed.tracing import Once
+
+__all__ = [
+    "MASK_KEY",
+    "MAX_INT32",
+    "NO_LIMIT",
+    "Adapter",
+    "Baseline",
+    "Bounds",
+    "Canvas",
+    "DeclaringAdapter",
+    "EnvConfig",
+    "InputError",
+    "Leaf",
+    "Once",
+    "Outcome",
+    "OwnGenerators",
+    "Page",
+    "PythonAdapter",
+    "Range",
+    "Scene",
+    "Spaces",
+    "Task",
+    "TimeStep",
+    "Trial",
+    "as_annotated",
+    "as_mask",
+    "borrowed_generators",
+    "box_spaces",
+    "changing",
+    "construct",
+    "converted_params",
+    "derived_names",
+    "describe",
+    "fields_of",
+    "flat",
+    "flattened",
+    "import_extra",
+    "kind_of",
+    "leaves_of",
+    "legal",
+    "log",
+    "plain",
+    "replaced",
+    "replaced_values",
+    "seed_generators",
+    "spaces_for",
+    "suggest",
+    "traceable_fields",
+    "unpacked",
+]
