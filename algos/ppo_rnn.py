@@ -40,6 +40,7 @@ ACTOR, CRITIC = 0, 1  # the rows of an environment's memory, [2, H]
 @dataclass
 class ModelConfig(BaseConfig):
     hidden_sizes: tuple[int, ...] = option((64,), "Widths of the layers before the GRU.", ge=1)
+    critic_hidden_sizes: tuple[int, ...] | None = option(None, "null: `hidden_sizes`.", ge=1)
     memory_size: int = option(64, "Width of the GRU.", ge=1)
     activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("tanh", "Nonlinearity.")
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
@@ -97,6 +98,7 @@ class Network(nn.Module):
     keys: tuple[str, ...] | None  # of a dict observation, that it sees; None for all
     outputs: int
     gain: float  # of the last layer's initial weights
+    sizes: tuple[int, ...] | None = None  # in place of `model.hidden_sizes`
 
     @nn.compact
     def __call__(self, memory: Array, obs: Any, done: Array) -> tuple[Array, Array]:
@@ -116,7 +118,7 @@ class Network(nn.Module):
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=hidden_init)(x))
             parts.append(x.reshape(*done.shape, -1))
         x = jnp.concatenate(parts, axis=-1)
-        for width in self.model.hidden_sizes:
+        for width in self.model.hidden_sizes if self.sizes is None else self.sizes:
             x = activation(scanrl.Dense(width, kernel_init=hidden_init)(x))
 
         def step(cell: nn.GRUCell, memory: Array, x: Array, done: Array) -> tuple[Array, Array]:
@@ -127,6 +129,10 @@ class Network(nn.Module):
         _, memories = unroll(nn.GRUCell(self.model.memory_size), memory, x, done)
         head = scanrl.Dense(self.outputs, kernel_init=nn.initializers.orthogonal(self.gain))
         return head(jnp.concatenate([x, memories], axis=-1)), memories
+
+
+def critic_network(model: ModelConfig) -> Network:
+    return Network(model, model.critic_obs, 1, 1.0, model.critic_hidden_sizes)
 
 
 def forget(memory: Array, done: Array) -> Array:
@@ -156,7 +162,7 @@ def actor(
 
 def critic(cfg: Cfg, params: dict, memory: Array, obs: Any, done: Array) -> tuple[Array, Array]:
     """The values [T, N], and the memories [T, N, H]."""
-    network: Any = Network(cfg.policy.model_cfg, cfg.policy.model_cfg.critic_obs, 1, 1.0)
+    network: Any = critic_network(cfg.policy.model_cfg)
     out, memories = network.apply(params["critic"], memory, obs, done)
     return out[..., 0], memories
 
@@ -277,7 +283,7 @@ def init(cfg: Cfg, env: Env, agent_key: Array, worker_key: Array) -> State:
     actor_key, critic_key = jax.random.split(agent_key)
     params: dict = {
         "actor": Network(model, model.actor_obs, env.num_actions, 0.01).init(actor_key, *example),
-        "critic": Network(model, model.critic_obs, 1, 1.0).init(critic_key, *example),
+        "critic": critic_network(model).init(critic_key, *example),
     }
     if not env.discrete:
         params["log_std"] = jnp.zeros(env.num_actions) + model.initial_log_std
@@ -429,7 +435,7 @@ ABOUT = scanrl.About(
 def needs(cfg: Cfg) -> scanrl.Needs:
     model = cfg.policy.model_cfg
     images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    width = max(*model.hidden_sizes, model.memory_size, 1)
+    width = max(*model.hidden_sizes, *(model.critic_hidden_sizes or ()), model.memory_size, 1)
     keys = {"actor_obs": model.actor_obs, "critic_obs": model.critic_obs}
     return scanrl.Needs(width=width, images=images, sequence=cfg.train.max_rollout_steps, **keys)
 

@@ -30,6 +30,7 @@ from scanrl import BaseConfig, Env, Mask, Obs, Transition, option
 @dataclass
 class ModelConfig(BaseConfig):
     hidden_sizes: tuple[int, ...] = option((256, 256), "Widths of the dense layers.", ge=1)
+    critic_hidden_sizes: tuple[int, ...] | None = option(None, "null: `hidden_sizes`.", ge=1)
     activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("relu", "Nonlinearity.")
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
     actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
@@ -75,6 +76,7 @@ class Network(nn.Module):
     model: ModelConfig
     outputs: int
     layer_norm: bool = False
+    sizes: tuple[int, ...] | None = None  # in place of `model.hidden_sizes`
 
     @nn.compact
     def __call__(self, inputs: Obs) -> Array:
@@ -87,10 +89,14 @@ class Network(nn.Module):
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID")(x))
             parts.append(scanrl.flatten(x))
         x = jnp.concatenate(parts, axis=1)
-        for width in self.model.hidden_sizes:
+        for width in self.model.hidden_sizes if self.sizes is None else self.sizes:
             x = scanrl.Dense(width)(x)
             x = activation(nn.LayerNorm()(x) if self.layer_norm else x)
         return scanrl.Dense(self.outputs)(x)
+
+
+def critic_network(model: ModelConfig) -> Network:
+    return Network(model, 1, model.layer_norm, model.critic_hidden_sizes)
 
 
 def seen(obs: Obs, keys: tuple[str, ...] | None) -> Obs:
@@ -109,7 +115,7 @@ def actor(cfg: Cfg, env: Env, params: Any, obs: Obs) -> tuple[Array, Array]:
 def critics(cfg: Cfg, twins: Any, obs: Obs, action: Array) -> Array:
     """Both Qs, [2, B]."""
     model = cfg.policy.model_cfg
-    network, inputs = Network(model, 1, model.layer_norm), (seen(obs, model.critic_obs), action)
+    network, inputs = critic_network(model), (seen(obs, model.critic_obs), action)
     return scanrl.map_ensemble(lambda twin: network.apply(twin, inputs), twins)[..., 0]
 
 
@@ -208,7 +214,7 @@ def init(cfg: Cfg, env: Env, agent_key: Array, worker_key: Array) -> State:
     actions = jnp.zeros((env.num_envs, env.num_actions))
     policy = Network(model, 2 * env.num_actions).init(keys[0], seen(envs.obs, model.actor_obs))
     inputs = (seen(envs.obs, model.critic_obs), actions)
-    twins = jax.lax.map(lambda key: Network(model, 1, model.layer_norm).init(key, inputs), keys[1:])
+    twins = jax.lax.map(lambda key: critic_network(model).init(key, inputs), keys[1:])
     alpha = cfg.policy.entropy_coeff if cfg.policy.learn_temperature else 1.0
     log_alpha = jnp.log(jnp.asarray(alpha, jnp.float32))
     start = optimiser(cfg, cfg.train.lr).init
@@ -353,8 +359,9 @@ ABOUT = scanrl.About(
 
 def needs(cfg: Cfg) -> scanrl.Needs:
     model = cfg.policy.model_cfg
+    actor, critic = model.actor_obs, model.critic_obs
     images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    width, actor, critic = max(model.hidden_sizes, default=1), model.actor_obs, model.critic_obs
+    width = max((1, *model.hidden_sizes, *(model.critic_hidden_sizes or ())))
     return scanrl.Needs(width=width, images=images, actor_obs=actor, critic_obs=critic)
 
 

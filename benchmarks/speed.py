@@ -19,6 +19,7 @@ from benchmarks.measure import HERE, OutOfTime, Result, Results, machine, on_cpu
 
 _ORDER = (
     *("ppo-1", "ppo-16", "ppo-minatar", "ppo-brax", "dqn", "sac", "pbt", "ant-50m"),
+    *("playground-cheetah", "playground-walker"),
     *("gym-cartpole", "gym-lunarlander", "gym-halfcheetah", "gym-dqn", "gym-sac"),
 )
 _QUICK_S = 570
@@ -69,12 +70,12 @@ def measure(
     specs = dict(workload)
     ours, work = specs.pop("scanrl"), specs.pop("mflop_per_step")
     specs.pop("rejax_counted", None)
+    times_evaluation = not specs.keys() & {"sbx", "brax"}  # as the peer's training time does
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.yaml")
         config.write_text(yaml.safe_dump(ours))
         sides: dict[str, Callable[[int], Result]] = {
-            # Of the peers, only SB3 and SBX have a training time without their evaluation.
-            "scanrl": partial(run_ours, config, "pop_size" in ours, "sbx" not in specs, deadline)
+            "scanrl": partial(run_ours, config, "pop_size" in ours, times_evaluation, deadline)
         }
         for peer, spec in specs.items() if place else ():
             assert place

@@ -10,7 +10,8 @@ and any of these that it needs:
     base_class()     What a user's own class must subclass.
     view(config)     A `Scene` or a `Page` for `scanrl render`, or None.
     has_task(name)   Asked about a name that `tasks()` lacks, before that is refused.
-    OFFERS           Which of the keys `wrappers` and `num_workers` it takes. Others are refused.
+    OFFERS           Which of the keys `wrappers`, `num_workers` and `randomizer` it takes.
+    DEFAULTS         Values of `env_kwargs` that a run records even if they are not given.
     IS_PYTHON        True if Python steps its tasks, so that `make` gives a `PythonAdapter`.
     REFUSED          Why a name cannot be run, by name.
     ELSEWHERE        What to add when a name is unknown: where further tasks come from.
@@ -19,7 +20,8 @@ and any of these that it needs:
     EXTRA            The extra of scanrl that installs them.
 
 The harness repeats actions. For `env.info`, an `Adapter` fills `Outcome.info`, and for
-`env.randomize` it gives `parameters` and `with_parameters`. Without them, those keys are refused.
+`env.randomize` and `env.schedule` it gives `parameters` and `with_parameters`. Without them, those
+keys are refused.
 
 Importing the file and calling `tasks()` must not start JAX, so import the suite's library inside
 the other functions. A file without `make` is a helper, not a suite.

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl.envs import _mjx
+from scanrl.envs import _camera, _mjx
 from scanrl.suite import (
     MAX_INT32,
     Adapter,
@@ -26,6 +26,7 @@ from scanrl.suite import (
     InputError,
     Outcome,
     Page,
+    Scene,
     Spaces,
     TimeStep,
     box_spaces,
@@ -252,7 +253,14 @@ def _numeric_fields(node: Any, prefix: str) -> dict[str, Any]:
 
 
 def view(config: EnvConfig) -> Page:
-    return Page(_viewer, "The page loads brax's viewer from a CDN, so it needs a network.")
+    note = "The page loads brax's viewer from a CDN, so it needs a network."
+    return Page(_viewer, note, Scene(_draw, lambda x: 1000 * x.env.dt * config.action_repeat, True))
+
+
+def _draw(canvas: Any, timestep: TimeStep, task: BraxTask) -> None:
+    if getattr(getattr(task.env, "sys", None), "mj_model", None) is None:
+        raise NotImplementedError
+    _camera.draw(canvas, task.env.sys.mj_model, None, {"qpos": timestep.state.pipeline_state.q})
 
 
 def _viewer(moments: Iterable[TimeStep], task: BraxTask) -> str | None:

@@ -27,11 +27,17 @@ from scanrl.suite import (
     fields_of,
     replaced,
     replaced_values,
+    spans_of,
     traceable_fields,
     unpacked,
 )
 
-_ARGUMENTS = {"reset": ("key",), "step": ("state", "action", "key"), "action_mask": ("state",)}
+_ARGUMENTS: dict[str, tuple[str, ...]] = {
+    "reset": ("key",),
+    "step": ("state", "action", "key"),
+    "action_mask": ("state",),
+}
+_ARGUMENTS["restart"] = ("ended", "start")
 _WIDTH = 260  # pixels; a smaller picture is enlarged
 
 
@@ -53,8 +59,9 @@ class CustomTask(DeclaringAdapter):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self._config = env, config
         self._follow: dict[tuple[str, ...], set[str]] = {}
+        self.restarts = config.derives and hasattr(env, "restart")
         self._check_arguments()
-        asked = next((key for key in ("init_params", "randomize") if config[key]), None)
+        asked = next((x for x in ("init_params", "randomize", "schedule") if config[x]), None)
         if asked and not fields_of(env.params):
             raise InputError(
                 f"{asked}: it has no parameters. Give it params = {{{next(iter(config[asked]))!r}: "
@@ -78,7 +85,7 @@ class CustomTask(DeclaringAdapter):
     def _check_arguments(self) -> None:
         """Other suites put the key first, which would otherwise fail far from its cause."""
         for name, wanted in _ARGUMENTS.items():
-            if not hasattr(self.env, name):
+            if not hasattr(self.env, name) or (name == "restart" and not self.restarts):
                 continue
             fix = f"Define it as {name}(self, {', '.join(wanted)})."
             try:
@@ -120,9 +127,9 @@ class CustomTask(DeclaringAdapter):
 
     def _drawn(self, name: str, own: Mapping[str, Any]) -> Any:
         """A value that may be drawn, and is unlikely to be the present one."""
-        span = self._config.randomize[name]
-        value = 0.37 * np.array(span.low) + 0.63 * np.array(span.high)
-        return np.broadcast_to(value, shape) if (shape := np.shape(own[name])) else float(value)
+        span = spans_of(self._config, own)[name]
+        value = 0.37 * span.low + 0.63 * span.high
+        return value if np.ndim(value) else float(value)
 
     def _snapshot(self, state: Any, obs: Any) -> TimeStep:
         has_mask = hasattr(self.env, "action_mask")
@@ -130,6 +137,10 @@ class CustomTask(DeclaringAdapter):
 
     def reset(self, key: jax.Array) -> TimeStep:
         return self._snapshot(*unpacked(self.env.reset(key), self.origin("reset"), "state", "obs"))
+
+    def restart(self, ended: Any, start: Any) -> TimeStep:
+        result = self.env.restart(ended, start)
+        return self._snapshot(*unpacked(result, self.origin("restart"), "state", "obs"))
 
     def step(self, state: Any, action: Any, key: jax.Array) -> Outcome:
         result, info = self.env.step(state, action, key), None

@@ -44,6 +44,7 @@ from scanrl.suite import (
     legal,
     seed_generators,
     spaces_for,
+    spans_of,
     suggest,
     unpacked,
 )
@@ -129,10 +130,10 @@ class GymnasiumTask(PythonAdapter):
     def worker_state(self) -> Any:
         """A task that the user's script registered is unknown to a new process."""
         is_plain_id = isinstance(self._source, str) and self._source == self.config.task
-        return self._spec if is_plain_id else None, self.action_space
+        return self._spec if is_plain_id else None, self.action_space, self.spans
 
     def set_worker_state(self, worker_state: Any) -> None:
-        spec, self.action_space = worker_state
+        spec, self.action_space, self.spans = worker_state
         if spec:
             has_task(spec.id)
             vars(self)["_spec"] = spec
@@ -200,7 +201,7 @@ class GymnasiumTask(PythonAdapter):
             names = derived_names(*(env.unwrapped for env in built))
         # A space stays as it was, and `spec` and `_ezpickle...` only record the arguments.
         kept = (x for x in names if not x.startswith("_ezpickle") and x != "spec")
-        return {x for x in kept if not x.endswith("_space")} - self.config.randomize.keys()
+        return {x for x in kept if not x.endswith("_space")} - self.spans.keys()
 
     def with_derived(self, drawn: Mapping[str, float]) -> Mapping[str, Any]:
         """The attributes to set for an episode that has these values."""
@@ -240,7 +241,8 @@ class GymnasiumTask(PythonAdapter):
             self.action_space, self._observed = _bounded_actions(env), env.observation_space
             self.spaces = spaces_for(None, self.action_space)
             self.own_limit = self._limit(env)
-            self._check_drawn()
+            numbers = {name: x for name, x in self._parameters.items() if not np.ndim(x)}
+            self.spans = spans_of(self.config, numbers)
             with self.playing():
                 return self._trial(instance)
 
@@ -250,15 +252,6 @@ class GymnasiumTask(PythonAdapter):
         stated += filter(None, [arguments.get("max_num_frames_per_episode")])  # ALE's own
         unstated = NO_LIMIT if self.revision else _OLD_LIMIT
         return int(self.config.max_episode_steps or min(stated, default=unstated))
-
-    def _check_drawn(self) -> None:
-        floats = [k for k, x in self._parameters.items() if isinstance(x, float | np.floating)]
-        for name, span in self.config.randomize.items():
-            if name not in floats:
-                why = f"it has no attribute '{name}' that holds a float. {suggest(name, floats)}"
-                raise InputError(f"randomize: {why}")
-            if np.ndim(span.low) or np.ndim(span.high):
-                raise InputError(f"randomize.{name}: it is one number, so low and high must be.")
 
     def _trial(self, instance: Instance) -> Trial:
         env, drawn = instance.env, self.drawn(0)

@@ -134,7 +134,8 @@ class GymnaxTask(DeclaringAdapter):
             found["total_mass"] = params.masscart + params.masspole
         if changed.keys() & {"masspole", "length"}:
             found["polemass_length"] = params.masspole * params.length
-        given = (*self._config.init_params, *self._config.randomize)
+        config = self._config
+        given = (*config.init_params, *config.randomize, *config.schedule)
         return {name: x for name, x in found.items() if name not in given}
 
     def reset(self, key: jax.Array) -> TimeStep:

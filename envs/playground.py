@@ -1,6 +1,5 @@
 """MuJoCo Playground's tasks, and users' subclasses of its `MjxEnv`."""
 
-import atexit
 import contextlib
 import copy
 import functools
@@ -14,30 +13,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from scanrl.envs._playground_parameters import Parameters
+from scanrl.envs import _camera, _warp
+from scanrl.envs._playground_parameters import Parameters, randomizer
 from scanrl.suite import (
     MAX_INT32,
     Adapter,
     EnvConfig,
     InputError,
     Outcome,
-    Range,
     Scene,
     Spaces,
+    Span,
     TimeStep,
     box_spaces,
     construct,
     converted_params,
     import_extra,
     leaves_of,
-    log,
+    refuse_idle,
     replaced_values,
+    spans_of,
     suggest,
 )
 
 PACKAGES, EXTRA = ("playground", "mujoco", "mujoco-mjx"), "playground"
+OFFERS = ("randomizer",)
+DEFAULTS = {"impl": "jax"}
 _TIME_LIMIT = 1000  # as in Playground's trainers
 # Listed here because importing Playground takes seconds.
 _CONTROL = (
@@ -56,13 +58,12 @@ _ROBOTS = (
     "SpotGetup SpotJoystickGaitTracking T1JoystickFlatTerrain T1JoystickRoughTerrain"
 )
 _DOWNLOAD = "from mujoco_playground._src import mjx_env; mjx_env.ensure_menagerie_exists()"
-# Settings that only Playground's trainers read, or that only its Warp simulator can serve.
+# Settings that only Playground's trainers read.
 _NOT_OURS = {
     "action_repeat": "Use env.action_repeat.",
-    "impl": "Warp shares arrays between environments, so they could not restart apart. Use jax.",
-    "vision": "Its cameras need Warp, which scanrl cannot run.",
+    "vision": "Observations from cameras are not supported.",
 }
-_WIDTH, _HEIGHT = 320, 240
+_KEPT = "AutoResetWrapper_preserve_info"  # in a state's info: what outlasts an episode
 
 
 def _playground() -> Any:
@@ -96,16 +97,24 @@ def make(config: EnvConfig, user_class: type | None) -> Adapter:
             "its robot is in MuJoCo Menagerie, which has not been downloaded. With git and a "
             f'network, run this once: python -c "{_DOWNLOAD}"'
         )
-    kwargs = dict(config.env_kwargs)
+    kwargs, takes = dict(config.env_kwargs), _own_arguments(user_class) if user_class else set()
+    if (impl := kwargs.get("impl", DEFAULTS["impl"])) not in ("jax", "warp"):
+        raise InputError(f"env_kwargs.impl is {impl!r}. Use jax or warp.")
+    if "impl" not in takes:
+        kwargs.pop("impl", None)
+    warp = None
+    if impl == "warp":
+        usual = settings.get("naconmax") if settings is not None else None
+        warp = _warp.Warp(kwargs.get("naconmax"), usual, config.num_envs)
     if settings is not None:
-        takes = _own_arguments(user_class) if user_class else set()
-        changes = {name: kwargs.pop(name) for name in config.env_kwargs if name not in takes}
-        kwargs["config"] = _configured(settings, changes, config.max_episode_steps)
+        changes = {name: kwargs.pop(name) for name in list(kwargs) if name not in takes}
+        kwargs["config"] = _configured(settings, changes, impl, config.max_episode_steps)
     # These are about the suite's own models and MJX's own code, which a user cannot change.
     warnings.filterwarnings("ignore", "compiler attribute", module="mujoco_playground")
     warnings.filterwarnings("ignore", category=FutureWarning, module="mujoco.mjx")
-    with _simulated_by_jax():
-        return PlaygroundTask(construct(factory, kwargs), config)
+    with _simulated_by(impl), warp.sized_for(config.num_envs) if warp else contextlib.nullcontext():
+        env = construct(factory, kwargs)
+    return PlaygroundTask(env, config, warp)
 
 
 def _has_robots() -> bool:
@@ -141,12 +150,12 @@ def _default_config(cls: type) -> Any:
     return None
 
 
-def _configured(settings: Any, changes: Mapping[str, Any], limit: int | None) -> Any:
+def _configured(settings: Any, changes: Mapping[str, Any], impl: str, limit: int | None) -> Any:
     known = dict(_flat(settings))
     for name, value in _flat(changes):
         if name not in known:
             raise InputError(f"env_kwargs has no '{name}'. {suggest(name, known)}")
-        if name in _NOT_OURS and value != ("jax" if name == "impl" else known[name]):
+        if name in _NOT_OURS and value != known[name]:
             raise InputError(f"env_kwargs.{name} cannot be {value!r}. {_NOT_OURS[name]}")
         try:
             settings.update_from_flattened_dict({name: value})
@@ -154,7 +163,7 @@ def _configured(settings: Any, changes: Mapping[str, Any], limit: int | None) ->
             like = f"Give a value like {known[name]!r}."
             raise InputError(f"env_kwargs.{name} is {value!r}. {like}") from None
     if "impl" in known:
-        settings.impl = "jax"
+        settings.impl = impl
     if "episode_length" in known:  # some tasks count their steps up to it
         settings.episode_length = max(settings.episode_length, limit or 0)
     return settings
@@ -165,22 +174,30 @@ def _flat(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from _flat(x, f"{prefix}{name}.") if hasattr(x, "items") else [(f"{prefix}{name}", x)]
 
 
-def _simulated_by_jax() -> Any:
-    """For a subclass that keeps its config to itself: Playground's default is Warp."""
+def _simulated_by(impl: str) -> Any:
+    """For a subclass that keeps its config to itself."""
     from unittest import mock
 
     mjx = importlib.import_module("mujoco.mjx")
-    put = mjx.put_model
-    return mock.patch.object(mjx, "put_model", lambda *xs, **kw: put(*xs, **kw | {"impl": "jax"}))
+    put, options = mjx.put_model, {"impl": impl} | (_warp.put_options() if impl == "warp" else {})
+    return mock.patch.object(mjx, "put_model", lambda *xs, **kw: put(*xs, **kw | options))
 
 
 class PlaygroundTask(Adapter):
-    def __init__(self, env: Any, config: EnvConfig) -> None:
+    def __init__(self, env: Any, config: EnvConfig, warp: _warp.Warp | None) -> None:
         self.env, self.is_own = env, not type(env).__module__.startswith("mujoco_playground.")
         settings = getattr(env.unwrapped, "_config", {})
-        self.model = getattr(env.unwrapped, "_mjx_model", None)
-        if self.model is not None and self.model.impl.value != "jax":
-            raise InputError(f"its model's impl is {self.model.impl.value}. {_NOT_OURS['impl']}")
+        self.model, self._warp = getattr(env.unwrapped, "_mjx_model", None), warp
+        wanted = "warp" if warp else "jax"
+        if (found := "jax" if self.model is None else self.model.impl.value) != wanted:
+            raise InputError(
+                f"env_kwargs.impl is {wanted}, but its physics is {found}. In its constructor, set "
+                "self._mjx_model = mjx.put_model(...)."
+            )
+        self.small_matrices = not warp
+        if warp:
+            self.model = _warp.quiet(self.model)
+            self.overflow = _warp.OVERFLOW.format(contacts=round(warp.slots * config.num_envs))
         limit = config.max_episode_steps or settings.get("episode_length", _TIME_LIMIT)
         if not 1 <= limit <= MAX_INT32:
             raise InputError(f"its episode_length is {limit}. Give a number of steps from 1 up.")
@@ -190,25 +207,47 @@ class PlaygroundTask(Adapter):
         if config.action_repeat == 1 != (repeat := settings.get("action_repeat", 1)):
             self.warn(f"Playground's own trainers run it as with env.action_repeat={repeat}.")
         self._is_old = not config.derives
-        if config.init_params or config.randomize:
-            self._set_params(config)
-
-    @functools.cached_property
-    def _parameters(self) -> Parameters:
-        return Parameters(self.env.mj_model, follows=not self._is_old)
+        self._parameters = Parameters(env.mj_model, self.model, follows=config.derives)
+        self._set_params(config)
+        if config.randomizer:
+            self.randomizer = randomizer(self._randomizer(config), self.model)
 
     def _set_params(self, config: EnvConfig) -> None:
+        if not (config.init_params or config.randomize or config.schedule):
+            return
         own = self.parameters()
         given = converted_params(config.init_params, own)
         if given:
             self.model = self._parameters.changed(self.model, given | self.derived(given))
-        spans = {name: x for name, x in config.randomize.items() if _can_span(x, own.get(name))}
-        usual = given | {name: np.array(span.low) for name, span in spans.items()}
-        others = replaced_values(given, own) | {name: np.array(x.high) for name, x in spans.items()}
-        for name, other in others.items() if not self._is_old else ():
-            if why := self._parameters.idle(usual, name, other):
-                key = "randomize" if name in spans else "init_params"
-                raise InputError(f"{key}.{name} would change nothing: {why}")
+        if self._is_old:
+            return
+        spans = spans_of(config, self.parameters())
+        usual = given | {name: span.low for name, span in spans.items()}
+        replaced = replaced_values(given, own)
+        self.replaced = {k: x for k, x in replaced.items() if not self._parameters.is_tried(k)}
+        spans = {name: Span(f"init_params.{name}", x, x) for name, x in replaced.items()} | {
+            name: span for name, span in spans.items() if span.varies
+        }
+
+        def why(name: str) -> str | None:
+            reason = self._parameters.idle(usual, name, spans[name].high)
+            return reason and f" would change nothing: {reason}"
+
+        refuse_idle(spans, why)
+
+    def _randomizer(self, config: EnvConfig) -> Any:
+        if self.model is None:
+            raise InputError("randomizer: it has no self._mjx_model to change. Give it one.")
+        if config.randomizer != "suite":
+            return config.randomizer
+        with contextlib.redirect_stdout(io.StringIO()):
+            function = _playground().registry.get_domain_randomizer(config.task)
+        if function is None:
+            raise InputError(
+                "randomizer: Playground has none for this task. Give file.py:function, or name "
+                "the parameters in env.randomize."
+            )
+        return function
 
     def parameters(self) -> Mapping[str, Any]:
         return {} if self.model is None else self._parameters.values(self.model)
@@ -222,14 +261,27 @@ class PlaygroundTask(Adapter):
         return task
 
     def find_spaces(self, first: TimeStep) -> Spaces:
+        self.restarts = _KEPT in first.state.info and not self._is_old
         return box_spaces(leaves_of(first.obs), -1.0, 1.0, (int(self.env.action_size),))
 
     def _run(self, method: str, *args: Any) -> Any:
+        if not self._warp:
+            return self._run_on(self.model, method, *args)
+        leaves, structure = jax.tree.flatten(self.model)
+        drawn = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.core.Tracer)}
+
+        def run(drawn: dict[int, jax.Array], *args: Any) -> Any:
+            model = jax.tree.unflatten(structure, [drawn.get(i, x) for i, x in enumerate(leaves)])
+            return self._run_on(model, method, *args)
+
+        return self._warp.run(run, drawn, *args)
+
+    def _run_on(self, model: Any, method: str, *args: Any) -> Any:
         from unittest import mock
 
-        model = mock.patch.object(self.env.unwrapped, "_mjx_model", self.model, create=True)
+        in_place = mock.patch.object(self.env.unwrapped, "_mjx_model", model, create=True)
         # By default an accelerator multiplies matrices with too few bits for physics.
-        with model, jax.default_matmul_precision("highest"):
+        with in_place, jax.default_matmul_precision("highest"):
             state = getattr(self.env, method)(*args)
         if not isinstance(state, _playground().State):
             kind = type(state).__name__
@@ -239,6 +291,13 @@ class PlaygroundTask(Adapter):
     def reset(self, key: jax.Array) -> TimeStep:
         state = self._run("reset", key)
         return TimeStep(state, state.obs, None)
+
+    def restart(self, ended: Any, start: Any) -> TimeStep:
+        state = start.replace(info=start.info | {_KEPT: ended.info[_KEPT]})
+        return TimeStep(state, state.obs, None)
+
+    def has_overflowed(self, states: Any) -> jax.Array:
+        return _warp.has_overflowed(states)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
         state = self._run("step", jax.tree.map(lambda x: x, state), action)  # it edits the dicts
@@ -254,83 +313,13 @@ class PlaygroundTask(Adapter):
         return Outcome(timestep, reward, terminated, truncated, {**state.info, **state.metrics})
 
 
-def _can_span(span: Range, own: Any) -> bool:
-    """Whether it is a true range that fits its parameter. The harness refuses one that does not."""
-    fits = own is not None and {np.shape(span.low), np.shape(span.high)} <= {(), np.shape(own)}
-    return fits and span.low != span.high
-
-
 def view(config: EnvConfig) -> Scene:
-    return Scene(_draw, lambda task: 1000 * task.env.dt * config.action_repeat)
+    return Scene(_draw, lambda task: 1000 * task.env.dt * config.action_repeat, has_cameras=True)
 
 
 def _draw(canvas: Any, timestep: TimeStep, task: PlaygroundTask) -> None:
     if not hasattr(task.env.mj_model, "ngeom"):
         raise NotImplementedError
-    canvas.picture(_camera(task.env.mj_model).shoot(timestep.state.data))
-
-
-@functools.lru_cache(maxsize=1)
-def _camera(model: Any) -> "_Camera":
-    return _Camera(model)
-
-
-class _Camera:
-    """The model's first camera, through MuJoCo's renderer or, with no OpenGL, by casting rays."""
-
-    def __init__(self, model: Any) -> None:
-        self.mujoco = mujoco = importlib.import_module("mujoco")
-        self.model, self.data, self.view = model, mujoco.MjData(model), mujoco.MjvCamera()
-        mujoco.mjv_defaultFreeCamera(model, self.view)
-        if model.ncam:
-            self.view.type, self.view.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, 0
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self.renderer = mujoco.Renderer(model, _HEIGHT, _WIDTH)
-            atexit.register(self.renderer.close)  # before the OpenGL library shuts down
-        except Exception:  # each OpenGL library fails in its own way
-            self.renderer, self.scene = None, mujoco.MjvScene(model, model.ngeom + 10_000)
-            log.info("OpenGL did not start, so the picture is plainer. Try MUJOCO_GL=egl.")
-
-    def shoot(self, data: Any) -> np.ndarray:
-        for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
-            getattr(self.data, name)[:] = getattr(data, name)
-        self.mujoco.mj_forward(self.model, self.data)
-        if self.renderer is None:
-            return self._cast_rays()
-        self.renderer.update_scene(self.data, self.view)
-        return self.renderer.render()
-
-    def _cast_rays(self) -> np.ndarray:
-        mujoco, model, scene, shown = self.mujoco, self.model, self.scene, self.mujoco.MjvOption()
-        everything = mujoco.mjtCatBit.mjCAT_ALL
-        mujoco.mjv_updateScene(model, self.data, shown, None, self.view, everything, scene)
-        lens = mujoco.mjv_averageCamera(*scene.camera)
-        eye, half = lens.pos.astype(float), lens.frustum_top / lens.frustum_near
-        down, across = np.indices((_HEIGHT, _WIDTH)).reshape(2, -1, 1) * (2 * half / _HEIGHT)
-        rays = lens.forward + (half - down) * lens.up
-        rays += (across - half * _WIDTH / _HEIGHT) * np.cross(lens.forward, lens.up)
-        rays /= np.linalg.norm(rays, axis=1, keepdims=True)
-
-        hit, far, normal = np.empty(len(rays), np.int32), np.empty(len(rays)), np.empty(rays.shape)
-        found = hit, far, normal.ravel(), len(rays), mujoco.mjMAXVAL
-        mujoco.mj_multiRay(model, self.data, eye, rays.ravel(), shown.geomgroup, True, -1, *found)
-        colours = np.full((model.ngeom + 1, 3), 0.1)  # the last is the sky's
-        for geom in scene.geoms[: scene.ngeom]:
-            if geom.objtype == mujoco.mjtObj.mjOBJ_GEOM:
-                colours[geom.objid] = geom.rgba[:3]
-        light = np.where(hit < 0, 1, 0.45 + 0.55 * np.abs((normal * rays).sum(axis=1)))
-        # A chequered ground shows motion when the camera follows the body.
-        squares = np.floor((eye + far[:, None] * rays)[:, :2] * 4 / model.stat.extent).sum(axis=1)
-        is_ground = (hit >= 0) & (model.geom_type[hit] == mujoco.mjtGeom.mjGEOM_PLANE)
-        light = np.where(is_ground, 0.25 + 0.08 * (squares % 2), light)
-        pixels = colours[hit] * light[:, None]
-        for site in scene.geoms[: scene.ngeom]:  # rays pass through sites, which mark targets
-            if (
-                site.objtype == mujoco.mjtObj.mjOBJ_SITE
-                and site.type == mujoco.mjtGeom.mjGEOM_SPHERE
-            ):
-                along = rays @ (site.pos - eye)
-                is_on = (along > 0) & (((site.pos - eye) ** 2).sum() - along**2 < site.size[0] ** 2)
-                pixels[is_on] += site.rgba[3] * (site.rgba[:3] - pixels[is_on])
-        return 255 * pixels.reshape(_HEIGHT, _WIDTH, 3)
+    data = timestep.state.data
+    pose = {name: getattr(data, name) for name in ("qpos", "qvel", "mocap_pos", "mocap_quat")}
+    _camera.draw(canvas, task.env.mj_model, task.model, pose)

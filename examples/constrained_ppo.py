@@ -42,6 +42,7 @@ EPSILON = {"type": (EPSILON_TYPES := ("EpsilonGreedy", "EpsilonSoft"))}
 @dataclass
 class ModelConfig(BaseConfig):
     hidden_sizes: tuple[int, ...] = option((64, 64), "Widths of the dense layers.", ge=1)
+    critic_hidden_sizes: tuple[int, ...] | None = option(None, "null: `hidden_sizes`.", ge=1)
     activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("tanh", "Nonlinearity.")
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
     actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
@@ -100,7 +101,7 @@ class Trunk(nn.Module):
     model: ModelConfig
 
     @nn.compact
-    def __call__(self, obs: Any, keys: tuple[str, ...] | None) -> Array:
+    def __call__(self, obs: Any, keys: tuple[str, ...] | None, sizes: Any = None) -> Array:
         activation, weights = getattr(nn, self.model.activation), orthogonal(2**0.5)
         parts = []
         for x in jax.tree.leaves({key: obs[key] for key in keys} if keys else obs):
@@ -108,7 +109,7 @@ class Trunk(nn.Module):
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=weights)(x))
             parts.append(scanrl.flatten(x))
         x = jnp.concatenate(parts, axis=1)
-        for width in self.model.hidden_sizes:
+        for width in self.model.hidden_sizes if sizes is None else sizes:
             x = activation(scanrl.Dense(width, kernel_init=weights)(x))
         return x
 
@@ -120,10 +121,10 @@ class ActorCritic(nn.Module):
     @nn.compact
     def __call__(self, obs: Any, mask: Array | None) -> tuple[Any, Array]:
         """π [B] and V [B]. To share a trunk, set `critic = actor`."""
-        if self.model.encoder == "nature":
+        if (model := self.model).encoder == "nature":
             obs = scanrl.NatureCNN(orthogonal(2**0.5), name="encoder")(obs)
-        actor = Trunk(self.model, name="actor")(obs, self.model.actor_obs)
-        critic = Trunk(self.model, name="critic")(obs, self.model.critic_obs)
+        actor = Trunk(model, name="actor")(obs, model.actor_obs)
+        critic = Trunk(model, name="critic")(obs, model.critic_obs, model.critic_hidden_sizes)
         out = scanrl.Dense(self.env.num_actions, kernel_init=orthogonal(0.01), name="head")(actor)
         value = scanrl.Dense(1, kernel_init=orthogonal(1.0), name="critic_head")(critic)[:, 0]
         if self.env.discrete:
@@ -210,7 +211,6 @@ def loss(params: dict, cfg: Cfg, env: Env, batch: Batch) -> tuple[Array, dict]:
     policy, value = forward(cfg, env, params, batch.obs, batch.mask)
     log_ratio = (policy.log_prob(batch.action) - batch.log_prob).clip(max=20.0)  # or exp overflows
     ratio = jnp.exp(log_ratio)
-
     policy_loss = -(batch.weight * clipped_objective(ratio, advantage, options.clip_eps)).mean()
     value_loss = 0.5 * (batch.weight * (value - batch.target) ** 2).mean()
     cost_error = cost_value(cfg, params, batch.obs) - batch.cost_target  # NEW
@@ -419,9 +419,9 @@ ABOUT = scanrl.About(
 
 
 def needs(cfg: Cfg) -> scanrl.Needs:
-    model = cfg.policy.model_cfg
+    actor, critic = (model := cfg.policy.model_cfg).actor_obs, model.critic_obs
     images = "policy.model_cfg.encoder" if model.encoder != "mlp" else None
-    width, actor, critic = max(model.hidden_sizes, default=1), model.actor_obs, model.critic_obs
+    width = max((1, *model.hidden_sizes, *(model.critic_hidden_sizes or ())))
     return scanrl.Needs(width=width, images=images, actor_obs=actor, critic_obs=critic)
 
 

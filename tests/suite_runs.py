@@ -37,7 +37,7 @@ def play(env, actions):
         return steps, env.episode_metrics(envs)[1]
 
     steps, metrics = jax.jit(run)(jnp.array(actions))
-    return steps, {name: float(x.value) for name, x in metrics.items()}
+    return steps, {name: float(getattr(x, "value", x)) for name, x in metrics.items()}
 
 
 def ends(steps):
@@ -46,10 +46,10 @@ def ends(steps):
     return "".join("T" if terminated else "C" if cut else "." for terminated, cut in pairs)
 
 
-def assert_resumes(folder, suite, task, devices=1, **keys):
+def assert_resumes(folder, suite, task, devices=1, *more, **keys):
     """A run that is stopped half way and resumed ends as an unbroken one does. Returns it."""
     words = chosen(suite, task, max_episode_steps=5, **keys)
-    words += ["policy.optim_cfg.anneal_lr=false", f"cluster.num_devices={devices}"]
+    words += ["policy.optim_cfg.anneal_lr=false", f"cluster.num_devices={devices}", *more]
     whole = runs.train(folder / "whole", "ppo", *words, "train.max_epochs=4")
     runs.train(folder / "broken", "ppo", *words, "train.max_epochs=2")
     resumed = runs.train(folder / "broken", "ppo", *words, "train.max_epochs=4", resume=True)

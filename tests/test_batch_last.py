@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from runs import ROOT
 
 import scanrl
 from scanrl._env.env import vector_envs_of
@@ -30,6 +31,16 @@ FUNCTIONS = {
     "own indices": lambda x, y: (x[y.argsort()], x.at[y.argmax()].set(0.0)),
     "scan": lambda x, y: jax.lax.scan(lambda c, r: (c * y + r, c), jnp.ones(3), x, reverse=True),
     "no rule": lambda x, y: (jax.nn.relu(x), jax.lax.cond(y[0] > 0, jnp.cumsum, jnp.sort, y)),
+    "while": lambda x, y: jax.lax.while_loop(lambda c: c[0] < 9, lambda c: c + y**2 + 0.5, x[0]),
+    "long reductions": lambda x, y: (x.ravel().sum(), x.ravel().max(), (x.ravel() > 1).any()),
+    "factors": lambda x, y: jax.scipy.linalg.cho_solve(
+        jax.scipy.linalg.cho_factor(x.T @ x + jnp.eye(3)), y
+    ),
+    "triangles": lambda x, y: [
+        jax.scipy.linalg.solve_triangular(x[:3] + 5 * jnp.eye(3), x[1:], trans, lower)
+        for trans in (0, 1)
+        for lower in (False, True)
+    ],
     "constant": lambda x, y: (FIXED, 1.0),
 }
 
@@ -54,3 +65,17 @@ def test_brax_physics(task, either_path):
     actions = jax.random.uniform(keys[0], (3, env.num_actions), minval=-1)
     assert physics.short_vectors
     assert_same_as_vmap(physics.step, states, actions, keys, atol=2e-2)
+
+
+@pytest.mark.slow
+def test_mjx_physics_with_contacts():
+    words = ["env.backend=playground", f"env.task={ROOT / 'examples' / 'pup.py'}:Pup"]
+    physics = vector_envs_of(scanrl.build("ppo/cartpole", words)[1])[0].task
+    keys = jax.random.split(jax.random.key(0), 3)
+
+    def stepped(state, action, key):
+        return physics.step(state, action, key).timestep.obs
+
+    states = jax.jit(jax.vmap(physics.reset))(keys).state
+    assert physics.small_matrices
+    assert_same_as_vmap(stepped, states, jax.random.normal(keys[0], (3, 8)), keys, atol=2e-3)

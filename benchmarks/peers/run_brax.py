@@ -31,6 +31,7 @@ def main(
     task: str,
     network: dict[str, Any],
     config: dict[str, Any],
+    suite: str = "brax",
     after_part: Callable[[int], None] = lambda number: None,
 ) -> None:
     vars(jax)["device_put_replicated"] = device_put_replicated
@@ -45,9 +46,15 @@ def main(
     acting.Evaluator.run_evaluation = evaluate_at_the_end
     package = f"brax.training.agents.{algorithm}"
     networks = getattr(importlib.import_module(f"{package}.networks"), f"make_{algorithm}_networks")
+    if suite == "playground":
+        playground = importlib.import_module("mujoco_playground")
+        env = playground.registry.load(task, config_overrides={"impl": "jax"})
+        config = config | {"wrap_env_fn": playground.wrapper.wrap_for_brax_training}
+    else:
+        env = envs.get_environment(task, backend="positional")
     began = time.perf_counter()
     importlib.import_module(f"{package}.train").train(
-        envs.get_environment(task, backend="positional"),
+        env,
         **config,
         network_factory=partial(
             networks, **network | {"activation": getattr(nn, network["activation"])}

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
 
 def where(flag: jax.Array, yes: Any, no: Any) -> Any:
@@ -68,3 +69,30 @@ def strong(tree: Any) -> Any:
     """Arrays without weak types, which would differ between a new state and a restored one."""
     arrays = jax.tree.map(jnp.asarray, tree)
     return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x, arrays)
+
+
+def for_whole_batch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of arrays [B, ...] as one of a single row.
+
+    However many `vmap`s the result is under, `function` is called once, with all their rows.
+    """
+
+    @custom_vmap
+    def batch(*args: Any) -> Any:
+        return function(*args)
+
+    @batch.def_vmap
+    def _(size: int, is_batched: Any, *args: Any) -> Any:
+        def joined(x: jax.Array, has_axis: bool) -> jax.Array:
+            x = x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
+            return x.reshape(size * x.shape[1], *x.shape[2:])
+
+        rows = batch(*jax.tree.map(joined, args, tuple(is_batched)))
+        results = jax.tree.map(lambda x: x.reshape(size, len(x) // size, *x.shape[1:]), rows)
+        return results, jax.tree.map(lambda _: True, results)
+
+    def one(*args: Any) -> Any:
+        rows = batch(*jax.tree.map(lambda x: jnp.asarray(x)[None], args))
+        return jax.tree.map(lambda x: x[0], rows)
+
+    return one

@@ -29,6 +29,7 @@ from scanrl._env.python.task import (
     flattened,
     seed_generators,
 )
+from scanrl._env.ranges import Span, refuse_idle, spans_of
 from scanrl._env.spaces import (
     MASK_KEY,
     Bounds,
@@ -44,6 +45,7 @@ from scanrl._env.spaces import (
 from scanrl._errors import InputError, describe, import_extra, log, suggest
 from scanrl._options.settings import MAX_INT32, NO_LIMIT, EnvConfig, Range
 from scanrl._speed.tracing import Once
+from scanrl._trees import for_whole_batch
 
 __all__ = [
     "MASK_KEY",
@@ -65,6 +67,7 @@ __all__ = [
     "Range",
     "Scene",
     "Spaces",
+    "Span",
     "Task",
     "TimeStep",
     "Trial",
@@ -80,16 +83,19 @@ __all__ = [
     "fields_of",
     "flat",
     "flattened",
+    "for_whole_batch",
     "import_extra",
     "kind_of",
     "leaves_of",
     "legal",
     "log",
     "plain",
+    "refuse_idle",
     "replaced",
     "replaced_values",
     "seed_generators",
     "spaces_for",
+    "spans_of",
     "suggest",
     "traceable_fields",
     "unpacked",

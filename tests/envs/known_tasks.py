@@ -193,3 +193,43 @@ class GymnaxBoxes(Gymnax):
     def step_env(self, key, state, action, params):
         shown = jnp.append(action["steer"], action["gas"])
         return shown, *super().step_env(key, state, action, params)[1:]
+
+
+class Echo(scanrl.Task):
+    """Shows the time and a constant, and pays the action that takes effect."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+    max_episode_steps = 4
+
+    def reset(self, key):
+        return 0, self.see(0)
+
+    def see(self, time):
+        return {"time": jnp.float32([time]), "level": jnp.zeros(2), "count": jnp.int32(time)}
+
+    def step(self, state, action, key):
+        return state + 1, self.see(state + 1), action[0], False
+
+
+class Ladder(Meter):
+    """Climbs half a rung with each episode, and shows the rung."""
+
+    max_episode_steps = 2
+
+    def reset(self, key):
+        return {"rung": 0, "time": 0}, jnp.zeros(2)
+
+    def step(self, state, action, key):
+        time = state["time"] + 1
+        rung = jnp.where(time == self.params["breaks_at"], 999, state["rung"])
+        reward = jnp.where(rung == 999, jnp.nan, self.params["pay"])
+        return {"rung": rung, "time": time}, jnp.array([rung, time], float), reward, False
+
+    def restart(self, ended, start):
+        rung = ended["rung"] + 0.5
+        return start | {"rung": rung}, jnp.array([rung, 0.0])
+
+
+class BrokenLadder(Ladder):
+    def restart(self, ended, start):
+        return {"rung": ended["rung"]}, jnp.zeros(2)

@@ -1,5 +1,6 @@
 """Users' subclasses of MuJoCo Playground's environments."""
 
+import jax
 import jax.numpy as jnp
 import mujoco
 from ml_collections import config_dict
@@ -24,7 +25,8 @@ XML = """
 
 def default_config():
     ends = config_dict.create(floor=-100.0)
-    return config_dict.create(ctrl_dt=0.1, sim_dt=0.1, episode_length=4, impl="warp", ends=ends)
+    steps = {"ctrl_dt": 0.1, "sim_dt": 0.1, "episode_length": 4}
+    return config_dict.create(**steps, impl="warp", naconmax=1, ends=ends)
 
 
 class Ball(MjxEnv):
@@ -110,3 +112,65 @@ class Sensed(Ball):
     def _state(self, data, done):
         state = super()._state(data, done)
         return state.replace(obs=state.obs | {"privileged_state": data.sensordata[2:]})
+
+
+class Climbing(Ball):
+    """Counts its steps across episodes, by Playground's convention, and is paid the count."""
+
+    def reset(self, rng):
+        return super().reset(rng).replace(info={"AutoResetWrapper_preserve_info": 0, "own": 0})
+
+    def step(self, state, action):
+        info = {name: x + 1 for name, x in state.info.items()}
+        reward = 10.0 * info["AutoResetWrapper_preserve_info"] + info["own"]
+        return super().step(state, action).replace(info=info, reward=reward)
+
+
+def heavier(model, rng):
+    """Has the signature of Playground's randomisers."""
+    draw = jax.vmap(lambda key: model.body_mass.at[1].set(jax.random.uniform(key, (), float, 3, 5)))
+    axes = jax.tree.map(lambda _: None, model).tree_replace({"body_mass": 0})
+    return model.tree_replace({"body_mass": draw(rng)}), axes
+
+
+def forgetful(model, rng):
+    return heavier(model, rng)[0]
+
+
+BOUNCING = """
+<mujoco>
+  <option timestep="0.01"/>
+  <worldbody>
+    <geom name="floor" type="plane" size="5 5 1"/>
+    <body name="bar" pos="0 0 0.06">
+      <freejoint/>
+      <geom type="capsule" size="0.05" fromto="-0.2 0 0 0.2 0 0" mass="2" rgba="1 0 0 1"/>
+    </body>
+    <camera name="near" pos="0 -1 0.1" zaxis="0 -1 0"/>
+    <camera name="far" pos="0 -4 0.1" zaxis="0 -1 0"/>
+  </worldbody>
+</mujoco>
+"""
+
+
+class Bar(Ball):
+    """Is pushed along the floor, which it touches at both ends. It stops at random."""
+
+    def __init__(self, config, config_overrides=None):
+        MjxEnv.__init__(self, config, config_overrides)
+        self._mj_model = mujoco.MjModel.from_xml_string(BOUNCING)
+        self._mjx_model = mjx.put_model(self._mj_model, impl=config.impl)
+
+    def reset(self, rng):
+        data = mjx.make_data(self.mj_model, impl=self._config.impl, naconmax=self._config.naconmax)
+        data = data.replace(qvel=data.qvel.at[0].set(jax.random.uniform(rng)))
+        left = jax.random.randint(rng, (), 2, 7)
+        return State(data, self._see(data), 0.0, 0.0, {}, {"left": left})
+
+    def _see(self, data):
+        return jnp.concatenate([data.qpos[:3], data.qvel[:3], self.mjx_model.body_mass[1:]])
+
+    def step(self, state, action):
+        data = state.data.replace(qfrc_applied=state.data.qfrc_applied.at[0].set(30 * action[0]))
+        data, left = mjx.step(self.mjx_model, data), state.info["left"] - 1
+        return State(data, self._see(data), data.qvel[0], 1.0 * (left == 0), {}, {"left": left})

@@ -16,7 +16,7 @@ import scanrl
 OWN = Path(__file__).with_name("parameter_tasks.py")
 SLED = f"{OWN.with_name('playground_tasks.py')}:Sled"
 DERIVED = ["body_subtreemass", "body_invweight0", "dof_invweight0", "dof_M0"]
-DERIVED += ["tendon_invweight0", "actuator_acc0", "cam_poscom0"]
+DERIVED += ["tendon_invweight0", "actuator_acc0", "cam_poscom0", "tendon_length0"]
 
 
 def test_cartpoles_derived_parameters_follow():
@@ -53,6 +53,9 @@ def test_one_that_nothing_reads_is_refused_unless_it_is_as_it_was(suite, task, n
         ("PointMass", {"body_mass.pointmass": 2.0}),
         (SLED, {"body_mass.hand": 3.0, "dof_armature.elbow": 0.2, "actuator_gear.servo": 2.0}),
         (SLED, {"body_inertia.hand": [0.02, 0.03, 0.04]}),
+        (SLED, {"body_ipos.hand": [0.2, 0.1, 0], "body_iquat.hand": [1, 1, 0, 1]}),
+        (SLED, {"body_pos.hand": [0.3, 0.1, 0], "body_quat.arm": [2, 1, 0, 0]}),
+        (SLED, {"jnt_pos.wrist": [0.1, 0, 0.1], "jnt_axis.elbow": [1, 1, 0], "qpos0.elbow": 0.3}),
     ],
 )
 def test_playgrounds_derived_fields_are_mujocos(task, values):
@@ -66,6 +69,24 @@ def test_playgrounds_derived_fields_are_mujocos(task, values):
     for model, error in (fixed.model, 1e-5), (traced(jax.tree.map(np.float32, values)), 1e-3):
         for field in map(attrgetter, DERIVED):
             np.testing.assert_allclose(field(model), field(theirs), error, 1e-6, err_msg=str(field))
+
+
+def test_a_geoms_bounds_follow_its_size():
+    task = task_of(build("playground", "CheetahRun"))
+    sizes = {"geom_size.bfoot": np.float32([0.1, 0.3, 0])}
+    model, foot = (
+        task.with_parameters(sizes | task.derived(sizes)).model,
+        task.env.mj_model.geom("bfoot").id,
+    )
+    assert model.geom_rbound[foot] == pytest.approx(0.4)
+    np.testing.assert_allclose(model.geom_aabb[foot].ravel(), [0, 0, 0, 0.1, 0.1, 0.4], 1e-6)
+    np.testing.assert_allclose(model.geom_rbound[:foot], task.model.geom_rbound[:foot], 1e-6)
+
+
+def test_a_whole_field_takes_along_what_its_rows_would():
+    gains = [[7] + [0] * 9]
+    model = task_of(build("playground", SLED, init_params={"actuator_gainprm": gains})).model
+    np.testing.assert_allclose(model.actuator_biasprm[0, :3], [0, -7, -0.1])
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """MuJoCo Playground's tasks, against Playground's own `step`."""
 
 import importlib
+import shutil
 import struct
 from pathlib import Path
 from unittest import mock
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import runs
 from PIL import Image, ImageSequence
-from suite_runs import assert_resumes, build, ends, play, task_of
+from suite_runs import assert_resumes, build, chosen, ends, play, task_of
 
 import scanrl
 
@@ -63,7 +64,13 @@ def test_a_robot_keeps_its_dict_observation(menagerie):
     (folder := menagerie / "unitree_go1" / "assets").mkdir(parents=True)
     for part in ("trunk", "hip", "thigh_mirror", "calf", "thigh"):
         (folder / f"{part}.stl").write_bytes(mesh)
-    spaces = task_of(build("playground", "Go1JoystickFlatTerrain")).spaces
+    task = task_of(build("playground", "Go1JoystickFlatTerrain", randomizer="suite"))
+    drawn, spaces = (
+        jax.jit(jax.vmap(task.randomizer))(jax.random.split(jax.random.key(0))),
+        task.spaces,
+    )
+    assert {x.split()[1] for x in drawn} >= {"qpos0", "body_ipos", "body_mass", "geom_friction"}
+    assert all((x[0] != x[1]).any() for x in drawn.values())
     shapes = {name: leaf.shape for name, leaf in spaces.observation.items()}
     assert (shapes, spaces.num_actions) == ({"state": (48,), "privileged_state": (123,)}, 12)
 
@@ -110,6 +117,30 @@ def test_physics_can_be_set_and_drawn_for_each_episode():
 
 
 @pytest.mark.slow
+def test_a_users_randomiser_draws_for_each_episode_and_is_stored(tmp_path):
+    shutil.copy(OWN, mine := tmp_path / "draws.py")
+    keys = {"randomizer": f"{mine}:heavier", "schedule": {"gravity": {0: [0, 0, 0], 2: [0, 0, -1]}}}
+    steps, _ = play(build("playground", f"{OWN}:Sensed", max_episode_steps=2, **keys), [[1.0]] * 4)
+    change = np.asarray(steps.next_obs["state"] - steps.obs["state"])[..., 0]
+    mass = 4 / (10 * change + [[0], [1], [1], [1]])
+    np.testing.assert_allclose(mass[::2], mass[1::2], rtol=1e-4)
+    assert 3 <= mass.min() < mass.max() <= 5 and len(np.unique(mass.round(3))) == 4
+    np.testing.assert_allclose(steps.next_obs["privileged_state"], steps.obs["state"], rtol=1e-5)
+
+    run = runs.train(
+        tmp_path / "run", "ppo", *chosen("playground", BALL, **keys), "train.max_epochs=1"
+    )
+    mine.unlink()
+    assert runs.scanrl_command("eval", run, "--episodes", 2).returncode == 0
+    assert "impl: jax" in (run / "config.yaml").read_text()
+
+
+def test_preserved_info_outlasts_an_episode_and_other_info_does_not():
+    steps, _ = play(build("playground", f"{OWN}:Climbing", max_episode_steps=2), [[0.0]] * 4)
+    assert steps.reward[:, 0].tolist() == [11, 22, 31, 42]
+
+
+@pytest.mark.slow
 def test_a_subclass_of_a_shipped_task_is_simulated_by_jax():
     from mujoco_playground._src.dm_control_suite import cartpole
 
@@ -126,8 +157,13 @@ def test_a_subclass_of_a_shipped_task_is_simulated_by_jax():
         ({"env_kwargs": {"ctrl_dt": "fast"}}, "a value like 0.01"),
         ({"env_kwargs": {"ctrl_dt": 0.001}}, "at most its ctrl_dt"),
         ({"env_kwargs": {"episode_length": 0}}, "episode_length is 0"),
-        ({"env_kwargs": {"impl": "warp"}}, "Use jax"),
-        ({"env_kwargs": {"vision": True}}, "need Warp"),
+        ({"env_kwargs": {"impl": "cpp"}}, "Use jax or warp"),
+        ({"randomizer": "suite"}, "Playground has none for this task"),
+        ({"randomizer": "mine"}, "expected suite, for the task's own, or file.py:function"),
+        ({"randomizer": f"{OWN}:heavy"}, "Did you mean 'heavier'"),
+        ({"randomizer": f"{OWN}:forgetful"}, "and its in_axes"),
+        ({"randomize": {"body_subtreemass.*": {"low": 1, "high": 2}}}, "no such parameter"),
+        ({"env_kwargs": {"vision": True}}, "cameras are not supported"),
         ({"env_kwargs": {"action_repeat": 2}}, "Use env.action_repeat"),
         ({"init_params": {"body_mass.pole": 1}}, "Did you mean 'body_mass.pole_1'"),
         ({"init_params": {"gravity": 5}}, "a value like"),

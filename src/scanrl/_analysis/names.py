@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from scanrl._env.suites import default_kwargs
 from scanrl._errors import InputError
 from scanrl._project.assets import digest
 from scanrl._project.loading import MANIFEST, read_manifest
@@ -27,7 +28,10 @@ _FREE = re.compile(
     r"(target_workflow\.)?(train\.(save_interval|save_dir)|buffer\.storage\.device)"
 )
 _OPTIONS = re.compile(r"policy|train(?!\.schedule)|buffer")
-_OF_TASK = ("backend", "task", "env_kwargs", "init_params", "randomize", "wrappers")
+_OF_TASK = (
+    *("backend", "task", "env_kwargs", "init_params", "randomize", "randomizer", "schedule"),
+    *("wrappers", "obs_noise", "action_delay"),
+)
 _LIMIT = "max_episode_steps"
 
 
@@ -271,6 +275,8 @@ def _settings(run: Path) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for index, env in enumerate(envs):
         prefix = f"env.{index}." if len(envs) > 1 else "env."
+        kwargs = default_kwargs(str(env.get("backend"))) | (env.get("env_kwargs") or {})
+        env = env | {"env_kwargs": kwargs}
         own = {key: env[key] for key in (*_OF_TASK, _LIMIT) if env.get(key)}
         if "wrappers" in own:
             own["wrappers"] = "+".join(map(_wrapper, own["wrappers"]))

@@ -12,7 +12,7 @@ from scanrl._env.env import vector_envs_of
 from scanrl._env.python import rows
 from scanrl._env.python.group import Group
 from scanrl._env.python.task import PythonAdapter
-from scanrl._env.suites import adapter, make_env, vector_env_for
+from scanrl._env.suites import adapter, make_env, vector_env_for, with_code
 from scanrl._env.user_tasks import is_own, user_task
 from scanrl._env.validation import best_choices
 from scanrl._env.vector import VectorEnv
@@ -84,7 +84,7 @@ class Player:
         """Run this instance's Python code again, even that under a `jax.jit` of its own."""
         jax.clear_caches()
         instance = self.task.env
-        task = adapter(self._config.backend).make(self._config, lambda **_: instance)
+        task = adapter(self._config.backend).make(with_code(self._config), lambda **_: instance)
         self._use(vector_env_for(self._config, task))
 
     def rebuild(self) -> None:

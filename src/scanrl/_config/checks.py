@@ -168,7 +168,7 @@ def _host_problems(cluster: ClusterConfig, log: LogConfig) -> dict[str, str]:
 def image_problems(needs: Needs, cfg: RunConfig, env: Env) -> dict[str, str]:
     if not needs.images:
         return {}
-    observation = spaces_of(env).observation
+    observation = spaces_of(env).stacked
     if needs.actor_obs and needs.critic_obs:
         observation = {key: observation[key] for key in (*needs.actor_obs, *needs.critic_obs)}
     parts = jax.tree.leaves(observation)

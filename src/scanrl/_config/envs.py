@@ -14,6 +14,7 @@ from scanrl._config.compose import compose
 from scanrl._config.merge import merge, removed
 from scanrl._config.read import Override, parse_override
 from scanrl._env import suites
+from scanrl._env.ranges import matches
 from scanrl._env.user_tasks import IN_MODULE, label, user_task
 from scanrl._errors import InputError, brief, suggest
 from scanrl._options.data import (
@@ -30,13 +31,20 @@ from scanrl._options.data import (
     without,
 )
 from scanrl._options.problems import Problems
-from scanrl._options.settings import EnvConfig, Settings
+from scanrl._options.settings import EnvConfig, Scaled, Settings, Steps
 from scanrl._options.validate import REFUSED, build
 from scanrl._project.loading import file_of, shipped
 
 _GROUPS = ("env", "eval_env")
+# Mappings whose names may hold dots, each with the keys that its values have.
+_DOTTED: dict[str, set[str]] = {
+    "randomize": {"low", "high", "scale"},
+    "schedule": {""},
+    "info": set(),
+}
 _UNNAMED = "held_out"  # for a held-out task whose own name another has
-_SUITES_OWN = ("env_kwargs", "init_params", "randomize", "wrappers", "num_workers")
+_SUITES_OWN: tuple[str, ...] = ("env_kwargs", "init_params", "randomize", "randomizer", "schedule")
+_SUITES_OWN += ("wrappers", "num_workers")
 
 
 def read_envs(data: Data, problems: Problems, check_tasks: bool) -> tuple[EnvConfig, ...]:
@@ -125,7 +133,7 @@ def _example() -> str:
 def _entries(group: str, data: Data) -> Iterator[tuple[str, Data]]:
     """Each entry and its key. A command line nests a name like `opt.timestep`: join it again."""
     for index, item in enumerate(items := as_list(data)):
-        for name, inner in (("randomize", {"low", "high"}), ("info", set())):
+        for name, inner in _DOTTED.items():
             if entries(at(item, name)):
                 item = item | {name: _joined(item[name], inner)}
         yield f"{group}.{index}" if len(items) > 1 else group, item
@@ -165,6 +173,8 @@ def _read(key: str, item: Data, problems: Problems, check_tasks: bool) -> EnvCon
     env = env.replace(
         task=located(env.task, source_of(item["task"]).folder),
         wrappers=tuple(_located_wrapper(wrapper, folder) for wrapper in env.wrappers),
+        randomizer=env.randomizer
+        and located(env.randomizer, source_of(item.get("randomizer")).folder),
     )
     found = dict(_range_problems(env))
     if check_tasks:
@@ -183,11 +193,19 @@ def _located_wrapper(wrapper: Any, folder: Path | None) -> Any:
 
 def _range_problems(env: EnvConfig) -> Iterator[tuple[str, str]]:
     for name, given in env.randomize.items():
+        given = given.scale if isinstance(given, Scaled) else given
         key, low, high = f"randomize.{name}", np.asarray(given.low), np.asarray(given.high)
         if low.shape and high.shape and low.shape != high.shape:
             yield key, "low and high differ in length. Give lists of one length."
         elif (low > high).any():
             yield key, f"low {low.tolist()} is above high {high.tolist()}. Swap them."
+    for name, points in env.schedule.items():
+        if name in env.randomize:
+            yield f"schedule.{name}", "is in randomize too. Keep one of the two."
+        elif not points or min(points) < 0:
+            yield f"schedule.{name}", "give values at steps from 0 up, as in {0: 5, 100_000: 15}."
+    if isinstance(delay := env.action_delay, Steps) and delay.low > delay.high:
+        yield "action_delay", f"low {delay.low} is above high {delay.high}. Swap them."
 
 
 def _task_problem(env: EnvConfig) -> str | None:
@@ -225,10 +243,26 @@ def _inherited(item: Data, parents: Sequence[tuple[EnvConfig, Data]]) -> Data:
 
 
 def _without_draws(under: Data, over: Data) -> Data:
-    """`under`, which no longer draws the parameters that `over` sets."""
-    drawn, fixed = entries(at(under, "randomize")), entries(at(over, "init_params"))
-    names = [name for name in drawn if name in fixed or at(fixed, *name.split(".")) is not None]
-    return under | {"randomize": without(drawn, *names)} if names else under
+    """`under`, which no longer draws or schedules a parameter that `over` gives in another way."""
+    if not (isinstance(under, dict) and isinstance(over, dict)):
+        return under
+    ((_, over),) = _entries("", over)
+    fixed = _joined(entries(over.get("init_params")), set())
+    draws, curves = (entries(under.get(x)) for x in ("randomize", "schedule"))
+    redrawn = entries(over.get("randomize"))
+    rescaled = [x for x in redrawn if _is_scaled(redrawn[x]) != _is_scaled(draws.get(x))]
+    draws = without(draws, *fixed, *rescaled, *entries(over.get("schedule")))
+    curves = without(curves, *fixed, *redrawn)
+    has_randomizer = not is_null(over.get("randomizer", under.get("randomizer")))
+    for name in fixed.keys() - redrawn:  # which a wildcard or a randomiser would go on changing
+        if has_randomizer or any(matches(x, name) for x in (*draws, *curves)):
+            draws = draws | from_python({name: {"scale": {"low": 1, "high": 1}}})
+    changed = {"randomize": draws, "schedule": curves}
+    return under | {Text(k): x for k, x in changed.items() if x or k in under}
+
+
+def _is_scaled(data: Data) -> bool:
+    return "scale" in entries(data)
 
 
 def _over(under: Data, over: Data) -> Data:

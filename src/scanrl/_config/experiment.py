@@ -13,6 +13,7 @@ from scanrl._config.code import written_name
 from scanrl._config.secrets import SECRETS_HEADER, Hidden, hidden, hidden_places
 from scanrl._config.sizes import check_sizes, sized
 from scanrl._env.env import Env, vector_envs_of
+from scanrl._env.suites import default_kwargs
 from scanrl._env.user_tasks import user_task
 from scanrl._errors import InputError, describe
 from scanrl._options.base import BaseConfig
@@ -87,6 +88,8 @@ class Experiment:
         data = dump.plain(with_texts(self.settings, written) if written else self.settings)
         for env in (*data["env"], *data["eval_env"]):
             env["task"] = _moved(env["task"], paths)
+            env["randomizer"] = _moved(env["randomizer"], paths)
+            env["env_kwargs"] = default_kwargs(env["backend"]) | env["env_kwargs"]
             env["wrappers"] = [_moved(wrapper, paths) for wrapper in env["wrappers"]]
         if len(data["env"]) == 1:
             data["env"] = data["env"][0]

@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -22,14 +22,15 @@ class Task:
     """One environment, written in JAX, for `env.backend=custom`. scanrl batches and restarts it.
 
     A subclass sets `action_space` and defines `reset` and `step`. It may also define
-    `action_mask(state)`, which is true where an action is legal, and `render(state)`, which gives
-    an RGB image. `env.env_kwargs` are its constructor's arguments.
+    `action_mask(state)`, which is true where an action is legal; `render(state)`, which gives an
+    RGB image; and `restart(ended, start)`, which makes the next episode's `state, obs` from the
+    state that ended and a fresh one. `env.env_kwargs` are its constructor's arguments.
 
     Attributes:
         action_space: One of `gymnasium.spaces`.
         observation_space: Optional. With it, an index is shown one-hot, and bounds can be checked.
         max_episode_steps: The time limit, unless `env.max_episode_steps` gives one.
-        params: Numbers that `env.init_params` can set and `env.randomize` can draw. Read them as
+        params: Numbers for `env.init_params`, `env.randomize` and `env.schedule`. Read them as
             `self.params[name]` inside `reset` and `step`.
     """
 
@@ -73,6 +74,7 @@ class Adapter(ABC):
     spaces: Spaces
     max_episode_steps: int
     short_vectors = False  # a step is mostly sums on 3 or 4 numbers, which `batch_last` speeds up
+    small_matrices = False  # it also factors those, so that only a CPU with many of it gains
     env: Any = None  # the suite's own object
     is_own = False  # whether the user wrote its class
     methods: Mapping[str, str] = MappingProxyType({})  # its names for reset, step and the like
@@ -83,6 +85,10 @@ class Adapter(ABC):
     certain: Collection[str] = ()  # the parameters that need no such test
     doubtful_limit: str | None = None  # why to refuse it, unless all its episodes take one step
     unchecked_limit: int | None = None  # its time limit in runs whose spaces are not `checked`
+    restarts = False  # whether `restart` carries something from one episode to the next
+    # From a key to an episode's values for `with_parameters`, beside those of `env.randomize`.
+    randomizer: Callable[[jax.Array], dict[str, jax.Array]] | None = None
+    overflow: str | None = None  # if its simulator can run out of room: what to say then
 
     @abstractmethod
     def reset(self, key: jax.Array) -> TimeStep: ...
@@ -91,12 +97,20 @@ class Adapter(ABC):
     def step(self, state: Any, action: Any, key: jax.Array) -> Outcome:
         """The action is in the task's own form, as `Spaces.scale` gives it."""
 
+    def restart(self, ended: Any, start: Any) -> TimeStep:
+        """The start of an episode, from the state in which the last one ended and a fresh one."""
+        raise NotImplementedError
+
+    def has_overflowed(self, states: Any) -> jax.Array:
+        """For a task with an `overflow`: whether each of some states [N] is wrong for that."""
+        raise NotImplementedError
+
     def find_spaces(self, first: TimeStep) -> Spaces:
         """Its spaces, given the shapes that `reset` returns."""
         return self.spaces
 
     def parameters(self) -> Mapping[str, Any]:
-        """What `env.randomize` may draw, by name, each with its present value."""
+        """What may be drawn or scheduled, by name, each with its present value."""
         return {}
 
     def derived(self, drawn: Mapping[str, jax.Array]) -> dict[str, jax.Array]:

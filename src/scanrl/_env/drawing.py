@@ -41,7 +41,15 @@ class Canvas:
 
     Call `frame` first, or `planes` or `picture`. A colour is ink, grey, blue, orange, green, or any
     that Pillow knows.
+
+    Attributes:
+        camera: The name of the one that is asked for, if the `Scene` has cameras.
+        room: The width and height that are asked for, less the caption. Any other is resized.
     """
+
+    def __init__(self, size: tuple[int, int] | None = None, camera: str | None = None) -> None:
+        self._size, self.camera = size, camera
+        self.room = size and (size[0], size[1] - _CAPTION)
 
     def frame(self, low: Point, high: Point, width: int) -> None:
         """Start a picture of this rectangle, `width` pixels wide."""
@@ -101,18 +109,21 @@ class Canvas:
         self._image.paste(image.resize(size, Image.Resampling.NEAREST))
 
     def finish(self, caption: str) -> Any:
-        from PIL import Image
+        from PIL import ImageOps
 
         corner = (6 * _FINE, self._image.height - _CAPTION * _FINE / 2)
         self._draw.text(corner, caption, _INK, _font(13), anchor="lm")
-        return self._image.reduce(_FINE).quantize(128, Image.Quantize.FASTOCTREE)
+        if self._size in (None, (image := self._image.reduce(_FINE)).size):
+            return image
+        return ImageOps.pad(self._image, self._size, color="white")  # type: ignore[arg-type]
 
 
 class Scene(NamedTuple):
-    """A task that is shown as a GIF."""
+    """A task that is shown as a GIF or a video."""
 
     draw: Callable[[Any, TimeStep, Any], None]  # on a `canvas.Canvas`, given a moment and the task
     milliseconds: int | Callable[[Any], float]  # for each step, or a function of the task
+    has_cameras: bool = False  # whether `draw` reads `canvas.camera`
 
 
 class Page(NamedTuple):
@@ -120,3 +131,4 @@ class Page(NamedTuple):
 
     write: Callable[[Iterable[TimeStep], Any], str | None]  # None if the task has nothing to show
     note: str  # said when a page is written
+    scene: Scene | None = None  # for a GIF or a video of the same task

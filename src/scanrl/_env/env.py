@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from scanrl._algorithm.contract import Mean, Metrics, Total, device_count
 from scanrl._env.adapter import TimeStep
@@ -14,6 +15,11 @@ from scanrl._env.info import Log
 from scanrl._env.restarts import Stock, empty_stock, restarted
 from scanrl._env.spaces import Spaces
 from scanrl._env.vector import PythonVectorEnv, VectorEnv
+from scanrl._errors import ScanrlError
+from scanrl._options.settings import MAX_INT32
+from scanrl._trees import where
+
+OVERFLOWS = "overflows"  # the metric that counts the steps for which a simulator had no room
 
 
 class EnvState(NamedTuple):
@@ -43,6 +49,8 @@ class _Running(NamedTuple):
     tally: jax.Array  # [N, 4]: episodes ended, their returns, their lengths, how many went NaN
     strays: jax.Array | None  # [N], indices out of range; None if no observation is an index
     info: Log | None = None
+    clock: jax.Array | None = None  # with a schedule: the steps that each environment has taken
+    overflows: jax.Array | None = None  # [N], if the simulator can run out of room
 
 
 class Env:
@@ -73,13 +81,15 @@ class Env:
         """Start an episode in every environment."""
         parts = []
         for index, vector in enumerate(self._tasks):
-            count = vector.num_envs // device_count()
+            count, own_key = vector.num_envs // device_count(), jax.random.fold_in(key, index)
+            clock = jnp.zeros((), jnp.int32) if vector.schedule else None
             if isinstance(vector, PythonVectorEnv):
-                first, stock = vector.open(jax.random.fold_in(key, index), count), None
+                first, stock = vector.open(own_key, count), None
             else:
-                keys = jax.random.split(jax.random.fold_in(key, index), count + 1)
-                first = vector.reset_each(keys[:-1])
+                keys = jax.random.split(own_key, count + 1)
+                first = vector.reset_each(keys[:-1], *self._scheduled(vector, clock))
                 stock = empty_stock(vector, first, keys[-1])
+            first = vector.channel.begun(first, own_key)
             stray = has_stray_index(vector, first.obs)
             running = _Running(
                 state=first.state,
@@ -89,6 +99,8 @@ class Env:
                 tally=jnp.zeros((count, 4), jnp.float32),
                 strays=None if stray is None else jnp.zeros(count, jnp.float32),
                 info=Log.empty(vector.info, count) if vector.info else None,
+                clock=clock,
+                overflows=jnp.zeros(count, jnp.float32) if vector.task.overflow else None,
             )
             parts.append(((first.obs, first.mask), running))
         seen, hidden = zip(*parts, strict=True)
@@ -103,7 +115,7 @@ class Env:
         for index, (vector, running) in enumerate(zip(self._tasks, state.hidden, strict=True)):
             stop = start + len(running.length)
             obs, mask, chosen = _rows((state.obs, state.mask, action), start, stop)
-            parts.append(_advance(vector, running, obs, mask, chosen, key, index))
+            parts.append(self._advance(vector, running, obs, mask, chosen, key, index))
             start = stop
         seen, hidden, transitions = zip(*parts, strict=True)
         obs, mask = _join(seen)
@@ -133,7 +145,9 @@ class Env:
         if len(tallies) > 1:
             for vector, tally in zip(self._tasks, tallies, strict=True):
                 metrics[f"episode_return/{vector.name}"] = Mean(tally[1], tally[0])
-        metrics |= _info_metrics(self._tasks, state.hidden)
+        if overflows := [x.overflows.sum() for x in state.hidden if x.overflows is not None]:
+            metrics[OVERFLOWS] = Total(functools.reduce(jnp.add, overflows))
+        metrics |= _info_metrics(self._tasks, state.hidden) | self._schedule_metrics(state.hidden)
         hidden = tuple(
             x._replace(
                 tally=jnp.zeros_like(x.tally),
@@ -143,6 +157,75 @@ class Env:
             for x in state.hidden
         )
         return state._replace(hidden=hidden), metrics
+
+    def _scheduled(self, vector: VectorEnv, clock: jax.Array | None) -> list[dict[str, jax.Array]]:
+        """In a list, the values of a task's scheduled parameters; or nothing if it has none."""
+        per_tick = float(sum(each.num_envs for each in self._tasks))
+        return [] if clock is None else [vector.scheduled(clock * per_tick)]
+
+    def _schedule_metrics(self, hidden: Sequence[_Running]) -> Metrics:
+        metrics = {}
+        for vector, running in zip(self._tasks, hidden, strict=True):
+            task = f"/{vector.name}" if len(hidden) > 1 else ""
+            for values in self._scheduled(vector, running.clock):
+                for name, x in values.items():
+                    parts = {f"/{i}": x.ravel()[i] for i in range(x.size)} if x.ndim else {"": x}
+                    metrics |= {f"schedule/{name}{i}{task}": part for i, part in parts.items()}
+        return metrics
+
+    def _advance(
+        self,
+        vector: VectorEnv,
+        running: _Running,
+        obs: Any,
+        mask: Any,
+        action: jax.Array,
+        key: jax.Array,
+        index: int,
+    ) -> tuple[Any, _Running, Transition]:
+        """One step of one task's environments: the time limit, the statistics and the restarts."""
+        now, step_key = TimeStep(running.state, obs, mask), jax.random.fold_in(key, 2 * index)
+        inner, applied = vector.channel.inner(now), vector.channel.applied(now, action)
+        for values in self._scheduled(vector, running.clock):
+            inner = inner._replace(state=vector.with_scheduled(inner.state, values))
+            running = running._replace(clock=running.clock + (running.clock < MAX_INT32))  # type: ignore[operator]
+        if isinstance(vector, PythonVectorEnv):
+            stepped, following = vector.advance(inner, applied, step_key)
+        else:
+            stepped = vector.step(inner, applied, step_key)
+        ended, reward, terminated, truncated, broken, info, lost, overflowed = stepped
+        length, episode_return = running.length + 1, running.episode_return + reward
+        truncated = (truncated | (length >= vector.task.max_episode_steps)) & ~terminated
+        done = terminated | truncated
+
+        if not isinstance(vector, PythonVectorEnv):  # which have restarted themselves
+            given = jax.random.fold_in(key, 2 * index + 1), *self._scheduled(vector, running.clock)
+            following, stock = restarted(vector, running.stock, ended, done, *given)
+            running = running._replace(stock=stock)
+            if vector.task.restarts:
+                last = where(broken, inner.state, ended.state)
+                following = where(done, vector.restart(last, following.state), following)
+        timestep = vector.channel.after(now, action, stepped, step_key).timestep
+        following = vector.channel.following(timestep, following, done, step_key)
+
+        totals = jnp.stack([jnp.ones_like(reward), episode_return, length, broken], axis=1)
+        counts = done if lost is None else done & ~lost
+        if running.info:
+            is_real = ~broken if lost is None else ~(broken | lost)
+            log = running.info.add(vector.info, info, is_real, done, counts)
+            running = running._replace(info=log)
+        running = running._replace(
+            state=following.state,
+            length=jnp.where(done, 0, length),
+            episode_return=jnp.where(done, 0.0, episode_return),
+            tally=running.tally + jnp.where(counts[:, None], totals, 0.0),
+            strays=jax.tree.map(jnp.add, running.strays, has_stray_index(vector, obs)),
+            overflows=jax.tree.map(jnp.add, running.overflows, overflowed),
+        )
+        transition = Transition(
+            obs, mask, action, reward, terminated, truncated, timestep.obs, timestep.mask
+        )
+        return (following.obs, following.mask), running, transition
 
 
 def _info_metrics(tasks: Sequence[VectorEnv], hidden: Sequence[_Running]) -> Metrics:
@@ -179,61 +262,37 @@ def is_python(env: Env) -> bool:
 
 
 def spaces_of(env: Env) -> Spaces:
-    return env._tasks[0].task.spaces
+    return env._tasks[0].spaces
+
+
+def refuse_overflow(env: Env, counts: Any) -> None:
+    """Stop if a simulator has run out of room. `counts` are those of `OVERFLOWS`."""
+    for vector in (*env._tasks, *env._held_out):
+        if vector.task.overflow and np.nansum(counts):
+            raise ScanrlError(vector.task.overflow)
+
+
+def with_clocks_of(old: Any, new: Any) -> Any:
+    """A worker whose environments are `new`, but are as far along their schedules as the `old`."""
+
+    def is_running(node: Any) -> bool:
+        return isinstance(node, _Running)
+
+    def keep(ours: Any, theirs: Any) -> Any:
+        return ours._replace(clock=theirs.clock) if is_running(ours) else ours
+
+    return jax.tree.map(keep, new, old, is_leaf=is_running)
 
 
 def has_stray_index(vector: VectorEnv, obs: Any) -> jax.Array | None:
     """Whether each observation [N] has an index out of range. None if it has no index."""
-    leaves = zip(*map(jax.tree.leaves, (vector.task.spaces.observation, obs)), strict=True)
+    leaves = zip(*map(jax.tree.leaves, (vector.spaces.stacked, obs)), strict=True)
     unset = [
         x.reshape(len(x), -1).sum(axis=1) < math.prod(leaf.shape)
         for leaf, x in leaves
         if leaf.categories
     ]
     return functools.reduce(jnp.logical_or, unset) if unset else None
-
-
-def _advance(
-    vector: VectorEnv,
-    running: _Running,
-    obs: Any,
-    mask: Any,
-    action: jax.Array,
-    key: jax.Array,
-    index: int,
-) -> tuple[Any, _Running, Transition]:
-    """One step of one task's environments: the time limit, the statistics and the restarts."""
-    now, step_key = TimeStep(running.state, obs, mask), jax.random.fold_in(key, 2 * index)
-    if isinstance(vector, PythonVectorEnv):
-        stepped, following = vector.advance(now, action, step_key)
-    else:
-        stepped = vector.step(now, action, step_key)
-    timestep, reward, terminated, truncated, broken, info, lost = stepped
-    length, episode_return = running.length + 1, running.episode_return + reward
-    truncated = (truncated | (length >= vector.task.max_episode_steps)) & ~terminated
-    done = terminated | truncated
-
-    if not isinstance(vector, PythonVectorEnv):  # which have restarted themselves
-        reset_key = jax.random.fold_in(key, 2 * index + 1)
-        following, stock = restarted(vector, running.stock, timestep, done, reset_key)
-        running = running._replace(stock=stock)
-
-    ended = jnp.stack([jnp.ones_like(reward), episode_return, length, broken], axis=1)
-    counts = done if lost is None else done & ~lost
-    if running.info:
-        is_real = ~broken if lost is None else ~(broken | lost)
-        running = running._replace(info=running.info.add(vector.info, info, is_real, done, counts))
-    running = running._replace(
-        state=following.state,
-        length=jnp.where(done, 0, length),
-        episode_return=jnp.where(done, 0.0, episode_return),
-        tally=running.tally + jnp.where(counts[:, None], ended, 0.0),
-        strays=jax.tree.map(jnp.add, running.strays, has_stray_index(vector, obs)),
-    )
-    transition = Transition(
-        obs, mask, action, reward, terminated, truncated, timestep.obs, timestep.mask
-    )
-    return (following.obs, following.mask), running, transition
 
 
 def _rows(tree: Any, start: int, stop: int) -> Any:

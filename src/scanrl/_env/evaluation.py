@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from scanrl._env.adapter import TimeStep
-from scanrl._env.env import Env, has_stray_index, held_out_of, vector_envs_of
+from scanrl._env.env import OVERFLOWS, Env, has_stray_index, held_out_of, vector_envs_of
 from scanrl._env.info import EpisodeInfo
 from scanrl._env.vector import Stepped, VectorEnv
 from scanrl._options.settings import MAX_INT32
@@ -47,6 +47,7 @@ class Play(NamedTuple):
     info: EpisodeInfo | None
     alike: jax.Array | None  # whether all have gone as the first, if they are being compared
     turn: Turn | None = None
+    overflows: jax.Array | None = None  # steps for which the simulator had no room
 
 
 class Plays(NamedTuple):
@@ -110,9 +111,16 @@ def extras(env: Env, plays: Plays) -> dict[str, jax.Array]:
                 columns[f"eval_info/{name}/{vector.name}"] = jnp.nanmean(values)
             if not is_held_out:
                 shared[f"eval_info/{name}"].append(jnp.nanmean(values))
+    if (count := overflows_in(plays)) is not None:
+        columns[f"eval_{OVERFLOWS}"] = count
     if skipped:
         columns["eval_nan_info"] = jnp.stack(skipped).sum()
     return columns | {name: jnp.stack(means).mean() for name, means in shared.items()}
+
+
+def overflows_in(plays: Plays) -> jax.Array | None:
+    counts = [x.overflows for x in (*plays.trained, *plays.held_out) if x.overflows is not None]
+    return jnp.stack(counts).sum() if counts else None
 
 
 def were_alike(plays: list[Play]) -> jax.Array | None:
@@ -130,13 +138,14 @@ def begin(
 ) -> Plays:
     plays = []
     for index, vector in enumerate(_all_tasks(env)):
-        timestep = vector.reset(jax.random.fold_in(jax.random.fold_in(key, index), 0), count)
+        timestep = vector.begin(jax.random.fold_in(jax.random.fold_in(key, index), 0), count)
         memory, turn = first_memory(algorithm, cfg, count), None
         if vector.may_remember and count > 1:
             one, its_memory = jax.tree.map(lambda x: x[:1], (timestep, memory))
             turn = Turn(one, its_memory, jnp.int32(count))
         alike = jnp.array(count > 1) if compare else None
-        plays.append(Play(timestep, memory, jnp.int32(0), *_unplayed(vector, count), alike, turn))
+        rest = alike, turn, jnp.float32(0) if vector.task.overflow else None
+        plays.append(Play(timestep, memory, jnp.int32(0), *_unplayed(vector, count), *rest))
     return _split(env, plays)
 
 
@@ -184,7 +193,7 @@ def proceed(
         def step(now: Play, key: jax.Array) -> tuple[Play, None]:
             act_key, step_key = jax.random.split(key)
             action, memory = act(now.timestep, now.memory, act_key)
-            stepped, obs = vector.step(now.timestep, action, step_key), now.timestep.obs
+            stepped, obs = vector.play(now.timestep, action, step_key), now.timestep.obs
             episodes, info = _counted(vector, (now.episodes, now.info), obs, stepped)
             alike, turn = now.alike, now.turn
             if alike is not None:
@@ -192,7 +201,10 @@ def proceed(
                 alike &= ~now.episodes.playing.any() | _as_the_first(seen)
             if turn:
                 turn = turn._replace(episode=jnp.where(stepped.lost.any(), -1, turn.episode))
-            return Play(stepped.timestep, memory, now.time + 1, episodes, info, alike, turn), None
+            if (overflows := now.overflows) is not None:
+                overflows += (stepped.overflowed & now.episodes.playing).sum()
+            rest = episodes, info, alike, turn, overflows
+            return Play(stepped.timestep, memory, now.time + 1, *rest), None
 
         def stretch(now: Play) -> Play:
             if cpu.use_cpu_path():
@@ -209,13 +221,19 @@ def proceed(
         def step_in_turn(carry: Any) -> Any:
             (timestep, memory, index), time, every = carry
             action, memory = act(timestep, memory, key_at(time))
-            given = together.timestep, timestep, action, index, ~has_turn(carry)
-            stepped, following = vector.step_in_turn(*given)
+            channel, step_key = vector.channel, jax.random.fold_in(key_at(time), 1)
+            given = (
+                *map(channel.inner, (together.timestep, timestep)),
+                channel.applied(timestep, action),
+            )
+            stepped, following = vector.step_in_turn(*given, index, ~has_turn(carry))
+            stepped = channel.after(timestep, action, stepped, step_key)
             place = jnp.where(index < 0, count, index)[None]  # past the end, nothing is written
             own = _counted(vector, jax.tree.map(lambda x: x[place], every), timestep.obs, stepped)
             every = jax.tree.map(lambda x, new: x.at[place].set(new, mode="drop"), every, own)
             has_ended = stepped.terminated | stepped.truncated
             memory = where(has_ended, first_memory(algorithm, cfg, 1), memory)
+            following = channel.following(stepped.timestep, following, has_ended, step_key)
             return Turn(following, memory, index + has_ended[0]), time + 1, every
 
         count = len(first.episodes.returns)

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanrl._env.adapter import Adapter
+from scanrl._env.ranges import Span, refuse_idle
 from scanrl._env.validation import Validated, cast
 from scanrl._errors import InputError, suggest
-from scanrl._options.settings import Range
 
 Change = Callable[[Any], Any]  # from the value that an attribute would get, to the one it gets
 _LOCK = threading.RLock()
@@ -200,7 +200,7 @@ def _numbers(x: Any, depth: int = 0) -> Any:
     return [_numbers(y, depth + 1) for y in (inner.values() if hasattr(inner, "values") else inner)]
 
 
-def check_effects(task: Adapter, plain: Validated, ranges: Mapping[str, Range]) -> None:
+def check_effects(task: Adapter, plain: Validated, ranges: Mapping[str, Span]) -> None:
     """For `task.replaced`, and for the drawn parameters, which are known to be read."""
     replaced = {name: x for name, x in task.replaced.items() if name not in ranges}
     if task.is_physics:
@@ -221,9 +221,9 @@ def check_effects(task: Adapter, plain: Validated, ranges: Mapping[str, Range]) 
 
 def _program(task: Adapter, plain: Validated) -> tuple[str, Any]:
     def both(state: Any, action: jax.Array, key: jax.Array) -> Any:
-        return plain.validator.reset_of(task, key), plain.validator.step_of(
-            task, state, action, key
-        )
+        validator = plain.validator
+        again = validator.restart_of(task, state, state) if task.restarts else None
+        return validator.reset_of(task, key), validator.step_of(task, state, action, key), again
 
     key = jax.eval_shape(jax.random.key, 0)
     with jax.disable_jit(False):
@@ -232,28 +232,38 @@ def _program(task: Adapter, plain: Validated) -> tuple[str, Any]:
 
 
 def _check_by_stepping(
-    task: Adapter, plain: Validated, replaced: Mapping[str, Any], ranges: Mapping[str, Range]
+    task: Adapter, plain: Validated, replaced: Mapping[str, Any], ranges: Mapping[str, Span]
 ) -> None:
     """A simulator reads many values to no effect, as when it raises a mass to the power 0."""
     present = task.parameters()
     pairs = {name: (present[name], x) for name, x in replaced.items()}
-    pairs |= {name: (x.low, x.high) for name, x in ranges.items() if x.low != x.high}
+    pairs |= {name: (x.low, x.high) for name, x in ranges.items() if x.varies}
     pairs = {name: x for name, x in pairs.items() if name not in task.certain}
     if not pairs or not (idle := _idle(task, plain, pairs)):
         return
-    name = idle[0]
-    alike = [x for x in present if x not in pairs and _last_word(x) == _last_word(name)]
+
+    def why(name: str) -> str | None:
+        if name not in idle:
+            return None
+        return f": it changed nothing in {_STARTS * _STEPS:,} steps of random actions."
+
+    try:
+        given = {name: Span(f"init_params.{name}", *pairs[name]) for name in pairs.keys() - ranges}
+        refuse_idle(given | {name: x for name, x in ranges.items() if name in pairs}, why)
+    except InputError as error:
+        raise InputError(f"{error} {_instead(task, plain, idle[0], pairs)}") from None
+
+
+def _instead(task: Adapter, plain: Validated, name: str, tried: Mapping[str, Any]) -> str:
+    present = task.parameters()
+    alike = [x for x in present if x not in tried and _last_word(x) == _last_word(name)]
     alike = [x for x in alike if isinstance(present[x], jax.Array) and present[x].size]
     alike = [x for x in alike if jnp.issubdtype(present[x].dtype, jnp.floating)]
     others = {x: (present[x], 2 * np.asarray(present[x]) + 0.1) for x in alike}
     unusable = _idle(task, plain, others) if others else []
-    fix = "Set another, or choose a simulator that reads it, in env_kwargs.backend."
     if usable := [x for x in others if x not in unusable]:
-        fix = f"Use {' or '.join(usable)}."
-    raise InputError(
-        f"{'randomize' if name in ranges else 'init_params'}.{name}: it changed nothing in "
-        f"{_STARTS * _STEPS:,} steps of random actions. {fix}"
-    )
+        return f"Use {' or '.join(usable)}."
+    return "Set another, or choose a simulator that reads it, in env_kwargs.backend."
 
 
 def _last_word(name: str) -> str:

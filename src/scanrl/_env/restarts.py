@@ -37,25 +37,36 @@ class Stock(NamedTuple):
 
 
 def empty_stock(vector: VectorEnv, like: TimeStep, key: Array) -> Stock | None:
-    """None where it is cheaper to draw a start for every environment at every step."""
-    if not cpu.use_cpu_path() and _is_cheap(vector):
+    """None where starts are drawn as needed, because that is cheaper or they follow a schedule."""
+    if vector.schedule or _is_cheap(vector):
         return None
     end = jax.random.bits(key, (2,), jnp.uint32)
     return Stock(jax.tree.map(jnp.zeros_like, like), jnp.zeros((), jnp.int32), end)
 
 
 def _is_cheap(vector: VectorEnv) -> bool:
+    if cpu.use_cpu_path():
+        return False
     work = work_of(jax.make_jaxpr(vector.reset_one)(jax.eval_shape(jax.random.key, 0)).eqns)
     return not work.waits and work.run <= _FEW_OPERATIONS and work.elements <= _FEW_ELEMENTS
 
 
 def restarted(
-    vector: VectorEnv, stock: Stock | None, now: TimeStep, done: Array, key: Array
+    vector: VectorEnv, stock: Stock | None, now: TimeStep, done: Array, key: Array, *scheduled: Any
 ) -> tuple[TimeStep, Stock | None]:
     """`now`, with a start that nothing has used in each environment that is `done`."""
     count = len(done)
+
+    def reset(keys: Array) -> TimeStep:
+        return vector.reset_each(keys, *scheduled, often=True)
+
+    def afresh() -> TimeStep:
+        return where(done, reset(jax.random.split(key, count)), now)
+
+    if stock is None and (not scheduled or _is_cheap(vector)):
+        return afresh(), None
     if stock is None:
-        return where(done, vector.reset(key, count), now), None
+        return jax.lax.cond(_in_any_member(done.any()), afresh, lambda: now), None
 
     def refill(stock: Stock) -> Stock:
         high, low = stock.end
@@ -63,7 +74,7 @@ def restarted(
         high, low = high - (low < unused), low - unused  # the first number that was not used
         lows = low + jnp.arange(count + 1, dtype=jnp.uint32)
         numbers = jnp.stack([high + (lows < low), lows], axis=1)
-        starts = with_short_loops_unrolled(vector.reset_each)(jax.vmap(_key_of)(numbers[:-1]))
+        starts = with_short_loops_unrolled(reset)(jax.vmap(_key_of)(numbers[:-1]))
         return Stock(starts, jnp.full_like(stock.left, count), numbers[-1])
 
     places = jnp.cumsum(done, dtype=jnp.int32)

@@ -79,10 +79,20 @@ class Spaces:
     revision: int = field(default=0, compare=False)
     mask_in_obs: bool = False  # whether the mask is the observation's MASK_KEY
     box_dtype: str | None = field(default=None, compare=False)  # of a Python task's action Box
+    history: int = 0  # above 0, the algorithm sees so many observations, on an axis of their own
 
     @property
     def discrete(self) -> bool:
         return self.low is None
+
+    @property
+    def stacked(self) -> Any:
+        """`observation`, with the axis of its `history`."""
+
+        def stack(leaf: Leaf) -> Leaf:
+            return dataclasses.replace(leaf, shape=(self.history, *leaf.shape))
+
+        return jax.tree.map(stack, self.observation) if self.history else self.observation
 
     def encode(self, obs: Any) -> Any:
         """From the task's observations to the algorithm's."""

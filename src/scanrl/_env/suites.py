@@ -33,6 +33,7 @@ _OPTIONAL_KEYS = {  # a suite that lacks one, and what to do instead
     "wrappers": "takes no wrappers. Subclass the task, and name your class in env.task",
     "num_workers": "steps its environments inside the compiled program, with no processes. "
     "Use env.num_envs",
+    "randomizer": "takes no randomiser. Name the parameters in env.randomize",
 }
 _FORM = "Write module:Class, file.py:Class, or {type: module:Class, ...arguments}."
 
@@ -78,8 +79,7 @@ def view(config: EnvConfig) -> Scene | Page | None:
     suite = adapter(config.backend)
     shown = suite.view(config) if hasattr(suite, "view") else None
     if isinstance(shown, Scene):
-        draw = shown.draw
-        return shown._replace(draw=lambda canvas, *args: draw(canvas, *unwrapped(*args)))
+        return _unwrapping(shown)
     if isinstance(shown, Page):
         write = shown.write
 
@@ -88,8 +88,12 @@ def view(config: EnvConfig) -> Scene | Page | None:
             first, drawn = next(rest)
             return write(itertools.chain([first], (timestep for timestep, _ in rest)), drawn)
 
-        return shown._replace(write=write_own)
+        return shown._replace(write=write_own, scene=shown.scene and _unwrapping(shown.scene))
     return shown
+
+
+def _unwrapping(scene: Scene) -> Scene:
+    return scene._replace(draw=lambda canvas, *args: scene.draw(canvas, *unwrapped(*args)))
 
 
 def is_python_suite(suite: str) -> bool:
@@ -106,11 +110,30 @@ def in_guessing_order() -> list[str]:
 def key_problems(config: EnvConfig) -> dict[str, str]:
     """By key, below `env`: those that are set, and that its suite does not offer."""
     offered = getattr(adapter(config.backend), "OFFERS", ())
-    return {
+    found = {
         key: f"{config.backend} {why}."
         for key, why in _OPTIONAL_KEYS.items()
         if config[key] and key not in offered
     }
+    if config.schedule and is_python_suite(config.backend):
+        found["schedule"] = (
+            f"{config.backend}'s environments are stepped by Python, and cannot be scheduled. "
+            "Keep a level in the environment: it outlasts episodes, and is saved."
+        )
+    return found
+
+
+def default_kwargs(suite: str) -> dict[str, Any]:
+    """The `env_kwargs` that a run records even where they are not given."""
+    with contextlib.suppress(InputError):
+        return getattr(adapter(suite), "DEFAULTS", {})
+    return {}
+
+
+def code_named(config: EnvConfig) -> list[str]:
+    """The task, its wrappers and its randomiser, as the config names them."""
+    wrappers = (str(_named(wrapper)[0]) for wrapper in config.wrappers)
+    return [config.task, *wrappers, *filter(None, [config.randomizer])]
 
 
 def task_problem(config: EnvConfig) -> str | None:
@@ -145,10 +168,10 @@ def make_env(
     entries = list(zip(groups, (*configs, *held_out), strict=True))
     first, *_ = batches = [_make_vector_env(*entry, stored) for entry in entries]
     for group, batch in zip(groups, batches, strict=True):
-        if batch.task.spaces != first.task.spaces:
+        if batch.spaces != first.spaces:
             raise InputError(
                 f"{group}: one policy cannot serve both '{first.name}' and '{batch.name}', as "
-                f"their spaces differ in {first.task.spaces.difference(batch.task.spaces)}."
+                f"their spaces differ in {first.spaces.difference(batch.spaces)}."
             )
     said: dict[str, str] = {}
     for (group, config), batch in zip(entries, batches, strict=True):
@@ -169,9 +192,9 @@ def _make_vector_env(group: str, config: EnvConfig, stored: Stored | None) -> Ve
                 vector.info = config.info
                 return vector
             cls = task_class(config.task, suite.base_class()) if is_own(config.task) else None
-            return vector_env_for(config, suite.make(config, cls), stored)
+            return vector_env_for(config, suite.make(with_code(config), cls), stored)
     except InputError as error:
-        key, hint = re.match("env_kwargs|init_params|randomize|info", str(error)), ""
+        key, hint = re.match(r"env_kwargs|init_params|randomize\b|schedule|info", str(error)), ""
         if key and group != "env":
             hint = f"\nUnless {group}.{key[0]} is {{}}, it has env's too."
         raise InputError(f"{group}.task {config.task}: {error}{hint}") from error
@@ -181,8 +204,18 @@ def _make_vector_env(group: str, config: EnvConfig, stored: Stored | None) -> Ve
 
 
 def vector_env_for(config: EnvConfig, task: Adapter, stored: Stored | None = None) -> VectorEnv:
-    keys = {name: config[name] for name in ("info", "randomize", "action_repeat")}
-    return VectorEnv(label(config), task, config.num_envs, stored, **keys)
+    return VectorEnv(label(config), task, config.num_envs, stored, info=config.info, config=config)
+
+
+def with_code(config: EnvConfig) -> EnvConfig:
+    """The suite gets a user's randomiser as its function."""
+    if not (config.randomizer and is_own(config.randomizer)):
+        return config
+    module, name = _module(config.randomizer), config.randomizer.rpartition(":")[2]
+    if not callable(function := getattr(module, name, None)):
+        known = [key for key, x in vars(module).items() if inspect.isfunction(x)]
+        raise InputError(f"randomizer: there is no function {name}. {suggest(name, known)}")
+    return config.replace(randomizer=function)
 
 
 def _failure(error: Exception, file: Path | None) -> str:
@@ -203,6 +236,10 @@ def python_problems(config: EnvConfig) -> dict[str, str]:
             found[f"wrappers.{index}"] = f"{name!r:.60} names no class. {_FORM}"
         elif why := own_problem(name):
             found[f"wrappers.{index}"] = why
+    if config.randomizer not in (None, "suite"):
+        why = "expected suite, for the task's own, or file.py:function."
+        if why := own_problem(config.randomizer) if is_own(config.randomizer) else why:
+            found["randomizer"] = why
     if config.num_workers > config.num_envs:
         found["num_workers"] = (
             f"{config.num_workers} processes cannot share {config.num_envs} environment(s). "
@@ -230,9 +267,8 @@ def _task(config: EnvConfig, suite: Any) -> PythonAdapter:
 
 @contextlib.contextmanager
 def _in_projects(config: EnvConfig) -> Iterator[list[Project]]:
-    """Enter the projects of the user's files that a task and its wrappers name."""
-    names = [config.task, *(_named(wrapper)[0] for wrapper in config.wrappers)]
-    files = [own[0] for own in map(user_task, names) if own and own[0].is_file()]
+    """Enter the projects of the user's files that the config names for a task."""
+    files = [own[0] for own in map(user_task, code_named(config)) if own and own[0].is_file()]
     projects = list(dict.fromkeys(entry_of(file).project for file in files))
     with contextlib.ExitStack() as inside:
         for project in projects:

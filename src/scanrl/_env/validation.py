@@ -29,10 +29,11 @@ AS_BEFORE = "This run goes on as it was trained, but a new one would"
 
 
 class Validated(NamedTuple):
-    reset: Callable[[jax.Array], TimeStep]
+    reset: Callable[..., TimeStep]
     step: Callable[[Any, jax.Array, jax.Array], Outcome]  # of an action from `Spaces.scale_flat`
     state: Any  # the shapes and dtypes that hold the states of both
     validator: "Validator"
+    restart: Callable[[Any, Any], TimeStep]  # only if the task `restarts`
 
 
 class Stored(NamedTuple):
@@ -93,6 +94,7 @@ class Validator:
         self.task, self.stored, self.info, self.keyed = task, stored, info, keyed
         self.reset = Once(lambda key: self.reset_of(task, key))
         self.step = Once(lambda *args: self.step_of(task, *args))
+        self.restart = Once(lambda *args: self.restart_of(task, *args))
 
     def reset_of(self, task: Adapter, key: jax.Array) -> TimeStep:
         """The reset of this task, or of one like it with other parameters."""
@@ -103,6 +105,9 @@ class Validator:
         outcome = task.step(state, self.spaces.nested(action), self.keyed(key))
         info = picked(outcome.info, self.info, task.origin("step")) if self.info else {}
         return outcome._replace(timestep=self._plain(outcome.timestep), info=info)
+
+    def restart_of(self, task: Adapter, ended: Any, start: Any) -> TimeStep:
+        return self._plain(task.restart(ended, start))
 
     def depends_on(self, name: str, state: Any) -> bool:
         """Whether its program changes as this attribute or generator goes on changing."""
@@ -173,7 +178,7 @@ class Validator:
                 "its Box holds whole numbers, so the algorithm's continuous actions are rounded. "
                 "Declare a float Box if they are not meant to be, or a Discrete for plain choices."
             )
-        return Validated(self.reset, self.step, state, self)
+        return Validated(self.reset, self.step, state, self, self.restart)
 
     def _settle_state(self, spaces: Spaces, first: TimeStep, key: Any) -> tuple[Any, Outcome]:
         """The shapes of a state that can go round a loop, and of a step from it."""
@@ -186,7 +191,16 @@ class Validator:
             self._check_outcome(spaces, first, outcome)
             return outcome
 
-        state = self.settled_state(first.state, lambda state: step(state).timestep.state)
+        def following(state: Any) -> Any:
+            after = step(state).timestep.state
+            if not self.task.restarts:
+                return after
+            again = self.restart.shapes(state, state)
+            self._compare("observation", first.obs, again.obs, "reset", "restart")
+            self._compare("state", first.state, again.state, "reset", "restart")
+            return (*wider_state(after, again.state), after)[0]
+
+        state = self.settled_state(first.state, following)
         return state, step(state)
 
     def settled_state(self, state: Any, stepped: Callable[[Any], Any]) -> Any:

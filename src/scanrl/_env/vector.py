@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -9,16 +10,20 @@ import jax
 import jax.numpy as jnp
 
 from scanrl._env.adapter import Adapter, Outcome, TimeStep
+from scanrl._env.channel import Channel, Delayed
 from scanrl._env.info import Rules
 from scanrl._env.parameters import check_effects
+from scanrl._env.ranges import Span, spans_of
+from scanrl._env.spaces import Spaces
 from scanrl._env.validation import Stored, cast, validate
-from scanrl._env.wrappers import Drawn, Timed, randomized, repeated
-from scanrl._options.settings import Range
+from scanrl._env.wrappers import Drawn, Timed, randomized, repeated, rescheduled
+from scanrl._options.settings import EnvConfig
 from scanrl._speed import batch_last, cpu, rewrites
 from scanrl._speed.rewrites import with_short_loops_unrolled
 from scanrl._trees import where
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
+_WIDE = 32  # environments, from which `batch_last` repays its compilation on `small_matrices`
 
 
 class Stepped(NamedTuple):
@@ -31,12 +36,14 @@ class Stepped(NamedTuple):
     broken: jax.Array  # it was not finite, so it is cut out
     info: dict[str, jax.Array]  # [N] for each key of `env.info`
     lost: jax.Array | None = None  # cut out as a resume could not rebuild it: its episode is void
+    overflowed: jax.Array | None = None  # cut out as the simulator had too little room
 
 
 class VectorEnv:
     """Any number of copies of one task, with steady dtypes and the algorithm's units."""
 
     info: Rules = _NONE
+    schedule: Mapping[str, Span] = _NONE
     may_remember = False  # whether something can outlast an episode, as in a Python object
 
     def __init__(
@@ -47,20 +54,39 @@ class VectorEnv:
         stored: Stored | None = None,
         *,
         info: Rules = _NONE,
-        randomize: Mapping[str, Range] = _NONE,
-        action_repeat: int = 1,
+        config: EnvConfig | None = None,
     ) -> None:
         self.name, self.task, self.num_envs, self.info = name, task, num_envs, info
         plain = validate(task, stored, info)
-        validated = randomized(task, plain, randomize) if randomize else plain
+        is_varied = config and (config.randomize or config.schedule)
+        spans = spans_of(config, task.parameters()) if config and is_varied else {}
+        self.schedule = {name: span for name, span in spans.items() if span.points}
+        validated = randomized(task, plain, spans) if spans or task.randomizer else plain
         if stored is None or stored.has_new_parameters:
-            check_effects(task, plain, randomize)
-        if action_repeat > 1:
-            validated = repeated(task, validated, action_repeat, info)
-        reset, step, self._like, _ = validated
+            check_effects(task, plain, spans)
+        if config and config.action_repeat > 1:
+            validated = repeated(task, validated, config.action_repeat, info)
+        reset, step, self._like, _, restart = validated
         # One environment, in the task's own units and dtypes, but with a flat action and mask.
-        self.reset_one = jax.jit(lambda key: reset(key))
+        self.reset_one = jax.jit(lambda key, *scheduled: reset(key, *scheduled))
         self.step_one = jax.jit(lambda state, action, key: step(state, action, key))
+        self._restart_one = restart
+        self._connect(config)
+
+    def _connect(self, config: EnvConfig | None) -> None:
+        history = (config.history or 0) if config else self.task.spaces.history
+        self.spaces: Spaces = replace(self.task.spaces, history=history)
+        faults = (config.obs_noise, config.action_delay) if config else ()
+        self.channel = Channel(self.task.spaces, history, *faults)
+
+    def begin(self, key: jax.Array, count: int) -> TimeStep:
+        """Like `reset`, as an agent gets it."""
+        return self.channel.begun(self.reset(key, count), key)
+
+    def play(self, now: TimeStep, action: jax.Array, key: jax.Array) -> Stepped:
+        """Like `step`, for episodes from `begin`."""
+        stepped = self.step(self.channel.inner(now), self.channel.applied(now, action), key)
+        return self.channel.after(now, action, stepped, key)
 
     def _steady(self, timestep: TimeStep) -> TimeStep:
         spaces = self.task.spaces
@@ -71,8 +97,26 @@ class VectorEnv:
     def reset(self, key: jax.Array, count: int) -> TimeStep:
         return self.reset_each(jax.random.split(key, count))
 
-    def reset_each(self, keys: jax.Array) -> TimeStep:
-        return jax.vmap(rewrites.with_selects(lambda key: self._steady(self.reset_one(key))))(keys)
+    def _is_wide(self, count: int) -> bool:
+        return self.task.small_matrices and count >= _WIDE and cpu.use_cpu_path()
+
+    def reset_each(self, keys: jax.Array, *scheduled: Any, often: bool = False) -> TimeStep:
+        """Without `scheduled` values, those parameters have their last ones.
+
+        A reset that is run `often` is worth a longer compilation.
+        """
+        one = rewrites.with_selects(lambda key: self._steady(self.reset_one(key, *scheduled)))
+        return (batch_last.vmap if often and self._is_wide(len(keys)) else jax.vmap)(one)(keys)
+
+    def scheduled(self, steps: jax.Array) -> dict[str, jax.Array]:
+        return {name: span.at(steps) for name, span in self.schedule.items()}
+
+    def with_scheduled(self, states: Any, values: dict[str, jax.Array]) -> Any:
+        return jax.vmap(lambda state: rescheduled(self.task, state, values))(states)
+
+    def restart(self, ended: Any, start: Any) -> TimeStep:
+        """For a task that `restarts`, from two batches of its states."""
+        return jax.vmap(lambda *both: self._steady(self._restart_one(*both)))(ended, start)
 
     def step(self, now: TimeStep, action: jax.Array, key: jax.Array) -> Stepped:
         def one(state: Any, action: jax.Array, key: jax.Array) -> Outcome:
@@ -88,7 +132,8 @@ class VectorEnv:
         count = len(action)
         action = self.task.spaces.scale_flat(action)
         rewritten = with_short_loops_unrolled(rewrites.with_selects(one))
-        vmap = batch_last.vmap if self.task.short_vectors and cpu.is_tuned() else jax.vmap
+        is_last = (self.task.short_vectors and cpu.is_tuned()) or self._is_wide(count)
+        vmap = batch_last.vmap if is_last else jax.vmap
         timestep, reward, terminated, truncated, info = vmap(rewritten)(
             now.state, action, jax.random.split(key, count)
         )
@@ -97,10 +142,19 @@ class VectorEnv:
         for x in jax.tree.leaves(timestep.obs):
             if jnp.issubdtype(x.dtype, jnp.floating):
                 broken |= ~jnp.isfinite(x).reshape(count, -1).all(axis=1)
+        overflowed = None
+        if self.task.overflow:
+            broken |= (overflowed := self.task.has_overflowed(own_state(timestep.state)))
         obs, mask = where(broken, (now.obs, now.mask), (timestep.obs, timestep.mask))
         reward = jnp.where(broken, 0.0, reward)
         timestep = TimeStep(timestep.state, obs, mask)
-        return Stepped(timestep, reward, terminated & ~broken, truncated | broken, broken, info)
+        ends = terminated & ~broken, truncated | broken
+        return Stepped(timestep, reward, *ends, broken, info, overflowed=overflowed)
+
+
+def own_state(state: Any) -> Any:
+    """The suite's own, from inside the harness's wrappers."""
+    return own_state(state.state) if isinstance(state, Delayed | Timed | Drawn) else state
 
 
 def unwrapped(timestep: TimeStep, task: Adapter) -> tuple[TimeStep, Adapter]:

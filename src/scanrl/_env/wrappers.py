@@ -1,7 +1,7 @@
-"""`env.randomize` and `env.action_repeat`, as wrappers around a validated task."""
+"""Drawn and scheduled parameters, and `env.action_repeat`, as wrappers around a validated task."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +10,11 @@ import numpy as np
 
 from scanrl._env.adapter import Adapter, Outcome, TimeStep
 from scanrl._env.info import STEPS, Rules, joined
+from scanrl._env.ranges import Span, refuse_idle
 from scanrl._env.spaces import Spaces
 from scanrl._env.validation import Validated, cast
-from scanrl._errors import InputError, describe, suggest
+from scanrl._errors import InputError, describe
 from scanrl._jax_internals import inputs_read
-from scanrl._options.settings import Range
 from scanrl._speed.tracing import Once
 from scanrl._trees import is_finite
 
@@ -26,24 +26,27 @@ class Drawn(NamedTuple):
     parameters: dict[str, jax.Array]
 
 
-def randomized(task: Adapter, plain: Validated, ranges: Mapping[str, Range]) -> Validated:
-    present = task.parameters()
-    bounds = {name: _bounds(name, ranges[name], present) for name in sorted(ranges)}
-    like = {name: jax.ShapeDtypeStruct(low.shape, low.dtype) for name, (low, _) in bounds.items()}
-    like |= jax.eval_shape(task.derived, like)
-    reset_with = Once(lambda drawn, key: plain.validator.reset_of(task.with_parameters(drawn), key))
-    step_with = Once(
-        lambda drawn, *args: plain.validator.step_of(task.with_parameters(drawn), *args)
-    )
-    _check_use(plain, reset_with, step_with, like, bounds)
+def randomized(task: Adapter, plain: Validated, spans: Mapping[str, Span]) -> Validated:
+    """Its `reset` also takes the values of the scheduled parameters, or else has their last."""
+    ranges = {name: span for name, span in spans.items() if not span.points}
+    last = {name: np.float32(span.points[-1][1]) for name, span in spans.items() if span.points}
+    validator, is_made = plain.validator, bool(task.randomizer)
+    reset_with = Once(lambda drawn, key: validator.reset_of(task.with_parameters(drawn), key))
+    step_with = Once(lambda drawn, *args: validator.step_of(task.with_parameters(drawn), *args))
+    restart_with = Once(lambda drawn, *xs: validator.restart_of(task.with_parameters(drawn), *xs))
 
-    def reset(key: jax.Array) -> TimeStep:
-        key, *keys = jax.random.split(key, 1 + len(bounds))
+    @Once
+    def draw(key: jax.Array, scheduled: Any) -> tuple[dict[str, jax.Array], jax.Array]:
+        key, *keys = jax.random.split(key, 1 + len(ranges) + is_made)
         drawn = {
-            name: jax.random.uniform(key, low.shape, low.dtype, low, high)
-            for key, (name, (low, high)) in zip(keys, bounds.items(), strict=True)
+            name: jax.random.uniform(key, x.low.shape, jnp.float32, *np.float32((x.low, x.high)))
+            for key, (name, x) in zip(keys, ranges.items(), strict=False)
         }
-        drawn |= task.derived(drawn)
+        drawn |= scheduled | (task.randomizer(keys[-1]) if task.randomizer else {})
+        return task.derived(drawn) | drawn, key
+
+    def reset(key: jax.Array, scheduled: Any = None) -> TimeStep:
+        drawn, key = draw(key, scheduled or last)
         timestep = reset_with(drawn, key)
         return timestep._replace(state=Drawn(timestep.state, drawn))
 
@@ -52,63 +55,52 @@ def randomized(task: Adapter, plain: Validated, ranges: Mapping[str, Range]) -> 
         state = Drawn(outcome.timestep.state, now.parameters)
         return outcome._replace(timestep=outcome.timestep._replace(state=state))
 
-    return plain._replace(reset=reset, step=step, state=Drawn(plain.state, like))  # type: ignore[arg-type]
+    def restart(ended: Drawn, start: Drawn) -> TimeStep:
+        timestep = restart_with(start.parameters, ended.state, start.state)
+        return timestep._replace(state=Drawn(timestep.state, start.parameters))
+
+    like = draw.shapes(jax.eval_shape(jax.random.key, 0), last)[0]
+    _check_use(plain, reset_with, step_with, restart_with, like, spans)
+    return Validated(reset, step, Drawn(plain.state, like), validator, restart)
 
 
-def _bounds(name: str, given: Range, present: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The least and the greatest value, in the parameter's shape."""
-    floats = [each for each, value in present.items() if _is_float(value)]
-    if name not in present:
-        raise InputError(
-            f"randomize.{name}: it has no such parameter that can be drawn. {suggest(name, floats)}"
-        )
-    if name not in floats:
-        raise InputError(
-            f"randomize.{name}: it is {present[name]!r:.60}, and only floats can be drawn. "
-            "For a few fixed values, give env an entry for each."
-        )
-    own = np.asarray(present[name])
-    low, high = (np.asarray(x, np.float32) for x in (given.low, given.high))
-    fits = [own.shape, own.shape[-1:], *([()] if own.size == 1 else [])]
-    if low.shape not in fits or high.shape not in fits:
-        row = np.round(own[(0,) * (own.ndim - 1)].astype(float), 4).tolist()
-        raise InputError(
-            f"randomize.{name}: it has shape {own.shape}. Give low and high like {row}."
-        )
-    return np.broadcast_to(low, own.shape), np.broadcast_to(high, own.shape)
-
-
-def _is_float(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return bool(value) and all(isinstance(x, float) for x in value)
-    return isinstance(value, float) or jnp.issubdtype(getattr(value, "dtype", bool), jnp.floating)
+def rescheduled(task: Adapter, state: Any, scheduled: dict[str, jax.Array]) -> Any:
+    """One environment's state, with other values for its scheduled parameters."""
+    if isinstance(state, Timed):
+        return state._replace(state=rescheduled(task, state.state, scheduled))
+    values = state.parameters | scheduled
+    return Drawn(state.state, values | (task.derived(values) if task.derived(scheduled) else {}))
 
 
 def _check_use(
-    plain: Validated, reset: Once, step: Once, like: dict[str, Any], names: Collection[str]
+    plain: Validated,
+    reset: Once,
+    step: Once,
+    restart: Once,
+    like: dict[str, Any],
+    spans: Mapping[str, Span],
 ) -> None:
-    """Refuse a parameter that cannot be traced, or whose drawn values would be ignored."""
+    """Refuse a parameter that cannot be traced, or whose values would be ignored."""
 
-    def both(drawn: Any, state: Any, action: jax.Array, key: jax.Array) -> Any:
-        return reset(drawn, key), step(drawn, state, action, key)
+    def all_three(drawn: Any, state: Any, action: jax.Array, key: jax.Array) -> Any:
+        again = restart(drawn, state, state) if plain.validator.task.restarts else None
+        return reset(drawn, key), step(drawn, state, action, key), again
 
     key = jax.eval_shape(jax.random.key, 0)
     try:
-        program = jax.make_jaxpr(both)(like, plain.state, plain.validator.action, key).jaxpr
+        program = jax.make_jaxpr(all_three)(like, plain.state, plain.validator.action, key).jaxpr
     except InputError:
         raise
     except Exception as error:
+        group = next((span.key.partition(".")[0] for span in spans.values()), "randomizer")
         raise InputError(
-            f"randomize: it needs {' or '.join(names)} as a fixed Python number. "
+            f"{group}: it needs {' or '.join(spans or like)} as a fixed Python number. "
             f"{describe(error)}\n"
             "Use it only through jax.numpy, or give env an entry for each of a few values."
         ) from error
-    for name, is_used in zip(sorted(like), inputs_read(program), strict=False):
-        if name in names and not is_used:
-            raise InputError(
-                f"randomize.{name}: neither reset nor step reads it, so drawing it would change "
-                "nothing. Draw a parameter that they read."
-            )
+    is_read = dict(zip(sorted(like), inputs_read(program), strict=False))
+    why = ": neither reset nor step reads it, so it would change nothing. Name one that they read."
+    refuse_idle(spans, lambda name: None if is_read[name] else why)
 
 
 class Timed(NamedTuple):
@@ -124,8 +116,7 @@ def repeated(task: Adapter, plain: Validated, times: int, rules: Rules) -> Valid
     if not spaces.masked:  # or else any action may last only one step
         task.max_episode_steps = math.ceil(limit / times)
 
-    def reset(key: jax.Array) -> TimeStep:
-        timestep = plain.reset(key)
+    def begun(timestep: TimeStep) -> TimeStep:
         return timestep._replace(state=Timed(timestep.state, jnp.int32(0)))
 
     def step(first: Timed, action: jax.Array, key: jax.Array) -> Outcome:
@@ -161,7 +152,12 @@ def repeated(task: Adapter, plain: Validated, times: int, rules: Rules) -> Valid
         return last._replace(info=info and info | {STEPS: steps})
 
     state = Timed(plain.state, jax.ShapeDtypeStruct((), jnp.int32))
-    return plain._replace(reset=reset, step=step, state=state)
+    return plain._replace(
+        reset=lambda *args: begun(plain.reset(*args)),
+        step=step,
+        state=state,
+        restart=lambda ended, start: begun(plain.restart(ended.state, start.state)),
+    )
 
 
 def _is_legal(spaces: Spaces, action: jax.Array, mask: jax.Array) -> jax.Array:

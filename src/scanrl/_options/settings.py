@@ -24,13 +24,25 @@ _Policy = TypeVar("_Policy")
 HELD_OUT = "eval_env"
 GROUPS = (*AGENT_GROUPS, MOUNT, "env", "log", "cluster")
 MAX_MEMBERS = 100_000
+Numbers = float | tuple[float, ...]
 Logger = Literal["tensorboard", "wandb", "swanlab", "none"]
 
 
 @dataclass(kw_only=True)
 class Range(BaseConfig):
-    low: float | tuple[float, ...] = option(help="The least value drawn; a list for an array.")
-    high: float | tuple[float, ...] = option(help="The greatest.")
+    low: Numbers = option(help="The least value drawn; a list for an array.")
+    high: Numbers = option(help="The greatest.")
+
+
+@dataclass(kw_only=True)
+class Steps(BaseConfig):
+    low: int = option(help="The fewest steps drawn.", ge=0, le=1000)
+    high: int = option(help="The most.", ge=0, le=1000)
+
+
+@dataclass(kw_only=True)
+class Scaled(BaseConfig):
+    scale: Range = option(help="The range of a factor on the task's own value.")
 
 
 @dataclass(kw_only=True)
@@ -45,7 +57,24 @@ class EnvConfig(BaseConfig):
     )
     env_kwargs: dict[str, Any] = option(dict, "Arguments of the task's constructor.")
     init_params: dict[str, Any] = option(dict, "The task's parameters, such as `gravity`.")
-    randomize: dict[str, Range] = option(dict, "Parameters to draw uniformly for each episode.")
+    randomize: dict[str, Range | Scaled] = option(
+        dict, "Parameters to draw for each episode: `{low, high}` or `{scale: {low, high}}`."
+    )
+    randomizer: str | None = option(
+        None, "For Playground: `suite` for the task's own, or `file.py:function`."
+    )
+    schedule: dict[str, dict[int, Numbers]] = option(
+        dict, "Parameter → its value at some steps, and linear between. Evaluation takes the last."
+    )
+    history: int | None = option(
+        None, "Show the last so many observations, oldest first, on a new axis.", ge=1, le=1000
+    )
+    obs_noise: Numbers | dict[str, Numbers] = option(
+        0.0, "Deviation of Gaussian noise on observations: for all, or by key.", ge=0, static=True
+    )
+    action_delay: int | Steps = option(
+        0, "Steps before an action takes effect, or `{low, high}` for each episode.", ge=0, le=1000
+    )
     action_repeat: int = option(1, "Steps that each action lasts; rewards add.", ge=1, le=1000)
     info: dict[str, Literal["last", "sum", "mean", "max"]] = option(
         dict, "Numbers from the task's `info` to log, and how an episode's are reduced to one."

@@ -86,7 +86,12 @@ def convert(hint: Any, data: Data, key: str, rule: Rule, problems: Problems) -> 
         data = from_python(dict(data) if isinstance(data, Mapping) else f"{data}")
     if type(None) in kinds and is_null(data):
         return None
-    for kind in sorted(kinds, key=lambda kind: (declare.is_list(kind), kind is str)):
+
+    def order(kind: Any) -> tuple[bool, ...]:
+        is_foreign = declare.is_group(kind) and entries(data).keys().isdisjoint(hints_of(kind))
+        return declare.is_list(kind), kind is str, is_foreign
+
+    for kind in sorted(kinds, key=order):
         value = _as(kind, data, key, rule, problems)
         if value is not None or kind is Any:
             return value

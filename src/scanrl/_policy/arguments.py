@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -100,8 +101,8 @@ def _built(saved: SavedRun, experiment: Experiment, new_physics: bool) -> Env:
 def other_env(saved: SavedRun, configs: Sequence[EnvConfig]) -> Env:
     """Tasks that the run's policy was not trained on, but can play."""
     own = saved.experiment.settings
-    known = [(x.init_params, x.randomize) for x in (*own.env, *own.eval_env)]
-    is_new = any((x.init_params, x.randomize) not in known for x in configs)
+    physics = attrgetter("init_params", "randomize", "randomizer", "schedule")
+    is_new = any(physics(x) not in map(physics, (*own.env, *own.eval_env)) for x in configs)
     experiment = dataclasses.replace(saved.experiment, settings=own.replace(env=tuple(configs)))
     env = _built(saved, experiment, is_new)
     if spaces_of(env) != saved.spaces:

@@ -14,8 +14,8 @@ import numpy as np
 from scanrl._analysis.statistics import Estimate, t_estimate
 from scanrl._analysis.tables import Cell, Table, as_text, emit, printable
 from scanrl._config.secrets import censored
-from scanrl._env.env import Env, held_out_of, vector_envs_of
-from scanrl._env.evaluation import begin, proceed
+from scanrl._env.env import Env, held_out_of, refuse_overflow, vector_envs_of
+from scanrl._env.evaluation import begin, overflows_in, proceed
 from scanrl._errors import InputError, ScanrlError
 from scanrl._policy.arguments import (
     add_overrides,
@@ -118,15 +118,15 @@ def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[...
         plays = begin(saved.algorithm, cfg, env, key, count, compare=True)
         plays = proceed(saved.algorithm, cfg, env, agent, key, plays, greedy=not args.sample)
         tasks = (*vector_envs_of(env), *held_out_of(env))
-        return [
-            _taken(x, task.info)
-            for task, x in zip(tasks, (*plays.trained, *plays.held_out), strict=True)
-        ]
+        pairs = zip(tasks, (*plays.trained, *plays.held_out), strict=True)
+        return [_taken(x, task.info) for task, x in pairs], overflows_in(plays)
 
     def play(cfg: Any, agent: Any) -> list[Played]:
         seed = np.uint32(args.seed)
         with unattended(env):
             parts = [jax.device_get(one_round(cfg, agent, seed, n)) for n in range(rounds)]
+        parts, overflows = zip(*parts, strict=True)  # type: ignore[assignment]
+        refuse_overflow(env, jax.tree.leaves(overflows))
         played = jax.tree.map(lambda *xs: np.concatenate(xs)[: args.episodes], *parts)
         episodes, alike, info, skipped = zip(*played, strict=True)
         faults = {

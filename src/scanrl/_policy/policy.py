@@ -22,6 +22,7 @@ from scanrl._env.user_tasks import label, user_task
 from scanrl._env.vector import PythonVectorEnv, VectorEnv
 from scanrl._errors import InputError, describe
 from scanrl._options.settings import RunConfig, options_of, with_options
+from scanrl._policy.history import with_history
 from scanrl._policy.observations import filled, only, read_mask, read_obs
 from scanrl._project.loading import entry_of
 from scanrl._store import arrays, upgrade
@@ -62,6 +63,7 @@ class SavedRun(StoredAgents):
         self.experiment = load_experiment(self.path / "config.yaml", check_tasks=False)
         self.algorithm: Any = _in_its_project(self.experiment.algorithm)
         self.spaces = Spaces.from_json(self.summary["spaces"])
+        self.standalone = with_history(self.algorithm, self.spaces)  # for use without `Env`
         tasks = zip(self.experiment.settings.env, self.summary["max_episode_steps"], strict=True)
         self.env = Env(
             [
@@ -115,7 +117,7 @@ class SavedRun(StoredAgents):
 
     def act(self, cfg: RunConfig, agent: Any, obs: Any, mask: Any, memory: Any) -> tuple[Any, Any]:
         """The greedy actions for a batch and the next memory, from and to the task's own form."""
-        action, memory = self.algorithm.act(
+        action, memory = self.standalone.act(
             cfg, self.env, agent, *self.seen(obs, mask), memory, None
         )
         return self.spaces.scale(action), memory
@@ -136,9 +138,9 @@ class Policy:
     """A greedy policy. Its methods take one observation or a batch, in the environment's units."""
 
     def __init__(self, saved: SavedRun, member: int | None) -> None:
-        self._algorithm, self._env, self._spaces = saved.algorithm, saved.env, saved.spaces
+        self._algorithm, self._env, self._spaces = saved.standalone, saved.env, saved.spaces
         self._cfg, self._agent = saved.member(member)
-        self._recurrent = hasattr(saved.algorithm, "initial_memory")
+        self._recurrent = hasattr(saved.standalone, "initial_memory")
         act = partial(saved.act, self._cfg)
         self._compiled = {"act": jax.jit(act), "value": jax.jit(self._value)}
         needs = needs_of(saved.algorithm, self._cfg)
@@ -156,7 +158,8 @@ class Policy:
         """The greedy action. Without a mask, every action is legal that `obs` allows."""
         if self._recurrent:
             raise InputError(
-                "this policy is recurrent. Use: action, memory = policy.step(obs, mask, memory)"
+                f"this policy {'keeps a history' if self._spaces.history else 'is recurrent'}. "
+                "Use: action, memory = policy.step(obs, mask, memory)"
             )
         return self.step(obs, mask)[0]
 
@@ -211,7 +214,7 @@ class Greedy:
 
     def __init__(self, saved: SavedRun, cfg: RunConfig) -> None:
         self._saved, self._cfg, self.spaces = saved, cfg, saved.spaces
-        self._first = first_memory(saved.algorithm, cfg, 1)
+        self._first = first_memory(saved.standalone, cfg, 1)
         keys = saved.keys_read(needs_of(saved.algorithm, cfg).actor_obs)
         self.observation = only(saved.spaces.observation, keys)
         (batch,) = jax.export.symbolic_shape("batch")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from scanrl._algorithm.contract import Metrics, State
-from scanrl._env.env import Env, held_out_of, is_python, vector_envs_of
+from scanrl._env.env import Env, held_out_of, is_python, vector_envs_of, with_clocks_of
 from scanrl._errors import InputError, suggest
 from scanrl._jax_internals import trace_state
 from scanrl._options.settings import LONGEST_EVALUATED, MAX_INT32, RunConfig
@@ -111,7 +111,7 @@ class Population:
         salt = self._all(jax.random.bits(key)[None])[0]
 
         def restart(worker: Any) -> Any:
-            fresh = self._executor.init(options, salt).worker
+            fresh = with_clocks_of(worker, self._executor.init(options, salt).worker)
             flag = self._executor.padded(which)
             return where_members(flag, fresh, worker, self._executor.spread)
 

@@ -14,7 +14,7 @@ import numpy as np
 from scanrl._algorithm.contract import Metrics, Total
 from scanrl._config.experiment import Experiment
 from scanrl._env import suites
-from scanrl._env.env import spaces_of, vector_envs_of
+from scanrl._env.env import OVERFLOWS, refuse_overflow, spaces_of, vector_envs_of
 from scanrl._errors import InputError, ScanrlError, log
 from scanrl._options.settings import options_of
 from scanrl._run import hosts
@@ -128,6 +128,7 @@ class Recorder:
         self.summary, self._directory = summary, directory
         settings, cfg = experiment.settings, executor.cfg
         self._members, self._steps_per_epoch = summary["members"], cfg.steps_per_epoch
+        self._env = executor.env
         self._tasks = [batch.name for batch in vector_envs_of(executor.env)]
         self._leader, self._summary_due = hosts.is_leader(), 0.0
         self._renamed: set[str] = set()
@@ -256,6 +257,7 @@ class Recorder:
 
     def take_extras(self, extras: Columns, finite: np.ndarray) -> Columns:
         """An evaluation's further columns, noted in the summary. A diverged member has none."""
+        refuse_overflow(self._env, extras.get(f"eval_{OVERFLOWS}", 0))
         columns = {name: np.where(finite, x, np.float32("nan")) for name, x in extras.items()}
         for name, values in columns.items():
             for member, value in zip(self._members, numbers(values), strict=True):
@@ -264,6 +266,8 @@ class Recorder:
 
     def _take_metrics(self, metrics: Metrics) -> dict[str, np.ndarray]:
         """The algorithm's metrics as columns, with the faults among them counted."""
+        if isinstance(overflows := metrics.get(OVERFLOWS), Total):
+            refuse_overflow(self._env, overflows.value)
         missing = np.full(len(self._members), np.nan)
         columns = {"episode_return": missing, "episode_length": missing}
         for name, metric in metrics.items():

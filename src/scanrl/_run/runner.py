@@ -14,6 +14,7 @@ import numpy as np
 from scanrl._algorithm.contract import Metrics, Stream
 from scanrl._config.experiment import Experiment
 from scanrl._config.schedule import Timetable
+from scanrl._env.env import OVERFLOWS, refuse_overflow
 from scanrl._errors import ScanrlError, log
 from scanrl._options.settings import ENDLESS, MAX_INT32, Schedule
 from scanrl._run import debug, hosts
@@ -272,6 +273,7 @@ class Runner:
                 raise _Stopped(int(signal))
             stretch *= 2 if is_quick else 1
             until = min(until + stretch, MAX_INT32)
+        refuse_overflow(self._executor.env, outcome.extras.get(f"eval_{OVERFLOWS}", 0))
         self._recorder.count("eval_nan_episodes", outcome.nan_episodes)
         self._recorder.count("eval_stray_indices", outcome.stray_indices)
         return outcome

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from scanrl._config import dump
 from scanrl._config.experiment import Experiment
 from scanrl._config.secrets import is_secret
+from scanrl._env.suites import code_named
 from scanrl._env.user_tasks import user_task
 from scanrl._errors import InputError
 from scanrl._options.settings import EnvConfig
@@ -53,10 +54,7 @@ def _envs(experiment: Experiment) -> tuple[EnvConfig, ...]:
 
 
 def _code_named(experiment: Experiment) -> Iterator[str]:
-    """Each task and wrapper, as the config names it."""
-    for env in _envs(experiment):
-        yield env.task
-        yield from (str(x.get("type") if isinstance(x, Mapping) else x) for x in env.wrappers)
+    return (name for env in _envs(experiment) for name in code_named(env))
 
 
 def _arguments(env: EnvConfig) -> list[Any]:

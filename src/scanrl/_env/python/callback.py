@@ -62,6 +62,7 @@ class CallbackVectorEnv(PythonVectorEnv):
         # With a mask, a repeat ends as soon as its action is illegal.
         if not task.spaces.masked and task.own_limit != NO_LIMIT:
             task.max_episode_steps = math.ceil(task.own_limit / task.config.action_repeat)
+        self._connect(task.config)
         self._rows = Rows(task.spaces, task.config)
         self.registry = EnvRegistry(name, task, self._rows, opener)
         weakref.finalize(self, self.registry.close)

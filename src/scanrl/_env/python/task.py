@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanrl._env.adapter import Adapter, Outcome, TimeStep
+from scanrl._env.ranges import Span
 from scanrl._env.spaces import REVISION, plain
 from scanrl._errors import InputError, ScanrlError
 from scanrl._options.settings import EnvConfig
@@ -107,6 +108,7 @@ class PythonAdapter(Adapter):
 
     def __init__(self, config: EnvConfig) -> None:
         self.config = config
+        self.spans: dict[str, Span] = {}  # of `env.randomize`, which `try_once` reads
 
     @abstractmethod
     def create(self) -> Instance: ...
@@ -150,11 +152,10 @@ class PythonAdapter(Adapter):
 
     def drawn(self, seed: int) -> dict[str, float]:
         """An episode's values for `env.randomize`, which follow from its seed."""
-        if not self.config.randomize:
+        if not self.spans:
             return {}
         rng = np.random.default_rng([seed, 1])  # not the stream that the environment has
-        ranges = sorted(self.config.randomize.items())
-        return {name: float(rng.uniform(span.low, span.high)) for name, span in ranges}
+        return {name: float(rng.uniform(x.low, x.high)) for name, x in self.spans.items()}
 
 
 def flattened(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
