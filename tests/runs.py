@@ -41,7 +41,11 @@ PPO, DQN, SAC = (str(ROOT / "tests" / "configs" / f"{name}.yaml") for name in ("
 TINY = {"ppo": (PPO, _SMALL), "dqn": (DQN, _SMALL + _REPLAY), "sac": (SAC, _SMALL + _REPLAY)}
 TINY["pqn"] = (PPO, [*_SMALL, "policy.type=pqn"])
 TINY["td3"] = (SAC, [*_SMALL, *_REPLAY, "policy.type=td3"])
-CONTINUOUS = ("sac", "td3")  # the algorithms that take no other actions
+TINY["flashsac"] = (
+    "flashsac/pendulum",
+    [*_SMALL, *_REPLAY, "policy.model_cfg.critic_hidden_sizes=null"],
+)
+CONTINUOUS = ("sac", "td3", "flashsac")  # the algorithms that take no other actions
 _WRITE_CURVES = plot.write_curves
 
 

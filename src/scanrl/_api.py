@@ -7,6 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
+import jax
+
 from scanrl._algorithm import layers
 from scanrl._config import compose
 from scanrl._config.read import Override
@@ -17,6 +19,7 @@ from scanrl._options.settings import RunConfig
 from scanrl._policy.policy import env_of
 from scanrl._project.loading import algorithm_path, one_run
 from scanrl._run.progress import Callback
+from scanrl._store.dataset import load_dataset
 from scanrl._store.resume import load_experiment
 
 Config: TypeAlias = str | Path | Mapping[str, Any] | None
@@ -108,4 +111,7 @@ def build(
                 f'the algorithm\'s functions, inside `with scanrl.precision("{wanted}"):`.'
             )
         env = env_of(experiment)
-        return experiment.run_config(env), env
+        cfg = experiment.run_config(env)
+        if cfg.train.dataset and cfg.buffer.type == "ReplayBuffer":
+            log.warning("train.dataset: only a run fills the buffer. `cfg.dataset` has the rows.")
+        return cfg.replace(dataset=jax.device_put(load_dataset(cfg, env))), env

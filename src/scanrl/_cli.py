@@ -35,6 +35,7 @@ COMMANDS = {
     "report": ("scanrl._analysis.report", "Compare runs, with intervals."),
     "render": ("scanrl._policy.render", "Watch a run's policy."),
     "export": ("scanrl._policy.export", "Save a run's policy as one file, for JAX or ONNX."),
+    "collect": ("scanrl._policy.collect", "Save a policy's transitions, to learn from."),
     "check": ("scanrl._check.command", "Test an algorithm against known answers, or a task."),
     "copy": ("scanrl._copy", "Copy a shipped algorithm, to edit."),
     "list": ("scanrl._list", "Show the shipped configs and each suite's tasks."),

@@ -67,12 +67,14 @@ class Comparison:
 
     def _task_row(self, result: Result) -> dict[str, Any]:
         entry, values = result
+        updates = {"updates": result.steps if _is_offline(result) else None}
         row = {
             "task": entry.task,
             "method": entry.method,
             "run": str(entry.runs[0].path),
             "runs": [str(run.path) for run in entry.runs],
-            "steps": result.steps,
+            "steps": 0 if _is_offline(result) else result.steps,
+            **(updates if any(map(_is_offline, self.results)) else {}),
             "seeds": len(values),
             "diverged": result.diverged,
             "unfinished": result.unfinished,
@@ -158,7 +160,8 @@ class Comparison:
         """The fewest and the most steps, on each task where finished methods differ in them."""
         steps = defaultdict(list)
         for result in self.results:
-            if not result.unfinished and result.diverged < len(result.values):
+            is_whole = not result.unfinished and result.diverged < len(result.values)
+            if is_whole and not _is_offline(result):
                 steps[result.entry.task].append(result.steps)
         return {t: (min(x), max(x)) for t, x in steps.items() if max(x) > _SAME_BUDGET * min(x)}
 
@@ -294,3 +297,7 @@ def _rounding(estimates: list[Estimate], places: int | None) -> Callable[[float]
 
 def _width(rows: Sequence[Sequence[Cell]]) -> int:
     return sum(2 + max(len(show(cell)) for cell in column) for column in zip(*rows, strict=True))
+
+
+def _is_offline(result: Result) -> bool:
+    return records.unit_of(result.entry.runs[0].summary) == "updates"

@@ -139,7 +139,7 @@ def draw_panels(chosen: Selection, panels: Panels, look: Look) -> "Figure":
         if metric_at.get((row, column - 1)) != metric:
             label = chosen.title(metric)
             ax.set_ylabel(fitted(f"{label} (IQM)" if look.stat == "iqm" else label, 1.6))
-        _set_x_axis(ax, look.x, width, labelled=(row + 1, column) not in metric_at)
+        _set_x_axis(ax, chosen, look.x, width, labelled=(row + 1, column) not in metric_at)
         _draw_bands(ax, panels.lines[title, metric], pens, look)
     return figure
 
@@ -275,7 +275,7 @@ def _draw_population(chosen: Selection, run: Run, look: Look) -> "Figure":
     figure.suptitle(fitted(f"{entry.method} on {entry.task}", 0.8 * width), fontsize=9)
     for ax, (name, label) in zip(axes, names.items(), strict=True):
         ax.set_ylabel(fitted(label, 1.6))
-        _set_x_axis(ax, look.x, width / across, labelled=True)
+        _set_x_axis(ax, chosen, look.x, width / across, labelled=True)
         if name not in population:
             _draw_bands(ax, [], {}, look)
             continue
@@ -293,10 +293,13 @@ def _draw_population(chosen: Selection, run: Run, look: Look) -> "Figure":
     return figure
 
 
-def _set_x_axis(ax: "Axes", x: str, inches: float, labelled: bool) -> None:
+def _set_x_axis(ax: "Axes", chosen: Selection, x: str, inches: float, labelled: bool) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    ax.set_xlabel(X_LABELS[x] if labelled else "")
+    label, units = X_LABELS[x], {records.unit_of(run.summary) for run in runs_of(chosen.entries)}
+    if x == "step" and "updates" in units:
+        label = "Updates" if len(units) == 1 else f"{label}, or offline updates"
+    ax.set_xlabel(label if labelled else "")
     ax.xaxis.set_major_locator(
         MaxNLocator(min(5, max(3, round(2 * inches))), steps=[1, 2, 2.5, 5, 10])
     )

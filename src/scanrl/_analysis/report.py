@@ -174,6 +174,8 @@ def _plain(row: dict[str, Any]) -> dict[str, Any]:
 def _long_rows(report: dict[str, Rows]) -> Iterator[list[Any]]:
     """All the tables as one, with a row per statistic."""
     keys = ["task", "method", "versus", "steps", "seeds", "diverged"]
+    if any("updates" in row for row in report.get("tasks", ())):
+        keys.append("updates")
     if "profile" in report:
         keys.append("threshold")
     yield ["table", *keys, "statistic", *Estimate._fields]

@@ -20,7 +20,7 @@ def print_results(run: Path) -> None:
     members = f"{count} members, " if count > 1 else ""
     lines = [
         printable(f"{summary['algorithm']} on {summary['task']}: {summary['status']}, ")
-        + f"{members}{summary['steps']:,} steps{' each' if members else ''}."
+        + f"{members}{summary['steps']:,} {records.unit_of(summary)}{' each' if members else ''}."
     ]
     if summary.get("pbt"):
         lines += [*_populations(summary), _winner(summary), *_schedule(run, summary)]

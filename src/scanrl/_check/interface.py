@@ -35,7 +35,7 @@ def _shapes(subject: Subject, programs: Sequence[Any]) -> None:
     state = arguments[1][2]
     after, metrics = _pair("train", "(state, metrics)", programs[1].eval_shape(*arguments[1]))
     _alike("the state from train", state, after, "train must return the state as init made it.")
-    _metrics(metrics)
+    _metrics({"episode_return": None} | metrics if subject.is_offline else metrics)
 
     *acted, value = programs[2].eval_shape(*arguments[2])
     size = subject.env(subject.table).num_actions
@@ -212,6 +212,12 @@ def keys(subject: Subject) -> None:
     if not _differences(state.agent, subject.start(table, agent=1).agent):
         cause = "init uses a fixed key, or worker_key, for the weights."
         raise Failure("another agent from another agent_key", "the same agent", cause)
+    if subject.is_offline:
+        ours, theirs = (subject.advance(table, state, 0, 1, key=key).agent for key in range(2))
+        if not _differences(ours, theirs):
+            cause = "batches are drawn with a fixed key."
+            raise Failure("another agent from training with another key", "the same agent", cause)
+        return
     if not _differences(state.worker, subject.start(table, worker=1).worker):
         cause = "init does not give worker_key to env.reset."
         raise Failure("other starts from another worker_key", "the same starts", cause)
@@ -261,7 +267,8 @@ def replicas(subject: Subject) -> None:
         raise Skip("JAX had already started with one device")
     mesh = Mesh(np.array([devices]), (MEMBER, DATA))
     seeds = [subject.seed, subject.seed ^ 1]
-    executor = Executor(subject.algorithm, subject.cfg, subject.env(subject.table), mesh, seeds)
+    env, data = subject.env(subject.table), subject.with_data(subject.cfg, subject.table).dataset
+    executor = Executor(subject.algorithm, subject.cfg, env, mesh, seeds, dataset=data)
     options = {name: np.full(2, x, np.float32) for name, x in options_of(subject.cfg).items()}
 
     state = jax.jit(executor.init)(options)

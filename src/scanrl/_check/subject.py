@@ -18,7 +18,7 @@ from scanrl._config.experiment import Experiment
 from scanrl._config.load import load
 from scanrl._env import suites
 from scanrl._env.env import Env, EnvState, Transition
-from scanrl._env.evaluation import first_memory
+from scanrl._env.evaluation import first_memory, with_random_data
 from scanrl._env.vector import VectorEnv
 from scanrl._errors import InputError
 from scanrl._run.async_rollouts.actor_learner import ActorLearner, named
@@ -28,6 +28,7 @@ probes: Any = importlib.import_module("scanrl.envs.probes")
 GAMMA = 0.9
 COPIES = 200  # of an observation, in a call of `act`; no other axis has this size
 _NUM_ENVS = 16
+_LOGGED = 512  # steps of each, as a data set
 _FIXED = [
     "env.task=probe",  # a config must name a task, but this one is never built
     f"env.num_envs={_NUM_ENVS}",
@@ -84,6 +85,8 @@ def configure(algorithm: ModuleType, overrides: Sequence[str]) -> Experiment:
     file, ours = Path(str(algorithm.__file__)), [f"env.backend={suites.names()[0]}", *_FIXED]
     if about(algorithm).buffer == "ReplayBuffer":
         ours += ["buffer.capacity=8192", "train.max_epochs=400"]
+    if about(algorithm).buffer == "Dataset":
+        ours += ["env.num_envs=1", "train.max_epochs=400"]
     if "transition" not in about(algorithm).units:
         ours += ["buffer.storage.unit=episode", "buffer.auto_truncate_episode=true"]
 
@@ -140,6 +143,7 @@ class Subject:
         self.algorithm = lagging(experiment.algorithm) if self.is_async else experiment.algorithm
         self.title = f"{kind}, async" if self.is_async else kind
         self.kind, self.discrete = kind, kind == "discrete"
+        self.is_offline = about(experiment.algorithm).buffer == "Dataset"
         self.table = probes.table("observation")  # for checks to which any probe will do
         self.cfg = experiment.run_config(self.env(self.table))
         self.init, self.train, self.look = map(jax.jit, self.functions())
@@ -149,16 +153,20 @@ class Subject:
             [VectorEnv("probe", probes.Probe(table, self.discrete, masked), _NUM_ENVS)]
         )
 
+    def with_data(self, cfg: Any, table: Any, masked: bool = True) -> Any:
+        return with_random_data(cfg, self.env(table, masked), jax.random.key(self.seed), _LOGGED)
+
     def functions(self, masked: bool = True) -> tuple[Callable[..., Any], ...]:
         """New function objects, which JAX has to trace afresh."""
         algorithm = self.algorithm
 
         def init(cfg: Any, table: Any, agent_key: jax.Array, worker_key: jax.Array) -> Any:
+            cfg = self.with_data(cfg, table, masked)
             return strong(algorithm.init(cfg, self.env(table, masked), agent_key, worker_key))
 
         def train(cfg: Any, table: Any, state: State, key: jax.Array, start: Any, stop: Any) -> Any:
             with precision(cfg.train.precision):
-                env = self.env(table, masked)
+                cfg, env = self.with_data(cfg, table, masked), self.env(table, masked)
                 return strong(algorithm.train(cfg, env, state, key, start, stop))
 
         def look(cfg: Any, table: Any, agent: Any, key: jax.Array, place: Any, memory: Any) -> Any:

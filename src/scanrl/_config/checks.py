@@ -16,13 +16,21 @@ from scanrl._env.spaces import Leaf
 from scanrl._env.user_tasks import label
 from scanrl._errors import InputError, brief, log
 from scanrl._options.problems import Problems
-from scanrl._options.settings import ClusterConfig, LogConfig, RunConfig, Settings
+from scanrl._options.settings import (
+    BufferConfig,
+    ClusterConfig,
+    LogConfig,
+    RunConfig,
+    SamplerConfig,
+    Settings,
+)
 from scanrl._project.loading import is_workflow, load_algorithm, shipped_algorithms
 
 MODES = {
     "wandb": ("offline", "online", "shared", "disabled"),
     "swanlab": ("local", "cloud", "disabled"),
 }
+_FILLED = "ReplayBuffer", "transition"
 _MOST_CHANNELS = 4  # that a first axis may have and still look like a stack of planes
 
 
@@ -55,6 +63,13 @@ def buffer_problems(settings: Settings, needs: About, name: str) -> dict[str, st
     buffer, found = settings.buffer, {}
     if buffer.type != needs.buffer:
         found["buffer.type"] = f"{name} uses a {needs.buffer}, not a {buffer.type}. Leave it unset."
+    if needs.buffer == "Dataset":
+        return found | _offline_problems(settings, name)
+    if settings.train.dataset and (needs.buffer, buffer.storage.unit) != _FILLED:
+        found["train.dataset"] = (
+            f"{name} keeps no replay buffer of transitions to fill. Learn from the data with "
+            "offline, and start from that run with train.init_from; or use dqn, sac or td3."
+        )
     if needs.buffer == "RolloutBuffer" and buffer.storage.mode == "fixed":
         found["buffer.storage.mode"] = f"{name} refills its rollout every epoch. Use circular."
     if buffer.storage.unit not in needs.units:
@@ -66,6 +81,18 @@ def buffer_problems(settings: Settings, needs: About, name: str) -> dict[str, st
         found["buffer.auto_truncate_episode"] = (
             "has no effect unless buffer.storage.unit is episode."
         )
+    return found
+
+
+def _offline_problems(settings: Settings, name: str) -> dict[str, str]:
+    usual, found = BufferConfig(sampler=SamplerConfig(type="uniform")), {}
+    for key in ("capacity", "auto_truncate_episode", "storage", "sampler"):
+        if settings.buffer[key] != usual[key]:
+            found[f"buffer.{key}"] = f"{name} samples uniformly from train.dataset. Remove this."
+    if any(env.num_envs != 1 for env in settings.env):
+        found["env.num_envs"] = f"{name} steps no environment while it trains. Remove this."
+    if any(env.schedule for env in settings.env):
+        found["env.schedule"] = f"{name} steps no environment while it trains. Use init_params."
     return found
 
 

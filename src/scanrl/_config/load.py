@@ -247,11 +247,21 @@ def _settings(
         else x
         for x in logs.store_files
     ]
+    if train.dataset:
+        folder = source_of(at(tree, "train", "dataset")).folder
+        train = train.replace(dataset=_dataset_path(train.dataset, folder))
     return settings.replace(
         buffer=buffer,
         train=train.replace(save_dir=train.save_dir and os.path.expanduser(train.save_dir)),
         log=logs.replace(log_dir=os.path.expanduser(logs.log_dir), store_files=tuple(patterns)),
     )
+
+
+def _dataset_path(text: str, beside: Path | None) -> str:
+    """Beside its config, in the working directory, or by its id among Minari's."""
+    minari = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+    places = [x / os.path.expanduser(text) for x in (beside or Path(), Path(), minari)]
+    return os.path.abspath(next(filter(os.path.exists, places), places[0]))
 
 
 def _pbt(data: Data, workflow: ModuleType, cfg: RunConfig, problems: Problems) -> Any:

@@ -15,7 +15,8 @@ def sized(settings: Settings, pbt: Any, time_limit: int | None) -> RunConfig:
     train, buffer = settings.train, settings.buffer
     if train.max_rollout_steps == -1 and time_limit:
         train = train.replace(max_rollout_steps=10_000 if time_limit == NO_LIMIT else time_limit)
-    steps = max(train.max_rollout_steps, 0) * sum(env.num_envs for env in settings.env)
+    envs = 1 if buffer.type == "Dataset" else sum(env.num_envs for env in settings.env)
+    steps = max(train.max_rollout_steps, 0) * envs
     if buffer.capacity is None:
         is_replay = buffer.type == "ReplayBuffer"
         buffer = buffer.replace(capacity=REPLAY_CAPACITY if is_replay else steps or None)
@@ -58,6 +59,7 @@ def split_problems(settings: Settings, workers: int, acting: bool = False) -> di
     sizes = {
         f"env.{index}.num_envs" if several else "env.num_envs": env.num_envs
         for index, env in enumerate(settings.env)
+        if settings.buffer.type != "Dataset"
     }
     if not acting:
         sizes["train.batch_size"] = settings.train.batch_size

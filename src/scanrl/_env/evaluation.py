@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from scanrl._env.adapter import TimeStep
-from scanrl._env.env import OVERFLOWS, Env, has_stray_index, held_out_of, vector_envs_of
+from scanrl._env.env import OVERFLOWS, Env, has_stray_index, held_out_of, spaces_of, vector_envs_of
 from scanrl._env.info import EpisodeInfo
+from scanrl._env.validation import best_choices
 from scanrl._env.vector import Stepped, VectorEnv
 from scanrl._options.settings import MAX_INT32
 from scanrl._speed import cpu
@@ -249,3 +250,20 @@ def proceed(
 
     tasks = enumerate(zip(_all_tasks(env), (*plays.trained, *plays.held_out), strict=True))
     return _split(env, [play(task, jax.random.fold_in(key, i), x) for i, (task, x) in tasks])
+
+
+def with_random_data(cfg: Any, env: Env, key: jax.Array, steps: int = 1) -> Any:
+    """The `cfg` of an algorithm that needs a data set, with one of random play."""
+    if cfg.buffer.type != "Dataset":
+        return cfg
+
+    def step(envs: Any, keys: jax.Array) -> Any:
+        action = jax.random.uniform(keys[0], (env.num_envs, env.num_actions), minval=-1)
+        if env.discrete:
+            scores = action if envs.mask is None else jnp.where(envs.mask, action, -2)
+            action = best_choices(spaces_of(env), scores)
+        return env.step(envs, action, keys[1])
+
+    first_key, key = jax.random.split(key)
+    _, data = jax.lax.scan(step, env.reset(first_key), jax.random.split(key, (steps, 2)))
+    return cfg.replace(dataset=jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), data))

@@ -54,6 +54,15 @@ class Leaf:
             return x[..., None] == jnp.arange(self.start, self.start + self.categories)
         return x.astype(bool) if self.binary else x
 
+    def decode(self, x: jax.Array) -> jax.Array:
+        if self.ranges:
+            parts = jnp.split(x, np.cumsum([n for _, n in self.ranges])[:-1], axis=-1)
+            x = jnp.stack([part.argmax(axis=-1) for part in parts], axis=-1)
+            x = x.reshape(*x.shape[:-1], *self.shape) + self.index_bounds()[0]
+        elif self.categories:
+            x = x.argmax(axis=-1) + self.start
+        return x.astype(self.dtype)
+
 
 @dataclass(frozen=True)
 class Bounds:
@@ -97,6 +106,9 @@ class Spaces:
     def encode(self, obs: Any) -> Any:
         """From the task's observations to the algorithm's."""
         return jax.tree.map(Leaf.encode, self.observation, obs)
+
+    def decode(self, obs: Any) -> Any:
+        return jax.tree.map(Leaf.decode, self.observation, obs)
 
     def scale(self, action: jax.Array) -> Any:
         """From the algorithm's actions, such as [..., num_actions] in [-1, 1], to the task's."""

@@ -26,6 +26,7 @@ class BaseConfig(Mapping[str, Any]):
     """
 
     _mutable_fields: ClassVar[typing.Collection[str]] = frozenset()
+    _array_fields: ClassVar[typing.Collection[str]] = frozenset()  # leaves that are no options
     _target_: str = field(default="", kw_only=True)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -91,7 +92,8 @@ def _flatten(config: BaseConfig) -> tuple[list[tuple[Any, Any]], _Static]:
     children, static = {}, {}
     for declared in dataclasses.fields(config):
         value = getattr(config, declared.name)
-        if isinstance(value, BaseConfig) or is_tunable(type(config), declared):
+        is_child = isinstance(value, BaseConfig) or declared.name in config._array_fields
+        if is_child or is_tunable(type(config), declared):
             children[declared.name] = value
         else:
             static[declared.name] = copy.deepcopy(value)

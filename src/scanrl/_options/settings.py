@@ -117,7 +117,7 @@ class SamplerConfig(BaseConfig):
 @dataclass
 class BufferConfig(BaseConfig):
     compact: ClassVar[bool] = True  # whether replay may store each observation once
-    type: Literal["RolloutBuffer", "ReplayBuffer"] | None = option(
+    type: Literal["RolloutBuffer", "ReplayBuffer", "Dataset"] | None = option(
         None, "Default: the one that the algorithm uses."
     )
     capacity: int | None = option(
@@ -135,6 +135,9 @@ class InitFrom(BaseConfig):
     run: str = option(help="A run directory, whose weights and normalisers this run starts from.")
     member: int | None = option(None, "Which of its members. Default: the best.", ge=0)
     checkpoint: Literal["last", "best"] = option("last", "Which of that member's agents.")
+    only: tuple[str, ...] | None = option(
+        None, "Take only the arrays under these names, such as `actor`. Default: all."
+    )
 
 
 @dataclass(kw_only=True)
@@ -146,13 +149,17 @@ class Schedule(BaseConfig):
 @dataclass
 class TrainConfig(BaseConfig):
     total_timesteps: int | None = option(
-        None, "Budget per member, in environment steps, rounded down to whole epochs.", ge=1
+        None,
+        "Budget per member, in steps (offline: updates), cut to whole epochs.",
+        ge=1,
     )
     max_epochs: int | None = option(
         None, "Budget in epochs. Give one budget or both; the smaller holds.", ge=1, le=MAX_INT32
     )
     max_rollout_steps: int = option(
-        -1, "Steps per environment per epoch. -1: the time limit, or with none 10,000.", ge=-1
+        -1,
+        "Steps per environment per epoch (offline: updates). -1: the time limit.",
+        ge=-1,
     )
     batch_size: int = option(64, "Samples per gradient step, over all of a member's devices.", ge=1)
     lr: float = option(3e-4, "Learning rate.", ge=0)
@@ -169,6 +176,9 @@ class TrainConfig(BaseConfig):
         None, "Folder for checkpoints. Default: `checkpoints/` in the run."
     )
     init_from: str | InitFrom | None = option(None, "A run to start from: its path, or a mapping.")
+    dataset: str | None = option(
+        None, "Logged transitions, to fill the replay buffer or learn from: an `.npz`, or Minari's."
+    )
     schedule: str | Schedule | None = option(
         None, "Values of tunable options to replay: a PBT run's `schedule.csv`, or a mapping."
     )
@@ -187,6 +197,8 @@ class RunConfig(BaseConfig, Generic[_Policy]):
     buffer: BufferConfig
     steps_per_epoch: int  # environment steps of one member, over all its devices
     is_async: bool = False  # whether `learn` gets rollouts from weights that are one epoch old
+    dataset: Any = None  # `train.dataset`, as a `Transition` of arrays [rows, ...]
+    _array_fields: ClassVar[tuple[str, ...]] = ("dataset",)
 
     @property
     def epochs(self) -> int:
@@ -196,7 +208,7 @@ class RunConfig(BaseConfig, Generic[_Policy]):
 
 def keys_by_name(cfg: RunConfig) -> dict[str, str]:
     """Each tunable option's name and dotted key. The name is bare unless two options share it."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(cfg)]
+    paths = [path for path, _ in jax.tree.leaves_with_path(cfg.replace(dataset=None))]
     keys = [".".join(part.name for part in path) for path in paths]
     uses = Counter(path[-1].name for path in paths)
     return {
@@ -206,12 +218,13 @@ def keys_by_name(cfg: RunConfig) -> dict[str, str]:
 
 
 def options_of(cfg: RunConfig) -> dict[str, Any]:
-    return dict(zip(keys_by_name(cfg), jax.tree.leaves(cfg), strict=True))
+    return dict(zip(keys_by_name(cfg), jax.tree.leaves(cfg.replace(dataset=None)), strict=True))
 
 
 def with_options(cfg: RunConfig, options: Mapping[str, Any]) -> RunConfig:
     leaves = [options.get(name, value) for name, value in options_of(cfg).items()]
-    return jax.tree.unflatten(jax.tree.structure(cfg), leaves)
+    structure = jax.tree.structure(cfg.replace(dataset=None))
+    return jax.tree.unflatten(structure, leaves).replace(dataset=cfg.dataset)
 
 
 @dataclass

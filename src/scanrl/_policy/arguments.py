@@ -71,7 +71,8 @@ def same_inputs(saved: SavedRun, configs: Sequence[EnvConfig]) -> Iterator[Calla
 
     The function that is yielded does so sooner.
     """
-    settings = saved.experiment.settings.replace(env=tuple(configs), eval_env=())
+    own = saved.experiment.settings
+    settings = own.replace(env=tuple(configs), eval_env=(), train=own.train.replace(dataset=None))
 
     def check() -> None:
         if path := StoredProject(saved.path).changed(inputs):

@@ -15,7 +15,7 @@ from scanrl._config.checks import needs_of
 from scanrl._config.experiment import Experiment
 from scanrl._env.adapter import StubTask
 from scanrl._env.env import Env, vector_envs_of
-from scanrl._env.evaluation import first_memory
+from scanrl._env.evaluation import first_memory, with_random_data
 from scanrl._env.spaces import MASK_KEY, Spaces
 from scanrl._env.suites import is_python_suite
 from scanrl._env.user_tasks import label, user_task
@@ -97,7 +97,11 @@ class SavedRun(StoredAgents):
             cfg.steps_per_epoch, self.env.num_envs * max(self.summary["max_episode_steps"])
         )
         cfg = cfg.replace(buffer=cfg.buffer.replace(capacity=min(cfg.buffer.capacity or 1, enough)))
-        return jax.eval_shape(partial(self.algorithm.init, cfg, self.env), key, key).agent
+
+        def init(key: jax.Array) -> Any:
+            return self.algorithm.init(with_random_data(cfg, self.env, key), self.env, key, key)
+
+        return jax.eval_shape(init, key).agent
 
     def member(self, member: int | None, or_earlier: bool = True) -> tuple[RunConfig, Any]:
         """One member's `cfg` and `agent`.

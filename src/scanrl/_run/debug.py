@@ -24,6 +24,7 @@ def explain(executor: Executor, before: Carry, member: int, epochs: range) -> Sc
         return ScanrlError(f"{vague} Run it on one device to see the line that made it.")
     options = jax.device_get(before.options)
     cfg = with_options(executor.cfg, {name: x[member] for name, x in options.items()})
+    cfg = cfg.replace(dataset=executor.dataset)
     key = key_for(executor.seeds[member], Stream.TRAIN)
     state = _own(executor, State(before.agent, before.worker), member)
     checked = _checked(executor.one_epoch)

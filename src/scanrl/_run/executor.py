@@ -36,6 +36,7 @@ from scanrl._env.evaluation import Plays
 from scanrl._errors import InputError
 from scanrl._options.settings import RunConfig, with_options
 from scanrl._replay import offload
+from scanrl._replay.filling import filled
 from scanrl._speed import cpu, scan
 from scanrl._trees import first_change, is_finite, strong, without_empties
 
@@ -68,9 +69,11 @@ class Executor:
         mesh: Mesh,
         seeds: Sequence[int],
         slots: int = 0,
+        dataset: Any = None,
     ) -> None:
         """`slots` is given where there must be as many as another executor has."""
         self.algorithm, self.cfg, self.env, self.mesh = algorithm, cfg, env, mesh
+        self.dataset = dataset  # every device holds all of it, once for all its members
         self.actors: Executor | None = None  # with async rollouts, the same members as they act
         self.size = len(seeds)
         self.seeds: Any = np.array(seeds, np.uint32)
@@ -109,10 +112,10 @@ class Executor:
         """Whether a device trains its members in several groups, one after another."""
         return self._group < self._per_device
 
-    def with_seeds(self, seeds: jax.Array) -> "Executor":
-        """This executor with traced seeds, so that a new seed reuses the compiled program."""
+    def with_traced(self, **arrays: Any) -> "Executor":
+        """This executor with traced `seeds` or `dataset`, which are then no part of a program."""
         traced = object.__new__(Executor)
-        vars(traced).update(vars(self), seeds=seeds)
+        vars(traced).update(vars(self), **arrays)
         return traced
 
     def padded(self, per_member: jax.Array) -> jax.Array:
@@ -129,7 +132,8 @@ class Executor:
         def on_device(small: Any, own: Any, shared: Any) -> Any:
             def one(member: Any) -> Any:
                 (options, seed), own = member
-                return work(with_options(self.cfg, options), seed, own, *shared)
+                cfg = with_options(self.cfg, options).replace(dataset=shared[0])
+                return work(cfg, seed, own, *shared[1:])
 
             slots = jax.lax.axis_index(MEMBER) * self._per_device + jnp.arange(self._per_device)
             members = (
@@ -146,7 +150,8 @@ class Executor:
                 results = jax.lax.map(one, members, batch_size=group if group > 1 else None)
             return jax.tree.map(lambda x: cpu.row_major(x[:, None]), results)
 
-        return self._sharded(on_device, (options, jnp.asarray(self.seeds)), own, shared)
+        small = options, jnp.asarray(self.seeds)
+        return self._sharded(on_device, small, own, (self.dataset, *shared))
 
     def _sharded(self, on_device: Callable[..., Any], small: Any, own: Any, shared: Any) -> Any:
         """`shard_map`, with the arrays of size 0 made again on each side of it.
@@ -178,7 +183,8 @@ class Executor:
             member = min(slot, self.size - 1)
             chosen, seed = jax.tree.map(lambda x: jnp.asarray(x)[member], (options, self.seeds))
             mine = jax.tree.map(lambda x: x[slot, 0], own)
-            return work(with_options(self.cfg, chosen), seed, mine, *shared)
+            cfg = with_options(self.cfg, chosen).replace(dataset=self.dataset)
+            return work(cfg, seed, mine, *shared)
 
         results = (jax.tree.map(jnp.asarray, one(slot)) for slot in range(self.slots))
         return jax.tree.map(lambda *xs: jnp.stack(xs)[:, None], *results)
@@ -190,7 +196,10 @@ class Executor:
             state = self.algorithm.init(
                 cfg, self.env, agent_key, jax.random.fold_in(worker_key, salt)
             )
-            return State(*strong(state))
+            agent, worker = state
+            if cfg.dataset is not None and cfg.buffer.type == "ReplayBuffer":
+                worker = filled(worker, cfg.buffer, self.env.num_envs, cfg.dataset)
+            return State(*strong((agent, worker)))
 
         # A CPU takes one member at a time, as there a batched QR, which an orthogonal initialiser
         # makes, can deadlock before JAX 0.11. So does replay that is built in host memory.

@@ -26,7 +26,7 @@ from scanrl._run.programs import Carry, Programs
 from scanrl._run.progress import FAILED, STOP, Callback, Watcher
 from scanrl._run.recorder import Recorder, new_summary, refuse_reserved
 from scanrl._run.runner import Diverged, Runner
-from scanrl._store import arrays, checkpoints, warm_start
+from scanrl._store import arrays, checkpoints, records, warm_start
 from scanrl._store.directory import (
     RunDirectory,
     checkpoint_folder,
@@ -234,7 +234,8 @@ def _rewind(directory: RunDirectory, summary: dict[str, Any], sizes: dict[str, i
 
 
 def _announcement(summary: dict[str, Any], run: Path) -> str:
-    resumed = f", from step {summary['steps']:,}" if summary["steps"] else ""
+    unit = records.unit_of(summary).removesuffix("s")
+    resumed = f", from {unit} {summary['steps']:,}" if summary["steps"] else ""
     if (source := summary.get("init_from")) and not resumed:
         resumed = f", from member {source['member']} of {source['run']}"
     return (

@@ -20,6 +20,7 @@ from scanrl._run.programs import Programs
 from scanrl._run.staged import Staged
 from scanrl._speed.cpu import PAIR_WORTHY
 from scanrl._store import upgrade
+from scanrl._store.dataset import load_dataset
 
 
 def build_programs(experiment: Experiment, executor: Executor) -> Programs:
@@ -42,7 +43,7 @@ def build_executor(
     usable = list(usable or devices.available(settings))
     env = upgrade.stored_env(settings.env, earlier, settings.eval_env)
     cfg = upgrade.stored_config(experiment.run_config(env), earlier)
-    split = settings.cluster.train_worker_num
+    split, dataset = settings.cluster.train_worker_num, load_dataset(cfg, env)
     if (placement := placement_of(experiment)) and earlier:
         placement = _as_before(placement, earlier["mesh"].get(ACTING, earlier_split))
     if split == "auto":
@@ -55,12 +56,12 @@ def build_executor(
         )
     if placement:
         meshes = _two_meshes(placement, usable, len(seeds), split, is_python(env))
-        learners = Executor(experiment.algorithm, cfg, env, meshes[0], seeds)
+        learners = Executor(experiment.algorithm, cfg, env, meshes[0], seeds, dataset=dataset)
         learners.actors = Executor(experiment.algorithm, cfg, env, meshes[1], seeds, learners.slots)
         return learners
     paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= PAIR_WORTHY
     mesh = devices.make_mesh(usable, len(seeds), split, paired, is_python(env))
-    return Executor(experiment.algorithm, cfg, env, mesh, seeds)
+    return Executor(experiment.algorithm, cfg, env, mesh, seeds, dataset=dataset)
 
 
 def _as_before(placement: Placement, workers: int) -> Placement:

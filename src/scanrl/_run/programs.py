@@ -1,5 +1,6 @@
 """The few compiled programs of a run, and the arrays that pass between them."""
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -15,6 +16,7 @@ from scanrl._env.env import vector_envs_of
 from scanrl._errors import InputError
 from scanrl._options.settings import RunConfig, options_of
 from scanrl._replay import offload
+from scanrl._replay.frames import size_of
 from scanrl._run.executor import Evaluation, Executor, Options
 from scanrl._run.memory import results_of, sharding_for
 from scanrl._run.population import RETURN, Population, Round, play_round
@@ -72,6 +74,7 @@ class Programs:
         # Processes tune a GPU's kernels together, so they must all compile in the same order.
         self._compilers = ThreadPoolExecutor(2 if jax.process_count() == 1 else 1)
         self._compiled: dict[str, Future[Any]] = {}
+        self._hosts: dict[str, Executor] = {}  # on whose devices each program runs
         self._put_off: list[Callable[[], None]] = []
         self._eager: dict[str, Callable[..., Any]] = {}
         self.time_limit = max(
@@ -135,18 +138,20 @@ class Programs:
         """
         executor = on or self._executor
 
-        def run(seeds: jax.Array, *args: Any) -> Any:
-            return program(executor.with_seeds(seeds), *args)
+        def run(given: tuple[jax.Array, Any], *args: Any) -> Any:
+            return program(executor.with_traced(seeds=given[0], dataset=given[1]), *args)
 
+        given = self._seeds, placed(executor.dataset, executor.everywhere)
+        self._hosts[name] = executor
         run.__name__ = name
         donated = (1,) if consumes or isinstance(args[0], Carry) else ()
         results = None
         if offload.is_wanted(executor.cfg.buffer, executor.devices[0].platform):
-            results = results_of(run, out, self._seeds, *args)
+            results = results_of(run, out, given, *args)
             out = jax.tree.map(lambda x: x.sharding, results)
         jitted = jax.jit(run, out_shardings=out, donate_argnums=donated)
         with jax.disable_jit(False):
-            traced = jitted.trace(self._seeds, *args)
+            traced = jitted.trace(given, *args)
         platform, once = executor.mesh.devices.flat[0].platform, name in ("init", "open")
 
         def submit() -> None:
@@ -173,8 +178,19 @@ class Programs:
     def compiled(self, name: str) -> Any:
         return self._eager.get(name) or self._compiled[name].result()
 
+    def call(self, name: str, *args: Any) -> Any:
+        dataset = None if self._hosts[name].dataset is None else self._dataset
+        return self.compiled(name)((self._seeds, dataset), *args)
+
+    @functools.cached_property
+    def _dataset(self) -> Any:
+        def put(x: np.ndarray) -> jax.Array:
+            return jax.make_array_from_callback(x.shape, self._executor.everywhere, x.__getitem__)
+
+        return jax.tree.map(put, self._executor.dataset)
+
     def scratch_bytes(self, on_host: bool = False) -> int:
-        """The most that a program needs on one device, beyond its arguments."""
+        """The most that a program needs on one device, beyond the state."""
         # Evaluation is waited for only if it has so many episodes that it may need the most.
         cfg = self._executor.cfg
         is_large = cfg.train.eval_episodes > max(cfg.steps_per_epoch, cfg.train.batch_size)
@@ -183,17 +199,18 @@ class Programs:
         sizes = (
             a.host_temp_size_in_bytes if on_host else a.temp_size_in_bytes for a in analyses if a
         )
-        return max(sizes, default=0)
+        data = 0 if on_host else size_of(self._executor.dataset)
+        return max(sizes, default=0) + data
 
     def init(self) -> Carry:
-        carry = self.compiled("init")(self._seeds, self._options)
+        carry = self.call("init", self._options)
         return carry._replace(metrics=jax.tree.map(_filled, self.shapes.metrics))
 
     def train(
         self, carry: Carry, start: int, stop: int, ends_row: bool
     ) -> tuple[Carry, tuple[Metrics, jax.Array]]:
         """Also returns the row's metrics so far and whether each agent is finite: [slots, data]."""
-        return self.compiled("train")(self._seeds, carry, *map(np.int32, (start, stop, ends_row)))
+        return self.call("train", carry, *map(np.int32, (start, stop, ends_row)))
 
     def with_values(self, carry: Carry, values: dict[str, float]) -> Carry:
         """With these options the same in every member."""
@@ -202,7 +219,7 @@ class Programs:
 
     def round(self, carry: Carry, index: int) -> tuple[Carry, tuple[Any, ...]]:
         """One round of a workflow. Also returns each member's score, parent and further columns."""
-        return self.compiled("train")(self._seeds, carry, np.int32(index))
+        return self.call("train", carry, np.int32(index))
 
     def evaluate(
         self, carry: Carry, plays: Any, stream: Stream, epoch: int, until: int
@@ -213,9 +230,9 @@ class Programs:
         """
         when = np.int32(stream), np.int32(epoch)
         if self.time_limit > LONG_EPISODE and plays is None:
-            plays = self.compiled("begin")(self._seeds, carry.options, *when)
+            plays = self.call("begin", carry.options, *when)
         given = _evaluated(carry), plays, *when, np.int32(until)
-        own, plays, outcome = self.compiled("evaluate")(self._seeds, *given)
+        own, plays, outcome = self.call("evaluate", *given)
         return carry._replace(agent=own.agent, options=own.options, best=own.best), plays, outcome
 
     def _init(self, executor: Executor, options: Options) -> Carry:
@@ -244,7 +261,7 @@ class Programs:
         """A population's members play the same episodes, so that they can be compared."""
         if not self._workflow:
             return executor
-        return executor.with_seeds(self._first_seeds(executor).repeat(self._pbt.pop_size))
+        return executor.with_traced(seeds=self._first_seeds(executor).repeat(self._pbt.pop_size))
 
     def _train(self, executor: Executor, carry: Carry, start: Any, stop: Any, ends_row: Any) -> Any:
         state = State(carry.agent, carry.worker)

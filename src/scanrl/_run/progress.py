@@ -18,7 +18,8 @@ GO_ON, STOP, FAILED = range(3)  # of several processes' verdicts, the highest ho
 
 
 class Progress:
-    def __init__(self, total_steps: int, members: int, shown: bool) -> None:
+    def __init__(self, total_steps: int, members: int, shown: bool, unit: str) -> None:
+        self._unit = unit
         self._total, self._members, self._shown = total_steps, members, shown
         self._returns: dict[str, float] = {}
         self._last_line = -_LINE_EVERY_S
@@ -46,16 +47,16 @@ class Progress:
         rate = steps / max(seconds, 1e-9)
         left = datetime.timedelta(seconds=round((self._total - steps) / max(rate, 1e-3)))
         returns = "".join(f"  {word} {value:.1f}" for word, value in self._returns.items())
-        text = (
-            f"{steps / self._total:4.0%}{returns}  {rate * self._members:,.0f} steps/s  {left} left"
-        )
+        speed = f"{rate * self._members:,.0f} {self._unit}/s"
+        text = f"{steps / self._total:4.0%}{returns}  {speed}  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=steps, description=text)
         elif self._shown and (
             steps == self._total or time.monotonic() - self._last_line >= _LINE_EVERY_S
         ):
             self._last_line = time.monotonic()
-            print(f"step {steps:,}/{self._total:,} {text}", file=sys.stderr, flush=True)
+            place = f"{self._unit[:-1]} {steps:,}/{self._total:,}"
+            print(place, text, file=sys.stderr, flush=True)
 
     def close(self) -> None:
         if self._bar:

@@ -68,6 +68,7 @@ def new_summary(
         "algorithm": experiment.algorithm_name,
         "task": task_label(experiment),
         "steps": 0,
+        **({"unit": "updates"} if cfg.buffer.type == "Dataset" else {}),
         "epoch": 0,
         "budget": cfg.train.total_timesteps,
         "best": None,
@@ -144,7 +145,8 @@ class Recorder:
             summary["steps"] if resumed else None,
         )
         shown = settings.verbose and self._leader
-        self._progress = Progress(cfg.train.total_timesteps or 0, len(self._members), shown)
+        total, unit = cfg.train.total_timesteps or 0, records.unit_of(summary)
+        self._progress = Progress(total, len(self._members), shown, unit)
 
     def count(self, name: str, number: Any) -> None:
         """Add to one of `records.FAULT_NAMES`: a number, or one for each member."""

@@ -113,7 +113,7 @@ class Staged(Programs):
             before = outputs.get(len(flow.outputs) - 1)
             for name, stage in self._stages.items():
                 given = ([values[x] for x in part] for part in (stage.spent, stage.kept))
-                results = self.compiled(name)(self._seeds, *given, carry.options, *when)
+                results = self.call(name, *given, carry.options, *when)
                 outputs |= zip(stage.finishes, results, strict=False)
                 values = dict(zip(self._results(stage), results, strict=True)) | values
             jax.block_until_ready(before)  # the last epoch, or rollouts would pile up in the queue

@@ -154,7 +154,8 @@ class Inputs:
         return Path(os.path.abspath(os.path.expanduser(self.experiment.stored_as.get(text, text))))
 
     def absolute_paths(self) -> dict[str, Path]:
-        given: list[Any] = [self.experiment.settings.policy]
+        settings = self.experiment.settings
+        given: list[Any] = [settings.policy, settings.train.dataset]
         given += [(_arguments(env), env.init_params) for env in _envs(self.experiment)]
         texts = map(self._as_written, _texts(dump.plain(given)))
         return {text: self.place_of(text) for text in texts if text.startswith(("/", "~/"))}
@@ -170,12 +171,13 @@ class Inputs:
         return next((was for was, now in self.experiment.stored_as.items() if now == text), text)
 
     def _named_files(self) -> Iterator[Need]:
-        """The files in the tasks' arguments, which a C library may open unseen."""
+        """The data set, and files in the tasks' arguments, which a C library may open unseen."""
         names = copy_names(self.experiment)
-        for env in _envs(self.experiment):
-            own = user_task(env.task)
+        given: list[tuple[Any, Any]] = [(None, self.experiment.settings.train.dataset)]
+        given += [(user_task(env.task), _arguments(env)) for env in _envs(self.experiment)]
+        for own, arguments in given:
             entry = self.entries[names[str(own[0])]] if own else None
-            for text in map(self._as_written, _texts(dump.plain(_arguments(env)))):
+            for text in map(self._as_written, _texts(dump.plain(arguments))):
                 is_beside = entry and own and not text.startswith(("/", "~/"))
                 owner = (names[str(own[0])], None) if is_beside and own else (None, text)
                 places = [self.place_of(text), *([entry.path.parent / text] if entry else [])]

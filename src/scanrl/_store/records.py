@@ -331,6 +331,11 @@ SAME_EPISODES = (
 )
 
 
+def unit_of(summary: Summary) -> str:
+    """What a run's `steps` and each row's `step` count."""
+    return summary.get("unit", "steps")
+
+
 def describe_faults(totals: Mapping[str, Any], why: bool = True) -> Iterator[str]:
     """A line for each fault that has happened. Runs that predate the counts have none."""
     for name, fault in FAULTS.items():

@@ -54,10 +54,12 @@ class StoredProject:
         settings = experiment.settings
         groups = ("env", "eval_env", "policy")
         changed = {group: with_texts(settings[group], swaps) for group in groups}
+        dataset = settings.train.dataset
+        changed["train"] = settings.train.replace(dataset=dataset and swaps.get(dataset, dataset))
         save_dir, records = settings.train.save_dir, self.manifest["entries"].values()
         if save_dir and any(record["cwd"] for record in records):  # it will work in the copy
             swaps[save_dir] = os.path.abspath(save_dir)
-            changed["train"] = settings.train.replace(save_dir=swaps[save_dir])
+            changed["train"] = changed["train"].replace(save_dir=swaps[save_dir])
         return dataclasses.replace(
             experiment, settings=settings.replace(**changed), stored_as=swaps
         )

@@ -22,7 +22,7 @@ from scanrl._env.env import Env
 from scanrl._env.evaluation import first_memory
 from scanrl._env.spaces import Spaces
 from scanrl._env.vector import VectorEnv
-from scanrl._errors import InputError, log
+from scanrl._errors import InputError, log, suggest
 from scanrl._jax_internals import inputs_read
 from scanrl._options.declare import default_of, options
 from scanrl._options.settings import MOUNT, InitFrom, RunConfig, keys_by_name, options_of
@@ -33,7 +33,7 @@ _OPTIMISER = re.compile(r"(.*_)?(opt|optim|optimi[sz]er)(_?state)?s?")  # a hand
 _FIRST_WEIGHTS = ("z", "params0", "init_params", "x0")  # which some of optax's states keep
 _SCALES_REWARD = re.compile(r"(?=.*(norm|scale)).*(reward|return|value)")
 _MOST_NAMED = 6  # arrays in a message
-Role = Literal["act", "value"]
+Role = Literal["act", "sample", "value"]
 _PROBES = 64  # observations
 
 
@@ -86,7 +86,9 @@ def load_source(
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), agents)
     try:
         saved = _Trained(given)
-        return Source(_Transfer(saved, experiment, cfg, spaces, like).checked(), saved.record)
+        return Source(
+            _Transfer(saved, experiment, cfg, spaces, like).checked(given.only), saved.record
+        )
     except InputError as error:
         raise InputError(f"{_key(experiment)}: {error}") from error
 
@@ -128,10 +130,12 @@ class _Transfer:
         self.changes = list(changes(saved.policy, cfg.policy))
         self.reading = Reading(experiment.algorithm, cfg, spaces, like)
 
-    def checked(self) -> dict[str, np.ndarray]:
+    def checked(self, only: tuple[str, ...] | None) -> dict[str, np.ndarray]:
         """The arrays to take."""
         acts, values = (self._read_by(role) for role in ("act", "value"))
         names = (self.new.keys() - _restarted(self.like)) | acts | values
+        if only is not None:
+            return self._part(names, only)
         self._check_shapes(names)
         self._check_spaces()
         self._check_options()
@@ -141,10 +145,28 @@ class _Transfer:
         self._warn_of_starting_values()
         return {name: np.asarray(self.old[name], self.new[name].dtype) for name in names}
 
+    def _part(self, every: set[str], only: tuple[str, ...]) -> dict[str, np.ndarray]:
+        """`actor` is all that the policy reads. The normalisers of its inputs are always taken."""
+        names, known = set(), {part for name in every for part in name.split(".")}
+        for wanted in only or ("",):
+            if not (found := {name for name in every if f".{wanted}." in f".{name}."}):
+                hint = suggest(wanted, sorted(x for x in known if not x.isdecimal()))
+                raise InputError(f"only: this agent has no arrays under '{wanted}'. {hint}")
+            names |= found | (self._read_by("sample") if wanted == "actor" else set())
+        acts = self._read_by("act")
+        names = names.union(*(x for x in _moments(self.like) if x & acts))
+        self._check_shapes(names, is_whole=False)
+        if names >= acts:
+            self._check_spaces()
+            # An option that reshapes arrays has left these alone, as they fit.
+            self.changes = [x for x in self.changes if self.reading.program_with("act", x)]
+            self._check_options()
+        return {name: np.asarray(self.old[name], self.new[name].dtype) for name in names}
+
     def _read_by(self, role: Any) -> set[str]:
         return {name for name, x in zip(self.new, self.reading.reads(role), strict=True) if x}
 
-    def _check_shapes(self, names: set[str]) -> None:
+    def _check_shapes(self, names: set[str], is_whole: bool = True) -> None:
         found = []
         for name, like in self.new.items():
             if name in names and name not in self.old:
@@ -154,7 +176,7 @@ class _Transfer:
         optimisers = {name.partition(".")[0] for name, _ in _in_optax_states(self.like)}
         left = self.old.keys() - self.new.keys() - _restarted(self.old)
         left = {name for name in left if name.partition(".")[0] not in optimisers}
-        found += [f"{name} has no place here" for name in sorted(left)]
+        found += [f"{name} has no place here" for name in sorted(left) if is_whole]
         if not found:
             return
         if len(found) > _MOST_NAMED:
@@ -280,7 +302,9 @@ class Reading:
 
     def _call(self, role: Role, cfg: RunConfig, agent: Any, seen: Any) -> Any:
         given = (cfg, self._env, agent, *seen, first_memory(self._algorithm, cfg, _PROBES))
-        return self._algorithm.act(*given, None) if role == "act" else self._algorithm.value(*given)
+        if role == "value":
+            return self._algorithm.value(*given)
+        return self._algorithm.act(*given, jax.random.key(0) if role == "sample" else None)
 
     def _trace(self, role: Role, cfg: RunConfig) -> Any:
         function = jax.jit(lambda *given: self._call(role, cfg, *given), keep_unused=True)
@@ -295,14 +319,16 @@ class Reading:
         jaxpr = self._trace(role, self._cfg).jaxpr.jaxpr
         return inputs_read(jaxpr)[: len(jax.tree.leaves(self._like))]
 
-    def depends_on(self, role: Role, change: Change) -> bool:
-        """Whether the option's earlier value would make another program of it."""
-        now = self._program(role)
+    def program_with(self, role: Role, change: Change) -> str | None:
+        """With the option's earlier value; or None if the arrays do not even fit that."""
         try:
             cfg = self._cfg.replace(policy=_with(self._cfg.policy, change.path, change.then))
-            return self._text(role, cfg) != now
-        except Exception:  # from the user's code: with that value, the arrays do not even fit
-            return True
+            return self._text(role, cfg)
+        except Exception:  # from the user's code
+            return None
+
+    def depends_on(self, role: Role, change: Change) -> bool:
+        return self._program(role) != self.program_with(role, change)
 
 
 def changes(then: Mapping[str, Any], now: Any, path: tuple[str, ...] = ()) -> Iterator[Change]:

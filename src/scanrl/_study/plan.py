@@ -16,6 +16,7 @@ from scanrl._config import dump
 from scanrl._config.experiment import Experiment
 from scanrl._config.read import Override
 from scanrl._env.env import Env, spaces_of
+from scanrl._env.evaluation import with_random_data
 from scanrl._errors import InputError
 from scanrl._options.data import Text
 from scanrl._options.settings import InitFrom, RunConfig
@@ -255,7 +256,7 @@ def _check_origin(origin: InitFrom, experiment: Experiment, cfg: RunConfig, env:
     """Whether the agent of `train.init_from` fits this run."""
 
     def agent(key: jax.Array) -> Any:
-        return experiment.algorithm.init(cfg, env, key, key)[0]
+        return experiment.algorithm.init(with_random_data(cfg, env, key), env, key, key)[0]
 
     keys = jax.random.split(jax.random.key(0), (1, 1))
     agents = jax.eval_shape(jax.vmap(jax.vmap(agent, axis_name=DATA), axis_name=MEMBER), keys)

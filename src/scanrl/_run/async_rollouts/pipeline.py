@@ -123,8 +123,8 @@ class Pipeline(Programs):
         return super().scratch_bytes(on_host) + (0 if on_host else _COPIES * each)
 
     def init(self) -> Carry:
-        first = self.compiled("init")(self._seeds, self._options)
-        return self._joined(first, first.worker | self.compiled("open")(self._seeds, self._options))
+        first = self.call("init", self._options)
+        return self._joined(first, first.worker | self.call("open", self._options))
 
     def train(
         self, carry: Carry, start: int, stop: int, ends_row: bool
@@ -135,27 +135,30 @@ class Pipeline(Programs):
         # To explain a NaN, a chunk is run again, so it must not begin with a rollout from before.
         last = stop if self._is_debugging else self._executor.cfg.epochs
 
-        def run(name: str, *args: Any) -> Any:
-            return self.compiled(name)(self._seeds, *args)
-
         def collect(weights: Arrays, epoch: int) -> tuple[Arrays, Handoff]:
             weights = self._to_actors.move(weights)
-            later, made = run("collect", acting, weights, acting_options, np.int32(epoch))
+            later, made = self.call("collect", acting, weights, acting_options, np.int32(epoch))
             return later, self._to_learners.move(made)
 
-        newest, older, handoff = run("begin_chunk", picked(own, self._roles.weights), carry.flight)
+        newest, older, handoff = self.call(
+            "begin_chunk", picked(own, self._roles.weights), carry.flight
+        )
         if start < stop and not is_collected:
             acting, handoff = collect(older if start else newest, start)
         for epoch in range(start, stop):
             older, taken, is_collected = newest, handoff, epoch + 1 < last
             # Learning is queued first, as Python's environments hold this thread while they step.
-            (own, metrics), newest = run("train", (own, metrics), taken, options, np.int32(epoch))
+            (own, metrics), newest = self.call(
+                "train", (own, metrics), taken, options, np.int32(epoch)
+            )
             if is_collected:
                 acting, handoff = collect(older, epoch + 1)
             jax.block_until_ready((older, taken))  # or rollouts would pile up in the queue
         jax.block_until_ready(handoff)  # so that a failure in collecting belongs to this chunk
         carry, flags = self._joined(carry, own | acting), map(np.int32, (is_collected, ends_row))
-        flight, kept, outcome = run("close", carry.agent, metrics, options, older, handoff, *flags)
+        flight, kept, outcome = self.call(
+            "close", carry.agent, metrics, options, older, handoff, *flags
+        )
         return carry._replace(metrics=kept, flight=flight), outcome
 
     def _parts(self, carry: Carry) -> tuple[Arrays, Arrays]:
