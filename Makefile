@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= configs/ppo/cartpole.yaml
 BIN := .venv/bin
 OLDEST ?= python3.11
-SUITES := brax,pgx,playground,jumanji,craftax
+SUITES := brax,pgx,playground,jumanji,craftax,jaxmarl,mctx
 
 # What JAX is installed for. The choice is remembered, so it need be given only once.
 DEVICES := cpu cuda12 cuda13 tpu

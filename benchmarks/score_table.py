@@ -55,6 +55,8 @@ _SUITES = {"ppo/cartpole_balance": 32, "ppo/knapsack": 100, "ppo/craftax_classic
 TOO_LONG = (
     *("ppo/pong", "dqn/pong", "td3/mujoco_hopper", "td3/mujoco_walker2d"),
     *("large/ant", "large/breakout", "large/cheetah", "large/craftax"),
+    *("large/control", "large/go1", "large/flashsac_walker"),
+    *("large/flashsac_halfcheetah", "large/xqc_halfcheetah"),
 )
 ENTRIES = {
     "ppo/cartpole": _classic("ppo/cartpole", (500, "100k", "Zoo")),
@@ -137,6 +139,23 @@ ENTRIES = {
             ("sac/mujoco_halfcheetah",),
             ("td3/mujoco_halfcheetah", "policy.tau=0.01", _UNSEEN),  # the pace of SBX's default
         )
+    },
+    "flashsac/pendulum": Entry("flashsac/pendulum", 3),
+    "flashsac/mujoco_halfcheetah": Entry(
+        "flashsac/mujoco_halfcheetah", 3, (Published(6754, "50k", "XQC"),), episodes=10
+    ),
+    "flashsac/mujoco_hopper": Entry("flashsac/mujoco_hopper", 3, episodes=10),
+    "sac/mujoco_halfcheetah, on Hopper": Entry(
+        "sac/mujoco_halfcheetah",
+        3,
+        (),
+        ("env=gymnasium/hopper", "train.total_timesteps=50000", "policy.learning_starts=2000"),
+        episodes=10,
+    ),
+    "mappo/simple_spread": Entry("mappo/simple_spread", 3, episodes=256),
+    **{
+        f"alphazero/{game}": Entry(f"alphazero/{game}", 3, episodes=1000)
+        for game in ("tic_tac_toe", "connect_four")
     },
     "sac/cartpole_swingup": Entry("sac/cartpole_swingup", 3, (Published(865, "1M", "Ajax"),)),
     **{

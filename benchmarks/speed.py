@@ -1,6 +1,6 @@
 """Time each workload beside its peers, on whatever JAX finds: a CPU, a GPU or a TPU.
 
-python -m benchmarks.speed [WORKLOAD ...] [--repeats N] [--quick]
+python -m benchmarks.speed [WORKLOAD ...] [--repeats N] [--quick] [--jaxmarl CLONE]
 """
 
 import argparse
@@ -19,7 +19,7 @@ from benchmarks.measure import HERE, OutOfTime, Result, Results, machine, on_cpu
 
 _ORDER = (
     *("ppo-1", "ppo-16", "ppo-minatar", "ppo-brax", "dqn", "sac", "pbt", "ant-50m"),
-    *("playground-cheetah", "playground-walker"),
+    *("playground-cheetah", "playground-walker", "mappo", "alphazero"),
     *("gym-cartpole", "gym-lunarlander", "gym-halfcheetah", "gym-dqn", "gym-sac"),
 )
 _QUICK_S = 570
@@ -70,7 +70,11 @@ def measure(
     specs = dict(workload)
     ours, work = specs.pop("scanrl"), specs.pop("mflop_per_step")
     specs.pop("rejax_counted", None)
-    times_evaluation = not specs.keys() & {"sbx", "brax"}  # as the peer's training time does
+    times_evaluation = not specs.keys() & {
+        "sbx",
+        "brax",
+        "jaxmarl",
+    }  # as the peer's training time does
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.yaml")
         config.write_text(yaml.safe_dump(ours))
@@ -103,10 +107,17 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, help="default: 3; 0 prints the saved results")
     parser.add_argument("--quick", action="store_true", help="no peers, once, within 10 minutes")
     parser.add_argument("--peers", type=Path, default=peers.FOLDER, help="where peers install")
+    parser.add_argument("--jaxmarl", type=Path, help="a clone of JaxMARL, for `mappo`'s peer")
     parser.add_argument("--out", type=Path, help="default: a file in benchmarks/results")
     args = parser.parse_args()
     if unknown := set(args.workloads) - known.keys():
         parser.error(f"no workload {', '.join(unknown)} here; choose from {', '.join(known)}")
+    if not args.jaxmarl:
+        del known["mappo"]["jaxmarl"]
+    elif (args.jaxmarl / "baselines" / "IPPO").is_dir():
+        known["mappo"]["jaxmarl"]["clone"] = str(args.jaxmarl.resolve())
+    else:
+        parser.error(f"{args.jaxmarl} has no baselines/IPPO; clone github.com/FLAIROx/JaxMARL")
     kind = ["speed", *[machine()["backend"]] * (not on_cpu()), *["quick"] * args.quick]
     results = Results(args.out or HERE / "results" / f"{'-'.join(kind)}.json")
     repeats = (1 if args.quick else 3) if args.repeats is None else args.repeats

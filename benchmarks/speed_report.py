@@ -9,6 +9,7 @@ from benchmarks.measure import Result
 from benchmarks.tables import show
 
 _LIBRARIES = {"rejax": "Rejax", "brax": "Brax", "evorl": "EvoRL", "sbx": "SBX", "sb3": "SB3"}
+_LIBRARIES["jaxmarl"] = "JaxMARL"
 _TITLES = {
     "ppo-1": "PPO, CartPole",
     "ppo-16": "PPO, CartPole, 16 seeds",
@@ -17,6 +18,9 @@ _TITLES = {
     "dqn": "DQN, CartPole",
     "sac": "SAC, Pendulum",
     "pbt": "PBT of PPO, CartPole",
+    "playground-cheetah": "PPO, Playground's CheetahRun",
+    "playground-walker": "PPO, Playground's WalkerWalk",
+    "mappo": "IPPO, simple_spread",
     "gym-cartpole": "PPO, Gymnasium's CartPole",
     "gym-lunarlander": "PPO, LunarLander",
     "gym-halfcheetah": "PPO, MuJoCo's HalfCheetah",

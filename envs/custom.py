@@ -61,6 +61,10 @@ class CustomTask(DeclaringAdapter):
         self._follow: dict[tuple[str, ...], set[str]] = {}
         self.restarts = config.derives and hasattr(env, "restart")
         self._check_arguments()
+        if (agents := env.num_agents if config.derives else None) is not None:
+            if not (isinstance(agents, numbers.Integral) and agents >= 1):
+                raise InputError(f"its num_agents is {agents!r}. Give a whole number from 1.")
+            self.num_agents = int(agents)
         asked = next((x for x in ("init_params", "randomize", "schedule") if config[x]), None)
         if asked and not fields_of(env.params):
             raise InputError(

@@ -35,21 +35,14 @@ from scanrl.suite import (
 )
 
 PACKAGES, EXTRA = ("jumanji",), "jumanji"
-_TEAM = (
-    "gives each of its agents a reward, and scanrl trains one agent. To steer them all for the "
-    "sum, give a subclass of jumanji.wrappers.MultiToSingleWrapper as env.task=file.py:Class."
-)
-REFUSED = {
-    name: f"{name} {_TEAM}"
-    for name in ("Connector-v3", "LevelBasedForaging-v0", "SearchAndRescue-v0")
-}
 _TIME_LIMIT = 10_000  # for a task that has none
 # Listed here because importing Jumanji starts JAX.
 _TASKS = (
     "BinPack-v2 CVRP-v1 Cleaner-v0 FlatPack-v0 Game2048-v1 GraphColoring-v1 JobShop-v0 Knapsack-v1 "
     "MMST-v0 Maze-v0 Minesweeper-v0 MultiCVRP-v0 PacMan-v1 RobotWarehouse-v0 "
     "RubiksCube-partly-scrambled-v0 RubiksCube-v0 SlidingTilePuzzle-v0 Snake-v1 Sokoban-v0 "
-    "Sudoku-v0 Sudoku-very-easy-v0 TSP-v1 Tetris-v0"
+    "Sudoku-v0 Sudoku-very-easy-v0 TSP-v1 Tetris-v0 "
+    "Connector-v3 LevelBasedForaging-v0 SearchAndRescue-v0"
 )
 
 
@@ -65,7 +58,7 @@ def _jumanji(module: str = "") -> Any:
 
 def tasks() -> list[str]:
     registered = _jumanji().registered_environments() if "jumanji" in sys.modules else ()
-    return sorted({*_TASKS.split(), *registered} - REFUSED.keys())
+    return sorted({*_TASKS.split(), *registered})
 
 
 def base_class() -> type:
@@ -90,7 +83,8 @@ def make(config: EnvConfig, user_class: type | None) -> Adapter:
     own = limit and kwargs.get("time_limit", limit.default)
     if isinstance(own, int) and 1 <= own < (config.max_episode_steps or 0):
         kwargs["time_limit"] = config.max_episode_steps  # it may size arrays by this
-    return JumanjiTask(construct(factory, kwargs), config)
+    env = construct(factory, kwargs)
+    return (JumanjiTask if math.prod(env.reward_spec.shape) == 1 else JumanjiTeam)(env, config)
 
 
 def _argument(factory: type, name: str, value: Any) -> Any:
@@ -131,8 +125,6 @@ class JumanjiTask(Adapter):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.is_own = not type(env).__module__.startswith("jumanji.")
         self.methods = {"action_space": "action_spec"}
-        if math.prod(env.reward_spec.shape) != 1:
-            raise InputError(f"it {_TEAM}")
         wrappers = _jumanji("wrappers")
         for layer in _layers(env):
             if isinstance(layer, wrappers.AutoResetWrapper | wrappers.VmapWrapper):
@@ -219,7 +211,44 @@ class JumanjiTask(Adapter):
             after, now = step(self.env)
         terminated = endless.last() & jnp.all(endless.discount == 0)
         timestep, truncated = self._snapshot(after, now.observation), now.last() & ~terminated
+        terminated = endless.discount == 0 if self.num_agents else terminated
         return Outcome(timestep, now.reward, terminated, truncated, now.extras)
+
+
+class JumanjiTeam(JumanjiTask):
+    """A reward for each agent. Parts of its observation that have no row for each are shared."""
+
+    is_joint = False
+
+    def __init__(self, env: Any, config: EnvConfig) -> None:
+        super().__init__(env, config)
+        self.num_agents = env.reward_spec.shape[0]
+        if env.reward_spec.shape[1:] or env.action_spec.shape[:1] != (self.num_agents,):
+            raise InputError("its rewards and actions do not both have a row for each agent.")
+
+    def find_spaces(self, first: TimeStep) -> Spaces:
+        spec, leaves, masked = self.env.action_spec, leaves_of(first.obs), first.mask is not None
+        ends = getattr(spec, "minimum", -np.inf), getattr(spec, "maximum", np.inf)
+        low, high = (np.broadcast_to(x, spec.shape) for x in ends)
+        if (low != low[0]).any() or (high != high[0]).any():
+            raise InputError("its agents' actions differ, and they share one policy. Pad them.")
+        if not self.counts:
+            return box_spaces(leaves, low[0], high[0], spec.shape[1:])
+        own = self.counts[: len(self.counts) // self.num_agents]
+        return Spaces(leaves, sum(own), masked, choices=own if len(own) > 1 else ())
+
+    def _snapshot(self, state: Any, observation: Any) -> TimeStep:
+        def rows(x: Any) -> jax.Array:
+            is_own = jnp.shape(x)[:1] == (self.num_agents,)
+            return x if is_own else jnp.broadcast_to(x, (self.num_agents, *jnp.shape(x)))
+
+        _, obs, mask = super()._snapshot(state, observation)
+        if isinstance(self.env.unwrapped, _jumanji("environments").Connector):
+            # Each agent's path, head and target are 1 to 3 in its own view, and the others' follow.
+            grid, shifts = obs["grid"], 3 * np.arange(self.num_agents)[:, None, None]
+            obs["grid"] = jnp.where(grid > 0, (grid - 1 - shifts) % (3 * self.num_agents) + 1, 0)
+        mask = None if mask is None else mask.reshape(self.num_agents, -1)
+        return TimeStep(state, jax.tree.map(rows, obs), mask)
 
 
 def _raw(key: jax.Array) -> jax.Array:

@@ -1,9 +1,11 @@
-"""pgx's one-player games."""
+"""pgx's games for one player and for two."""
 
 import importlib
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from scanrl.suite import (
@@ -19,7 +21,9 @@ from scanrl.suite import (
     leaves_of,
 )
 
-PACKAGES, EXTRA, KIND = ("pgx",), "pgx", "one-player game"
+PACKAGES, EXTRA, KIND = ("pgx",), "pgx", "game"
+OFFERS = ("opponent",)
+REFUSED = {x: f"{x} has more than two players." for x in ("bridge_bidding", "sparrow_mahjong")}
 _TIME_LIMIT = 10_000  # pgx has none, and a good Breakout policy would play for ever
 _GAMES = {
     "2048": ("play2048", "Play2048"),
@@ -29,6 +33,23 @@ _GAMES = {
     "minatar-seaquest": ("minatar.seaquest", "MinAtarSeaquest"),
     "minatar-space_invaders": ("minatar.space_invaders", "MinAtarSpaceInvaders"),
 }
+_DUELS = {  # each with its class, and the arguments that pgx gives it
+    "animal_shogi": ("animal_shogi", "AnimalShogi", {}),
+    "backgammon": ("backgammon", "Backgammon", {}),
+    "chess": ("chess", "Chess", {}),
+    "connect_four": ("connect_four", "ConnectFour", {}),
+    "gardner_chess": ("gardner_chess", "GardnerChess", {}),
+    "go_9x9": ("go", "Go", {"size": 9}),
+    "go_19x19": ("go", "Go", {"size": 19}),
+    "hex": ("hex", "Hex", {}),
+    "kuhn_poker": ("kuhn_poker", "KuhnPoker", {}),
+    "leduc_holdem": ("leduc_holdem", "LeducHoldem", {}),
+    "othello": ("othello", "Othello", {}),
+    "shogi": ("shogi", "Shogi", {}),
+    "tic_tac_toe": ("tic_tac_toe", "TicTacToe", {}),
+}
+_HIDDEN = ("kuhn_poker", "leduc_holdem")
+_STONES = ("connect_four", "go_9x9", "go_19x19", "hex", "othello", "tic_tac_toe")
 _TILES = (
     "#CDC1B4", "#EEE4DA", "#EDE0C8", "#F2B179", "#F59563", "#F67C5F",
     "#F65E3B", "#EDCF72", "#EDCC61", "#EDC850", "#EDC53F", "#EDC22E",
@@ -36,7 +57,7 @@ _TILES = (
 
 
 def tasks() -> list[str]:
-    return list(_GAMES)
+    return [*_GAMES, *_DUELS]
 
 
 def base_class() -> type:
@@ -47,16 +68,22 @@ def make(config: EnvConfig, user_class: type | None) -> Adapter:
     if config.init_params:
         raise InputError("pgx games have no init_params. Use env_kwargs.")
     import_extra("pgx", "pgx")
+    kwargs = config.env_kwargs
     if user_class is None:
-        module, name = _GAMES[config.task]
-        user_class = getattr(importlib.import_module(f"pgx.{module}"), name)
-    return PgxTask(construct(user_class, config.env_kwargs), config)
+        module, name, usual = _DUELS.get(config.task) or (*_GAMES[config.task], {})
+        user_class, kwargs = getattr(importlib.import_module(f"pgx.{module}"), name), usual | kwargs
+    env = construct(user_class, kwargs)
+    if env.num_players > 2:
+        raise InputError(f"it has {env.num_players} players. Games of one or two can be run.")
+    if env.num_players == 2:
+        return Against(env, config) if config.opponent else SelfPlay(env, config)
+    if config.opponent:
+        raise InputError("it has one player. Remove env.opponent.")
+    return PgxTask(env, config)
 
 
 class PgxTask(Adapter):
     def __init__(self, env: Any, config: EnvConfig) -> None:
-        if env.num_players != 1:
-            raise InputError(f"it has {env.num_players} players. Only one-player games can be run.")
         self.env, self.methods = env, {"reset": "_init", "step": "_step"}
         self.is_own = not type(env).__module__.startswith("pgx.")
         self.max_episode_steps = config.max_episode_steps or _TIME_LIMIT
@@ -74,9 +101,99 @@ class PgxTask(Adapter):
         return Outcome(timestep, state.rewards, state.terminated, state.truncated, state)
 
 
+class SelfPlay(PgxTask):
+    """Each step is one move, by whoever's turn it is."""
+
+    def __init__(self, env: Any, config: EnvConfig) -> None:
+        super().__init__(env, config)
+        self.scored = Against(env, config.replace(opponent="random"))
+        if env.id in _HIDDEN:
+            self.unsearchable = f"{env.id} has hidden cards"
+        try:  # by pgx's rule, only a game with no chance can be stepped with no key
+            jax.eval_shape(lambda key: env.step(env.init(key), 0), jax.random.key(0))
+        except (AssertionError, TypeError, AttributeError):
+            self.unsearchable = f"{env.id} is a game of chance"
+
+    def find_spaces(self, first: TimeStep) -> Spaces:
+        return replace(super().find_spaces(first), self_play=True)
+
+    def player(self, state: Any) -> jax.Array:
+        return state.current_player
+
+    def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
+        outcome = super().step(state, action, key)
+        return outcome._replace(reward=outcome.reward[state.current_player])
+
+
+class _Duel(NamedTuple):
+    """Checkpoints store these fields by name."""
+
+    game: Any
+    seat: jax.Array  # the agent's id. pgx draws which id moves first.
+    owed: jax.Array  # its reward from moves since its own last one
+    memory: Any  # the opponent's
+
+
+class Against(PgxTask):
+    """Each step is the agent's move, and all the opponent's that follow it."""
+
+    def __init__(self, env: Any, config: EnvConfig) -> None:
+        super().__init__(env, config)
+        self.opponent: Any = None if config.opponent == "random" else config.opponent
+
+    def reset(self, key: jax.Array) -> TimeStep:
+        game_key, seat_key, move_key = jax.random.split(key, 3)
+        game = self.env.init(game_key)
+        if self.opponent:
+            ours = self.find_spaces(TimeStep(None, game.observation, game.legal_action_mask))
+            if ours != (theirs := replace(self.opponent.spaces, history=0)):
+                raise InputError(
+                    f"its opponent was trained on another task, as they differ in "
+                    f"{ours.difference(theirs)}. Give a run of this game."
+                )
+        seat = jax.random.randint(seat_key, (), 0, 2, jnp.int32)
+        memory = self.opponent and self.opponent.first_memory()
+        return self._seen(self._answered(_Duel(game, seat, jnp.float32(0), memory), move_key))
+
+    def step(self, state: _Duel, action: jax.Array, key: jax.Array) -> Outcome:
+        """If the opponent has ended the game before the agent's first move, this only pays."""
+        own_key, other_key = jax.random.split(key)
+        duel = self._answered(self._moved(state, action, own_key), other_key)
+        timestep, game = self._seen(duel._replace(owed=jnp.float32(0))), duel.game
+        return Outcome(timestep, duel.owed, game.terminated, game.truncated, game)
+
+    def _seen(self, duel: _Duel) -> TimeStep:
+        return TimeStep(duel, duel.game.observation, duel.game.legal_action_mask)
+
+    def _moved(self, duel: _Duel, action: jax.Array, key: jax.Array) -> _Duel:
+        game = self.env.step(duel.game, action, key)
+        game = jax.tree.map(
+            lambda new, old: jnp.asarray(new, jnp.result_type(old)), game, duel.game
+        )
+        return duel._replace(game=game, owed=duel.owed + game.rewards[duel.seat])
+
+    def _answered(self, duel: _Duel, key: jax.Array) -> _Duel:
+        def is_theirs(carry: tuple[_Duel, jax.Array]) -> jax.Array:
+            game = carry[0].game
+            return (game.current_player != duel.seat) & ~game.terminated & ~game.truncated
+
+        def move(carry: tuple[_Duel, jax.Array]) -> tuple[_Duel, jax.Array]:
+            now, (key, choice_key, step_key) = carry[0], jax.random.split(carry[1], 3)
+            obs, mask, memory = now.game.observation, now.game.legal_action_mask, now.memory
+            if self.opponent:
+                action, memory = self.opponent(obs, mask, memory)
+            else:
+                action = jax.random.categorical(choice_key, jnp.where(mask, 0, -jnp.inf))
+            return self._moved(now._replace(memory=memory), action, step_key), key
+
+        return jax.lax.while_loop(is_theirs, move, (duel, key))[0]
+
+
 def view(config: EnvConfig) -> Scene | None:
     if config.task.startswith("minatar-"):
         return Scene(lambda canvas, timestep, task: canvas.planes(timestep.obs), 100)
+    if config.task in _STONES:
+        return Scene(lambda canvas, timestep, task: canvas.planes(timestep.obs[..., :2]), 500)
     return Scene(_tiles, 150) if config.task == "2048" else None
 
 

@@ -4,6 +4,7 @@ Every probe is the same task with another `Table`. The table may be traced, so o
 program trains on all of them.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +28,8 @@ class Row(NamedTuple):
     legal: tuple[bool, ...] = (True,) * CHOICES
     best: tuple[int, tuple[float, float]] | None = None  # a choice, and a point within the bounds
     looks_like: int | None = None  # another state, whose observation it shows
+    player: int = 0  # in self-play, who moves
+    quits: bool = False  # in a team, whether the second agent finishes on leaving
 
 
 class Table(NamedTuple):
@@ -41,6 +44,8 @@ class Table(NamedTuple):
     choice: Any
     point: Any
     obs: Any
+    player: Any
+    quits: Any
 
 
 # Cuts come at random, so that a recurrent critic also trains on the histories that it is asked
@@ -58,6 +63,8 @@ PROBES = {
         Row(False, reward=-5, legal=(False, False, True)),
     ],
     "bounds": [Row(best=(0, (2.3, -0.075))), Row(best=(0, (5.7, -0.925)))],
+    "turns": [Row(to=1), Row(False, to=2, player=1), Row(False, reward=2, player=1)],
+    "finished": [Row(to=1, quits=True), Row(False, reward=2)],
     "memory": [
         Row(to=2),
         Row(to=3),
@@ -81,6 +88,8 @@ def table(name: str) -> Table:
         choice=np.array([choice for choice, _ in best], np.int32),
         point=np.array([point for _, point in best], np.float32),
         obs=np.eye(STATES, dtype=np.float32)[shown],
+        player=np.array([row.player for row in rows], np.int32),
+        quits=np.array([row.quits for row in rows]),
     )
 
 
@@ -89,18 +98,26 @@ class Probe(Adapter):
 
     max_episode_steps = 32
 
-    def __init__(self, table: Table, discrete: bool, masked: bool) -> None:
+    def __init__(self, table: Table, discrete: bool, masked: bool, agents: str = "one") -> None:
         self._table, seen = table, Leaf((STATES,), "float32")
         self.spaces = (
             Spaces(seen, CHOICES, masked) if discrete else box_spaces(seen, LOW, HIGH, LOW.shape)
         )
+        self.spaces = replace(self.spaces, self_play=agents == "self_play")
+        self.num_agents = 2 if agents == "team" else 0
+
+    def player(self, state: jax.Array) -> jax.Array:
+        return self._row(state).player
 
     def _row(self, state: jax.Array) -> Table:
         return jax.tree.map(lambda column: jnp.asarray(column)[state], self._table)
 
     def _moment(self, state: jax.Array) -> TimeStep:
         row = self._row(state)
-        return TimeStep(state, row.obs, row.legal if self.spaces.masked else None)
+        seen = row.obs, row.legal if self.spaces.masked else None
+        if self.num_agents:
+            seen = jax.tree.map(lambda x: jnp.stack([x, x]), seen)
+        return TimeStep(state, *seen)
 
     def reset(self, key: jax.Array) -> TimeStep:
         counted = jnp.cumsum(self._table.start)
@@ -111,7 +128,8 @@ class Probe(Adapter):
         if self.spaces.discrete:
             cost = action != row.choice
         else:
-            cost = jnp.sum((2 * (action - row.point) / (HIGH - LOW)) ** 2)
+            cost = jnp.sum((2 * (action - row.point) / (HIGH - LOW)) ** 2, axis=-1)
         timestep = self._moment(jnp.where(row.to == END, state, row.to))
         cut = jax.random.uniform(key) < row.cut
-        return Outcome(timestep, row.reward - row.stake * cost, row.to == END, cut)
+        ends = (row.to == END) | (jnp.array([False, row.quits]) if self.num_agents else False)
+        return Outcome(timestep, row.reward - row.stake * cost, ends, cut)

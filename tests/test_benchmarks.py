@@ -17,7 +17,8 @@ from scanrl._config.load import load
 def test_every_shipped_config_is_valid_and_scored():
     found = {name: load(name) for name in shipped_configs()}
     scored = {entry.config for entry in ENTRIES.values()} | set(TOO_LONG)
-    assert scored == {name for name in found if name.split("/")[0] not in ("pbt", "ppo_rnn")}
+    elsewhere = ("pbt", "ppo_rnn", "offline")
+    assert scored == {name for name in found if name.split("/")[0] not in elsewhere}
 
 
 def test_both_sides_of_every_workload_take_the_same_steps(tmp_path, monkeypatch):

@@ -205,9 +205,9 @@ def test_sac_starts_from_an_offline_actor_with_its_normaliser_and_fresh_critics(
         if name.startswith(("agent.actor.params", "agent.critics", "agent.target")):
             assert runs.same(x, (first if "actor" in name else fresh)[name]), name
     assert taken["agent.obs_moments.seen"] == 6 + 32
-    with pytest.raises(scanrl.InputError, match="Set policy.normalize_obs=true"):
+    with pytest.raises(scanrl.InputError, match=r"Set policy.normalize_obs=true"):
         sac("c", "[actor]")
-    with pytest.raises(scanrl.InputError, match="no arrays under 'actr'. Did you mean 'actor'"):
+    with pytest.raises(scanrl.InputError, match=r"no arrays under 'actr'. Did you mean 'actor'"):
         sac("d", "[actr]")
 
 

@@ -1,10 +1,11 @@
 """Every shipped algorithm, and PBT, on every backend that it supports, with default keys."""
 
 import math
+import textwrap
 
 import labs
 import pytest
-from runs import ROOT, rows, summary
+from runs import ROOT, rows, scanrl_command, summary
 from suite_runs import chosen
 
 from scanrl._env import suites
@@ -24,11 +25,23 @@ BACKENDS = {
     "playground": (None, chosen("playground", f"{TASKS.with_name('playground_tasks.py')}:Ball")),
 }
 ACTIONS = {"ppo": (0, 1), "ppo_rnn": (0, 1), "dqn": (0,), "pqn": (0,), "sac": (1,), "td3": (1,)}
-ACTIONS["pbt"] = ACTIONS["ppo"]
+ACTIONS |= {"pbt": (0, 1), "flashsac": (1,), "offline": (0, 1)}
+GAMES = ROOT / "tests" / "game_tasks.py"
+TEAMS = {
+    "custom": chosen("custom", f"{GAMES}:Relay"),
+    "jaxmarl": ["env=jaxmarl/simple_spread"],
+    "jumanji": chosen("jumanji", "LevelBasedForaging-v0"),
+}
+SEVERAL = [("mappo", x) for x in TEAMS] + [("alphazero", "pgx")]
 
 
 def test_every_backend_and_algorithm_is_listed():
-    assert set(BACKENDS) == set(suites.names()) and set(ACTIONS) == set(shipped_algorithms())
+    assert {*BACKENDS, *TEAMS} == set(suites.names())
+    assert {*ACTIONS, *dict(SEVERAL)} == set(shipped_algorithms())
+
+
+def assert_trained(run):
+    assert summary(run)["status"] == "finished" and math.isfinite(rows(run)[-1]["eval_return"])
 
 
 @pytest.mark.parametrize(
@@ -46,6 +59,34 @@ def test_every_algorithm_trains_on_every_backend_with_default_keys(algorithm, ba
     words = [*task, "env.max_episode_steps=6", f"log.log_dir={tmp_path}"]
     if algorithm == "pbt":
         run = labs.train("pbt/ppo_cartpole", *words, "num_iters=2", "workflow_steps_per_iter=1")
+    elif algorithm == "offline":
+        source = labs.train(None, *words, "train.max_epochs=2", algorithm="ppo")
+        done = scanrl_command("collect", source, "--steps", 300, "--out", tmp_path / "a.npz")
+        assert done.returncode == 0, done.stderr
+        words += [f"train.dataset={tmp_path / 'a.npz'}", "train.max_epochs=2"]
+        run = labs.train(None, *words, algorithm=algorithm)
     else:
         run = labs.train(None, *words, "train.max_epochs=2", algorithm=algorithm)
-    assert summary(run)["status"] == "finished" and math.isfinite(rows(run)[-1]["eval_return"])
+    assert_trained(run)
+
+
+@pytest.mark.parametrize(("algorithm", "backend"), SEVERAL)
+@pytest.mark.parametrize("is_pbt", [False, True])
+def test_teams_and_self_play_train_with_default_keys(algorithm, backend, is_pbt, tmp_path):
+    words = [*TEAMS.get(backend, ["env=pgx/tic_tac_toe"]), f"log.log_dir={tmp_path}"]
+    if is_pbt:
+        config = f"""
+        defaults: [/agent@target_workflow: {algorithm}]
+        search_space: {{lr: {{low: 1e-4, high: 1e-2}}}}
+        """
+        (tmp_path / "pbt.yaml").write_text(textwrap.dedent(config))
+        words += ["pop_size=4", "num_iters=2", "workflow_steps_per_iter=1"]
+        assert_trained(labs.train(tmp_path / "pbt.yaml", *words))
+    else:
+        assert_trained(labs.train(None, *words, "train.max_epochs=2", algorithm=algorithm))
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "ppo_rnn", "dqn", "pqn"])
+def test_an_algorithm_trains_against_an_opponent_with_default_keys(algorithm, tmp_path):
+    words = ["env=pgx/tic_tac_toe", "env.opponent=random", f"log.log_dir={tmp_path}"]
+    assert_trained(labs.train(None, *words, "train.max_epochs=2", algorithm=algorithm))

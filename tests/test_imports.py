@@ -17,6 +17,7 @@ LAYERS = [
     ["_policy"],
     ["_analysis"],
     ["_run"],
+    ["_policy.envs", "_policy.policy", "_policy.history", "_policy.observations"],
     ["_store"],
     ["_config", "configs"],
     ["_env.suites", "_env.user_tasks"],
@@ -29,7 +30,7 @@ LAYERS = [
     ["_jax_internals", "_trees", "_lifeline"],
     ["_errors"],
 ]
-SUITES = ("gymnax", "brax", "pgx", "gymnasium", "playground", "jumanji", "craftax")
+SUITES = ("gymnax", "brax", "pgx", "gymnasium", "playground", "jumanji", "craftax", "jaxmarl")
 
 
 def modules():

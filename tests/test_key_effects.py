@@ -29,6 +29,9 @@ BASES = {
     "sac": (SAC, ["policy.target_entropy=-1", PRIORITIZED]),
     "pqn": (PPO, [SHORT_DECAY, PRIORITIZED]),
     "td3": (SAC, [PRIORITIZED]),
+    "flashsac": ("flashsac/pendulum", [PRIORITIZED]),
+    "mappo": (PPO, [PRIORITIZED]),
+    "alphazero": ("alphazero/tic_tac_toe", ["policy.model_cfg.num_blocks=1", PRIORITIZED]),
 }
 # Another value for each static option that is neither a number nor a flag, and what it needs.
 OTHER = {
@@ -84,7 +87,8 @@ def test_each_size_changes_the_program():
 @pytest.mark.parametrize("name", BASES)
 @pytest.mark.slow
 def test_each_tunable_option_changes_what_is_learned(name):
-    cfg, env = build(name, "policy.optim_cfg.max_grad_norm=0.5", "train.lr=3e-2")
+    clip = ["policy.optim_cfg.max_grad_norm=0.5"] * (name not in ("flashsac", "alphazero"))
+    cfg, env = build(name, *clip, "train.lr=3e-2")
     learn = jax.jit(partial(trained, scanrl.load_algorithm(name), env))
     options, base = options_of(cfg), learn(cfg)
     changed = {key: learn(with_options(cfg, {key: value / 10})) for key, value in options.items()}
@@ -110,6 +114,8 @@ def test_each_static_option_changes_the_program(name):
             continue  # it has one choice
         if name in CONTINUOUS and key == "model_cfg.encoder":
             needs = [f"env.task={ROOT / 'tests' / 'tasks.py'}:Pictured"]
+        if name == "mappo" and key == "model_cfg.encoder":
+            needs = ["env.backend=jaxmarl", "env.task=overcooked"]
         if key == "learn_temperature":
             needs = ["policy.target_entropy=null"]
         if program(name, *needs, f"policy.{key}={other}") == (

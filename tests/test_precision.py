@@ -62,7 +62,7 @@ def test_a_layers_own_dtype_comes_first():
     assert same(inside, layer.apply(params, x))
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", *slow("dqn", "sac", "td3", "pqn", "ppo_rnn")])
+@pytest.mark.parametrize("algorithm", ["ppo", *slow(*list(TINY)[1:], "ppo_rnn")])
 def test_it_reaches_a_users_copy_and_only_float32_is_stored(algorithm, tmp_path):
     like, file = algorithm.removesuffix("_rnn"), edited(tmp_path, algorithm)
     words = ["policy.model_cfg.hidden_sizes=[32]", "train.max_epochs=4"]

@@ -29,7 +29,12 @@ _LARGE = {
     "ppo-cheetah": {"defaults": ["/large/cheetah"]},
     "ppo-craftax": {"defaults": ["/large/craftax"], "env": {"task": "Craftax-Classic-Symbolic-v1"}},
 }
-_EXTRAS = "playground,pgx,jumanji,craftax,box2d,mujoco,atari"
+_LARGE |= {
+    "flashsac": {"defaults": ["/large/flashsac_walker"], "env": {"task": "CartpoleBalance"}},
+    "mappo": {"defaults": ["/mappo/simple_spread"]},
+    "alphazero": {"defaults": ["/alphazero/connect_four"]},
+}
+_EXTRAS = "playground,pgx,jumanji,jaxmarl,craftax,mctx,box2d,mujoco,atari"
 
 
 def workloads() -> dict[str, Result]:

@@ -13,7 +13,8 @@ from benchmarks.measure import HERE
 
 _TRAINED = (
     *("ppo/cartpole", "dqn/cartpole", "pqn/cartpole", "sac/pendulum", "td3/pendulum"),
-    *("ppo_rnn/memory_chain", "pbt/ppo_cartpole"),
+    *("ppo_rnn/memory_chain", "pbt/ppo_cartpole", "flashsac/pendulum"),
+    *("mappo/simple_spread", "alphazero/tic_tac_toe"),
 )
 # A workload of `benchmarks.speed`, its seeds, and the steps that its peer is timed over.
 _BESIDE = {

@@ -23,9 +23,10 @@ _PACKAGES = (
     "gymnax>=1.1,<2 gymnasium>=1.1,<2 farama-notifications orjson google-crc32c brax>=0.14.2,<0.15 "
     "mujoco>=3.17,<4 mujoco-mjx>=3.17,<4 playground>=0.2,<0.3 pgx>=2.6,<3 craftax>=1.6.1,<2 "
     "ml-collections jaxopt trimesh mediapy svgwrite tensorboardX importlib-resources "
-    "distrax tfp-nightly rlax dm-env dm-tree gast decorator omegaconf>=2.4,<3"
+    "distrax tfp-nightly rlax dm-env dm-tree gast decorator omegaconf>=2.4,<3 "
+    "mctx chex toolz jaxmarl>=0.2,<0.3 jaxtyping wadler-lindig safetensors"
 )
-_UNUSED = ("mujoco/experimental", "bin")
+_UNUSED = ("mujoco/experimental", "bin", "mctx/_src/tests")
 
 
 def gather(python: str) -> None:

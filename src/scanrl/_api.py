@@ -16,7 +16,7 @@ from scanrl._config.sweeps import IsStudy
 from scanrl._env.env import Env
 from scanrl._errors import InputError, log
 from scanrl._options.settings import RunConfig
-from scanrl._policy.policy import env_of
+from scanrl._policy.envs import env_of
 from scanrl._project.loading import algorithm_path, one_run
 from scanrl._run.progress import Callback
 from scanrl._store.dataset import load_dataset

@@ -31,6 +31,7 @@ from scanrl._study import ORDER
 COMMANDS = {
     "train": ("", "Train the algorithm that a config names."),
     "eval": ("scanrl._policy.eval", "Score a run's policy on new episodes."),
+    "match": ("scanrl._policy.match", "Play runs against each other in a game."),
     "plot": ("scanrl._analysis.plot", "Draw learning curves across runs."),
     "report": ("scanrl._analysis.report", "Compare runs, with intervals."),
     "render": ("scanrl._policy.render", "Watch a run's policy."),

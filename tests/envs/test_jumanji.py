@@ -22,10 +22,10 @@ LIMITED = (
 )
 
 
-def test_every_task_is_listed_or_refused():
+def test_every_task_is_listed():
     import jumanji
 
-    assert {*ADAPTER._TASKS.split(), *ADAPTER.REFUSED} == jumanji.registered_environments()
+    assert set(ADAPTER._TASKS.split()) == jumanji.registered_environments()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_generator_is_made_from_the_config():
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [
-        ("Connector-v3", {}, "each of its agents a reward"),
+        ("Connector-v3", {}, "Use mappo"),
         (f"{OWN}:Foragers", {}, "MultiToSingleWrapper"),
         (f"{OWN}:Restarting", {}, "take off its Restarting"),
         ("Sokoban-v0", {}, "a download"),

@@ -111,7 +111,7 @@ def test_shipped_files_pass(name, request):
     assert status == 0, out
     assert out.endswith(" passed, 0 failed\n")
     assert ("ok   masks" in out) == (name not in CONTINUOUS)
-    assert ("ok   bounds" in out) == (name not in ("dqn", "pqn"))
+    assert ("ok   bounds" in out) == (name not in ("dqn", "pqn", "alphazero"))
     assert ("ok   memory" in out) == (name == "ppo_rnn")
 
 

@@ -36,6 +36,8 @@ class About:
     )
     # With a Dataset it learns from `cfg.dataset` alone, and a step of its budget is an update.
     buffer: Literal["RolloutBuffer", "ReplayBuffer", "Dataset"] = "RolloutBuffer"
+    # One agent; a `team` that acts at once; or both players of a game, by `self_play`.
+    agents: Literal["one", "team", "self_play"] = "one"
     units: tuple[Literal["transition", "episode"], ...] = ("transition",)  # of buffer.storage
     side_by_side: bool = False  # whether it calls `side_by_side`, and so can use a spare core
     halves: bool = False  # whether an epoch is `collect` and then `learn`, which can run at once

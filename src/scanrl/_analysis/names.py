@@ -30,7 +30,7 @@ _FREE = re.compile(
 _OPTIONS = re.compile(r"policy|train(?!\.schedule)|buffer")
 _OF_TASK = (
     *("backend", "task", "env_kwargs", "init_params", "randomize", "randomizer", "schedule"),
-    *("wrappers", "obs_noise", "action_delay"),
+    *("wrappers", "obs_noise", "action_delay", "opponent"),
 )
 _LIMIT = "max_episode_steps"
 

@@ -35,11 +35,15 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "masks": answers.masks,
     "bounds": answers.bounds,
     "memory": answers.memory,
+    "turns": answers.turns,
+    "finished": answers.finished,
     "replicas": interface.replicas,
 }
 _ONE_KIND = {"masks": "discrete", "bounds": "continuous"}
 _ONE_MODE = ("shapes", "purity", "members", "replicas")  # async would repeat them, at some cost
 _NEEDS = {"memory": "initial_memory", "halves": "halves=True in its ABOUT, and async rollouts"}
+_OF_AGENTS = {"turns": "self_play", "finished": "team"}
+_NEEDS |= {name: f'agents="{kind}" in its ABOUT' for name, kind in _OF_AGENTS.items()}
 SETTABLE = ("seed", "policy.*", "train.*", "buffer.*")
 
 
@@ -95,6 +99,7 @@ def _plan(
         for subject in subjects
         if _ONE_KIND.get(name, subject.kind) == subject.kind
         and (name != "memory" or hasattr(algorithm, "initial_memory"))
+        and _OF_AGENTS.get(name) in (None, about(algorithm).agents)
         and (name != "halves" or subject.is_async)
         and (name not in _ONE_MODE or subject.is_async == subjects[0].is_async)
     ]

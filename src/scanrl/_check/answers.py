@@ -170,6 +170,30 @@ def masks(subject: Subject) -> None:
     )
 
 
+def turns(subject: Subject) -> None:
+    """One player moves, and then the other twice, for a reward."""
+    _needs_gamma(subject)
+    _values(
+        train_on(subject, "turns"),
+        [-2 * GAMMA**2, 2 * GAMMA, 2],
+        0.2,
+        "for the player to move, where the second player moves twice and wins 2",
+        "a value must change sign when the turn passes, and only then.",
+    )
+
+
+def finished(subject: Subject) -> None:
+    """One of two agents finishes early, and goes on seeing what the other sees."""
+    _needs_gamma(subject)
+    _values(
+        train_on(subject, "finished"),
+        [GAMMA, 2],
+        0.2,
+        "where only one of two agents goes on to a reward of 2",
+        "an agent that has finished still counts in the loss. Weigh samples by env.active.",
+    )
+
+
 def bounds(subject: Subject) -> None:
     """The best actions lie near the corners of lopsided bounds."""
     _actions(

@@ -29,6 +29,7 @@ from scanrl._options.declare import option
 from scanrl._options.problems import Problems
 from scanrl._options.settings import EnvConfig
 from scanrl._options.validate import build
+from scanrl._policy.envs import with_opponents
 
 CHECKS: dict[str, Callable[[Player], str | None]] = {
     "repeatability": behaviour.repeatability,
@@ -58,7 +59,7 @@ def _check(
     set_level("INFO")
     configs, options = _read(task, config, overrides)
     try:
-        env = suites.make_env(configs)
+        env = suites.make_env(configs := tuple(with_opponents(configs)))
     except InputError:
         if options.debug:
             traceback.print_exc()

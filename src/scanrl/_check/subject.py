@@ -63,10 +63,16 @@ class WatchedEnv(Env):
         state, step = super().step(state._replace(hidden=before.hidden), action, key)
         illegal = before.illegal
         if step.mask is not None:
-            illegal += ~(step.mask & (action[:, None] == jnp.arange(self.num_actions))).any(axis=1)
+            is_legal = (step.mask & (action[..., None] == jnp.arange(self.num_actions))).any(
+                axis=-1
+            )
+            illegal += ~is_legal.reshape(count, -1).all(axis=1)
         actions = 0.9 * before.actions + action.reshape(count, -1).sum(axis=1)
         draws = jnp.stack([before.draws[:, 1], jnp.full(count, jax.random.key_data(key)[-1])], 1)
         return state._replace(hidden=Ledger(state.hidden, illegal, actions, draws)), step
+
+    def _running(self, state: EnvState) -> Any:
+        return state.hidden.hidden
 
     def episode_metrics(self, state: EnvState) -> tuple[EnvState, Metrics]:
         inner, metrics = super().episode_metrics(state._replace(hidden=state.hidden.hidden))
@@ -149,9 +155,8 @@ class Subject:
         self.init, self.train, self.look = map(jax.jit, self.functions())
 
     def env(self, table: Any, masked: bool = True) -> Env:
-        return WatchedEnv(
-            [VectorEnv("probe", probes.Probe(table, self.discrete, masked), _NUM_ENVS)]
-        )
+        probe = probes.Probe(table, self.discrete, masked, about(self.experiment.algorithm).agents)
+        return WatchedEnv([VectorEnv("probe", probe, _NUM_ENVS)])
 
     def with_data(self, cfg: Any, table: Any, masked: bool = True) -> Any:
         return with_random_data(cfg, self.env(table, masked), jax.random.key(self.seed), _LOGGED)

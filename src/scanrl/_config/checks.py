@@ -12,7 +12,7 @@ from scanrl._algorithm.contract import About, Needs
 from scanrl._algorithm.layers import LEAST_SIDE, height_axis, is_frame
 from scanrl._config.sizes import split_problems
 from scanrl._env.env import Env, is_python, spaces_of, vector_envs_of
-from scanrl._env.spaces import Leaf
+from scanrl._env.spaces import Leaf, Spaces
 from scanrl._env.user_tasks import label
 from scanrl._errors import InputError, brief, log
 from scanrl._options.problems import Problems
@@ -98,6 +98,8 @@ def _offline_problems(settings: Settings, name: str) -> dict[str, str]:
 
 def space_problems(cfg: RunConfig, env: Env, algorithm: Any, name: str) -> dict[str, str]:
     handled, needs = about(algorithm).actions, needs_of(algorithm, cfg)
+    if found := _agent_problems(about(algorithm).agents, env, name):
+        return found
     found = _key_problems(needs, spaces_of(env).observation) or image_problems(needs, cfg, env)
     choices = spaces_of(env).choices
     kind = "multi_discrete" if choices else "discrete" if env.discrete else "continuous"
@@ -114,6 +116,46 @@ def space_problems(cfg: RunConfig, env: Env, algorithm: Any, name: str) -> dict[
                 "policy scanrl.Categorical.masked(logits, mask, env.choices)."
             )
     return found
+
+
+def _agent_problems(handled: str, env: Env, name: str) -> dict[str, str]:
+    kinds = [_agents_of(vector.spaces) for vector in vector_envs_of(env)]
+    if (kind := next((x for x in kinds if x != handled), None)) is None:
+        why = vector_envs_of(env)[0].task.unsearchable
+        return (
+            {"env.task": f"{why}, so {name} cannot search it. Use ppo, with env.opponent."}
+            if why
+            else {}
+        )
+    if kind == "self_play":
+        return {"env.opponent": f"{name} plays one side. Give random or a run; or use alphazero."}
+    if kind == "team":
+        return {
+            "env.task": f"has {env.num_agents} agents, and {name} cannot train a team. Use mappo."
+        }
+    if handled == "team":
+        return {"env.task": f"has one agent, and {name} trains a team. Use ppo."}
+    return {
+        "env.task": f"{name} plays both sides of a game of two players, such as pgx's tic_tac_toe. "
+        "Give one, with no env.opponent; eval_env.opponent is whom it is scored against."
+    }
+
+
+def _agents_of(spaces: Spaces) -> str:
+    return "self_play" if spaces.self_play else "team" if spaces.num_agents else "one"
+
+
+def self_play_problems(settings: Settings, name: str) -> dict[str, str]:
+    """A search must meet the very game that is played."""
+    if len(settings.env) > 1:
+        return {"env": f"{name} plays one game. Give one entry."}
+    usual = {"history": None, "obs_noise": 0, "action_delay": 0, "action_repeat": 1}
+    return {
+        f"{group}.{key}": f"{name} searches the game as it is. Remove this."
+        for group in ("env", "eval_env")
+        for key, x in usual.items()
+        if any(env[key] != x for env in settings[group])
+    }
 
 
 def _key_problems(needs: Needs, observation: Any) -> dict[str, str]:
@@ -134,7 +176,10 @@ def _key_problems(needs: Needs, observation: Any) -> dict[str, str]:
 def _shipped_for(kind: str) -> list[str]:
     """The shipped algorithms that handle a kind of action, the most specialised first."""
     modules = {name.upper(): load_algorithm(name) for name in shipped_algorithms()}
-    able = [name for name, x in modules.items() if kind in about(x).actions and not is_workflow(x)]
+    plain = {k: x for k, x in modules.items() if not is_workflow(x) and about(x).agents == "one"}
+    able = [
+        k for k, x in plain.items() if kind in about(x).actions and about(x).buffer != "Dataset"
+    ]
     return sorted(able, key=lambda name: (len(about(modules[name]).actions), name))
 
 

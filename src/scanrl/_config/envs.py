@@ -44,7 +44,7 @@ _DOTTED: dict[str, set[str]] = {
 }
 _UNNAMED = "held_out"  # for a held-out task whose own name another has
 _SUITES_OWN: tuple[str, ...] = ("env_kwargs", "init_params", "randomize", "randomizer", "schedule")
-_SUITES_OWN += ("wrappers", "num_workers")
+_SUITES_OWN += ("wrappers", "num_workers", "opponent")
 
 
 def read_envs(data: Data, problems: Problems, check_tasks: bool) -> tuple[EnvConfig, ...]:
@@ -176,6 +176,10 @@ def _read(key: str, item: Data, problems: Problems, check_tasks: bool) -> EnvCon
         randomizer=env.randomizer
         and located(env.randomizer, source_of(item.get("randomizer")).folder),
     )
+    if env.opponent and env.opponent != "random":
+        folder = source_of(item["opponent"]).folder or Path()
+        beside, here = (x / os.path.expanduser(env.opponent) for x in (folder, Path()))
+        env = env.replace(opponent=os.path.realpath(beside if os.path.exists(beside) else here))
     found = dict(_range_problems(env))
     if check_tasks:
         found |= suites.key_problems(env) or suites.python_problems(env)

@@ -288,6 +288,8 @@ def _check(experiment: Experiment, problems: Problems) -> None:
     needs, name = checks.about(algorithm), experiment.algorithm_name
     if problems.sound("buffer.storage.unit"):
         problems.add_all(checks.buffer_problems(settings, needs, name))
+    if needs.agents == "self_play":
+        problems.add_all(checks.self_play_problems(settings, name))
     if settings.buffer.type != needs.buffer:
         problems.unusable.add("buffer.type")
     limits = [env.max_episode_steps or 0 if env.action_repeat == 1 else 0 for env in settings.env]

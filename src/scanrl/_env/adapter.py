@@ -30,6 +30,8 @@ class Task:
         action_space: One of `gymnasium.spaces`.
         observation_space: Optional. With it, an index is shown one-hot, and bounds can be checked.
         max_episode_steps: The time limit, unless `env.max_episode_steps` gives one.
+        num_agents: Optional. With it, the observation, mask, action and reward lead with an axis
+            of agents. The spaces are one agent's, and `terminated` is one flag, or one for each.
         params: Numbers for `env.init_params`, `env.randomize` and `env.schedule`. Read them as
             `self.params[name]` inside `reset` and `step`.
     """
@@ -37,6 +39,7 @@ class Task:
     action_space: Any = None
     observation_space: Any = None
     max_episode_steps: int | None = None
+    num_agents: int | None = None
     params: Any = MappingProxyType({})
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
@@ -85,6 +88,11 @@ class Adapter(ABC):
     certain: Collection[str] = ()  # the parameters that need no such test
     doubtful_limit: str | None = None  # why to refuse it, unless all its episodes take one step
     unchecked_limit: int | None = None  # its time limit in runs whose spaces are not `checked`
+    num_agents = 0  # above 0, it has an axis of agents, as a `Task` does
+    # For a game whose `spaces` are `self_play`: the same against random play, on which it is
+    # scored; and why it cannot be searched, if it has chance or hidden information.
+    scored: "Adapter | None" = None
+    unsearchable: str | None = None
     restarts = False  # whether `restart` carries something from one episode to the next
     # From a key to an episode's values for `with_parameters`, beside those of `env.randomize`.
     randomizer: Callable[[jax.Array], dict[str, jax.Array]] | None = None
@@ -99,6 +107,10 @@ class Adapter(ABC):
 
     def restart(self, ended: Any, start: Any) -> TimeStep:
         """The start of an episode, from the state in which the last one ended and a fresh one."""
+        raise NotImplementedError
+
+    def player(self, state: Any) -> jax.Array:
+        """In self-play, who is to move. A step's reward is the mover's, and the other's loss."""
         raise NotImplementedError
 
     def has_overflowed(self, states: Any) -> jax.Array:
@@ -149,15 +161,17 @@ class StubTask(Adapter):
 
     def __init__(self, spaces: Spaces, max_episode_steps: int, info: Iterable[str] = ()) -> None:
         self.spaces, self.max_episode_steps = spaces, max_episode_steps
-        self._info = dict.fromkeys(info, 0.0)
+        self._info, self.num_agents = dict.fromkeys(info, 0.0), spaces.num_agents
+        self._lead = (self.num_agents,) if self.num_agents else ()
 
     def reset(self, key: jax.Array) -> TimeStep:
-        obs = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.spaces.observation)
-        mask = jnp.ones(self.spaces.num_actions, bool) if self.spaces.masked else None
+        spaces, lead = self.spaces, self._lead
+        obs = jax.tree.map(lambda x: jnp.zeros(lead + x.shape, x.dtype), spaces.observation)
+        mask = jnp.ones((*lead, spaces.num_actions), bool) if spaces.masked else None
         return TimeStep(None, obs, mask)
 
     def step(self, state: Any, action: jax.Array, key: jax.Array) -> Outcome:
-        return Outcome(self.reset(key), 0.0, False, info=self._info)
+        return Outcome(self.reset(key), jnp.zeros(self._lead), False, info=self._info)
 
 
 class DeclaringAdapter(Adapter):

@@ -14,7 +14,7 @@ from scanrl._env.adapter import TimeStep
 from scanrl._env.info import Log
 from scanrl._env.restarts import Stock, empty_stock, restarted
 from scanrl._env.spaces import Spaces
-from scanrl._env.vector import PythonVectorEnv, VectorEnv
+from scanrl._env.vector import PythonVectorEnv, VectorEnv, own_state
 from scanrl._errors import ScanrlError
 from scanrl._options.settings import MAX_INT32
 from scanrl._trees import where
@@ -37,6 +37,13 @@ class Transition(NamedTuple):
     truncated: jax.Array  # [N]: it was cut short, so next_obs still has a value
     next_obs: Any  # the true next observation, also when the episode ended
     next_mask: jax.Array | None
+
+
+class Move(NamedTuple):
+    position: TimeStep  # that it leads to
+    reward: jax.Array  # [N], for the player who moved
+    terminated: jax.Array  # [N]
+    passes: jax.Array  # [N]: whether the other player moves next
 
 
 class _Running(NamedTuple):
@@ -62,6 +69,7 @@ class Env:
         discrete: Whether an action is an integer choice.
         num_actions: The number of choices, or the size of a continuous action.
         choices: Where an action is several choices at once, [N, K], the count of each; else ().
+        num_agents: For a team, the size of the axis after N in every array; else 0.
         info_names: The names that `info` gives: in a mix, those that every task has.
     """
 
@@ -69,7 +77,7 @@ class Env:
         self._tasks, self._held_out = tuple(tasks), tuple(held_out)
         spaces = spaces_of(self)
         self.discrete, self.num_actions = spaces.discrete, spaces.num_actions
-        self.choices = spaces.choices
+        self.choices, self.num_agents = spaces.choices, spaces.num_agents
         self.info_names = tuple(x for x in tasks[0].info if all(x in each.info for each in tasks))
 
     @property
@@ -130,6 +138,26 @@ class Env:
             name: jnp.concatenate([running.info.latest[name] for running in state.hidden])
             for name in self.info_names
         }
+
+    def active(self, state: EnvState) -> jax.Array:
+        """For a team: whether each agent [N, agents] has yet to finish in its episode."""
+        return jnp.concatenate([~own_state(x.state).finished for x in self._running(state)])
+
+    def position(self, state: EnvState) -> TimeStep:
+        """For self-play: where each game stands, to `simulate` from. It has `obs` and `mask`."""
+        return TimeStep(self._running(state)[0].state, state.obs, state.mask)
+
+    def simulate(self, position: TimeStep, action: jax.Array) -> Move:
+        """Try a move in each game, which has no time limit here and does not restart."""
+        vector = self._tasks[0]
+        stepped = vector.step(position, action, jax.random.key(0))
+        before, after = (
+            jax.vmap(vector.task.player)(x.state) for x in (position, stepped.timestep)
+        )
+        return Move(stepped.timestep, stepped.reward, stepped.terminated, before != after)
+
+    def _running(self, state: EnvState) -> Sequence[_Running]:
+        return state.hidden
 
     def episode_metrics(self, state: EnvState) -> tuple[EnvState, Metrics]:
         """Take out the returns, lengths and info of the episodes that ended since the last call."""
@@ -222,6 +250,11 @@ class Env:
             strays=jax.tree.map(jnp.add, running.strays, has_stray_index(vector, obs)),
             overflows=jax.tree.map(jnp.add, running.overflows, overflowed),
         )
+        if self.num_agents:
+            before, after = own_state(inner.state), own_state(ended.state)
+            reward = where(broken, jnp.zeros_like(after.reward), after.reward)
+            terminated = where(broken, before.finished, after.finished)
+            truncated = truncated[:, None] & ~terminated
         transition = Transition(
             obs, mask, action, reward, terminated, truncated, timestep.obs, timestep.mask
         )
@@ -288,7 +321,7 @@ def has_stray_index(vector: VectorEnv, obs: Any) -> jax.Array | None:
     """Whether each observation [N] has an index out of range. None if it has no index."""
     leaves = zip(*map(jax.tree.leaves, (vector.spaces.stacked, obs)), strict=True)
     unset = [
-        x.reshape(len(x), -1).sum(axis=1) < math.prod(leaf.shape)
+        x.reshape(len(x), -1).sum(axis=1) < math.prod(leaf.shape) * (vector.spaces.num_agents or 1)
         for leaf, x in leaves
         if leaf.categories
     ]

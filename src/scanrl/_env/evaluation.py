@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from scanrl._env.adapter import TimeStep
 from scanrl._env.env import OVERFLOWS, Env, has_stray_index, held_out_of, spaces_of, vector_envs_of
 from scanrl._env.info import EpisodeInfo
+from scanrl._env.team import on_rows
 from scanrl._env.validation import best_choices
 from scanrl._env.vector import Stepped, VectorEnv
 from scanrl._options.settings import MAX_INT32
@@ -56,12 +57,21 @@ class Plays(NamedTuple):
     held_out: list[Play]
 
 
-def first_memory(algorithm: Any, cfg: Any, count: int) -> Any:
+def first_memory(algorithm: Any, cfg: Any, count: int, agents: int = 0) -> Any:
     """A recurrent policy's memory at the start of `count` episodes; None for any other."""
     if not hasattr(algorithm, "initial_memory"):
         return None
-    memory = algorithm.initial_memory(cfg)
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), memory)
+    memory, lead = algorithm.initial_memory(cfg), (count, agents) if agents else (count,)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (*lead, *jnp.shape(x))), memory)
+
+
+def acted(algorithm: Any, cfg: Any, env: Env, agent: Any, now: Any, memory: Any, key: Any) -> Any:
+    """The actions and the next memory, in environments whose `obs` and `mask` are `now`'s."""
+
+    def act(*rows: Any) -> Any:
+        return algorithm.act(cfg, env, agent, *rows, key)
+
+    return on_rows(act, spaces_of(env), now.obs, now.mask, memory)
 
 
 def evaluate(
@@ -82,7 +92,10 @@ def time_limit(env: Env) -> int:
 
 def _all_tasks(env: Env) -> tuple[VectorEnv, ...]:
     """Held-out tasks come last, so that they change no other task's keys."""
-    return (*vector_envs_of(env), *held_out_of(env))
+    trained, held_out = vector_envs_of(env), held_out_of(env)
+    if trained[0].spaces.self_play and held_out:  # which has no opponent of its own to be scored by
+        trained = held_out[:1]
+    return tuple(vector.scored for vector in (*trained, *held_out))
 
 
 def _split(env: Env, plays: list[Play]) -> Plays:
@@ -140,7 +153,7 @@ def begin(
     plays = []
     for index, vector in enumerate(_all_tasks(env)):
         timestep = vector.begin(jax.random.fold_in(jax.random.fold_in(key, index), 0), count)
-        memory, turn = first_memory(algorithm, cfg, count), None
+        memory, turn = first_memory(algorithm, cfg, count, env.num_agents), None
         if vector.may_remember and count > 1:
             one, its_memory = jax.tree.map(lambda x: x[:1], (timestep, memory))
             turn = Turn(one, its_memory, jnp.int32(count))
@@ -188,8 +201,7 @@ def proceed(
             return jax.random.fold_in(key, time + 1)
 
         def act(timestep: TimeStep, memory: Any, key: jax.Array) -> Any:
-            seen = timestep.obs, timestep.mask
-            return algorithm.act(cfg, env, agent, *seen, memory, None if greedy else key)
+            return acted(algorithm, cfg, env, agent, timestep, memory, None if greedy else key)
 
         def step(now: Play, key: jax.Array) -> tuple[Play, None]:
             act_key, step_key = jax.random.split(key)

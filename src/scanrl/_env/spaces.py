@@ -89,6 +89,10 @@ class Spaces:
     mask_in_obs: bool = False  # whether the mask is the observation's MASK_KEY
     box_dtype: str | None = field(default=None, compare=False)  # of a Python task's action Box
     history: int = 0  # above 0, the algorithm sees so many observations, on an axis of their own
+    num_agents: int = 0  # above 0, these are one agent's, and arrays have an axis of so many
+    self_play: bool = field(
+        default=False, compare=False
+    )  # whether the agent makes both sides' moves
 
     @property
     def discrete(self) -> bool:

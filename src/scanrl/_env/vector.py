@@ -15,8 +15,10 @@ from scanrl._env.info import Rules
 from scanrl._env.parameters import check_effects
 from scanrl._env.ranges import Span, spans_of
 from scanrl._env.spaces import Spaces
+from scanrl._env.team import Team
 from scanrl._env.validation import Stored, cast, validate
 from scanrl._env.wrappers import Drawn, Timed, randomized, repeated, rescheduled
+from scanrl._errors import InputError
 from scanrl._options.settings import EnvConfig
 from scanrl._speed import batch_last, cpu, rewrites
 from scanrl._speed.rewrites import with_short_loops_unrolled
@@ -44,6 +46,7 @@ class VectorEnv:
 
     info: Rules = _NONE
     schedule: Mapping[str, Span] = _NONE
+    _scored: "VectorEnv | None" = None
     may_remember = False  # whether something can outlast an episode, as in a Python object
 
     def __init__(
@@ -56,7 +59,9 @@ class VectorEnv:
         info: Rules = _NONE,
         config: EnvConfig | None = None,
     ) -> None:
+        task = Team(task) if task.num_agents else task
         self.name, self.task, self.num_envs, self.info = name, task, num_envs, info
+        self._scored = task.scored and VectorEnv(name, task.scored, num_envs, stored, info=info)
         plain = validate(task, stored, info)
         is_varied = config and (config.randomize or config.schedule)
         spans = spans_of(config, task.parameters()) if config and is_varied else {}
@@ -65,6 +70,8 @@ class VectorEnv:
         if stored is None or stored.has_new_parameters:
             check_effects(task, plain, spans)
         if config and config.action_repeat > 1:
+            if task.num_agents:
+                raise InputError("action_repeat: several agents cannot repeat actions. Remove it.")
             validated = repeated(task, validated, config.action_repeat, info)
         reset, step, self._like, _, restart = validated
         # One environment, in the task's own units and dtypes, but with a flat action and mask.
@@ -74,10 +81,16 @@ class VectorEnv:
         self._connect(config)
 
     def _connect(self, config: EnvConfig | None) -> None:
-        history = (config.history or 0) if config else self.task.spaces.history
-        self.spaces: Spaces = replace(self.task.spaces, history=history)
+        spaces = self.task.agent_spaces if isinstance(self.task, Team) else self.task.spaces
+        history = (config.history or 0) if config else spaces.history
+        self.spaces: Spaces = replace(spaces, history=history)
         faults = (config.obs_noise, config.action_delay) if config else ()
-        self.channel = Channel(self.task.spaces, history, *faults)
+        self.channel = Channel(self.spaces, *faults)
+
+    @property
+    def scored(self) -> "VectorEnv":
+        """What a policy is evaluated on: itself, or in self-play, the game against random play."""
+        return self._scored or self
 
     def begin(self, key: jax.Array, count: int) -> TimeStep:
         """Like `reset`, as an agent gets it."""
@@ -162,6 +175,8 @@ def unwrapped(timestep: TimeStep, task: Adapter) -> tuple[TimeStep, Adapter]:
     state = timestep.state.state if isinstance(timestep.state, Timed) else timestep.state
     if isinstance(state, Drawn):
         state, task = state.state, task.with_parameters(state.parameters)
+    if isinstance(task, Team):
+        state, task = state.state, task.inner
     return timestep._replace(state=state), task
 
 

@@ -76,6 +76,9 @@ class EnvConfig(BaseConfig):
         0, "Steps before an action takes effect, or `{low, high}` for each episode.", ge=0, le=1000
     )
     action_repeat: int = option(1, "Steps that each action lasts; rewards add.", ge=1, le=1000)
+    opponent: str | None = option(
+        None, "For a game of two players: `random`, or a run, which is frozen and stored."
+    )
     info: dict[str, Literal["last", "sum", "mean", "max"]] = option(
         dict, "Numbers from the task's `info` to log, and how an episode's are reduced to one."
     )

@@ -15,7 +15,8 @@ from scanrl._config.syntax import MISSING
 from scanrl._env.env import Env, spaces_of, vector_envs_of
 from scanrl._errors import InputError
 from scanrl._options.settings import EnvConfig, RunConfig, Settings
-from scanrl._policy.policy import SavedRun, env_of
+from scanrl._policy.envs import env_of
+from scanrl._policy.policy import SavedRun
 from scanrl._project.loading import one_run
 from scanrl._run import cache
 from scanrl._store.differences import flat
@@ -96,7 +97,7 @@ def _built(saved: SavedRun, experiment: Experiment, new_physics: bool) -> Env:
             if isinstance(x, str) and any(x == y or (y != MISSING and y in x) for y in unset):
                 fix = f"Give {key}=..." if x == MISSING else f"It is {x}: set that variable."
                 raise InputError(f"{key} is a secret, which the run has not stored. {fix}")
-    return env_of(experiment, saved.summary, new_physics)
+    return Env([x.scored for x in vector_envs_of(env_of(experiment, saved, new_physics))])
 
 
 def other_env(saved: SavedRun, configs: Sequence[EnvConfig]) -> Env:

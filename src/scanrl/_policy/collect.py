@@ -55,6 +55,8 @@ def run(args: argparse.Namespace) -> int:
     if held_out := [word for word in args.overrides if word.lstrip("+~").startswith("eval_env")]:
         raise InputError(f"{held_out[0].partition('=')[0]}: only env is played. Change its keys.")
     saved = open_run(args)
+    if saved.spaces.num_agents:
+        raise InputError(f"{saved.path} has several agents, and a data set holds one's steps.")
     settings, index = changed_settings(saved, args.overrides), saved.index(args.member)
     cfg, agent = sound_member(saved, index, args.checkpoint)
     with same_inputs(saved, settings.env):

@@ -1,7 +1,7 @@
 """Trained policies, loaded from a run directory without building its environment."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,38 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanrl._config.checks import needs_of
-from scanrl._config.experiment import Experiment
 from scanrl._env.adapter import StubTask
-from scanrl._env.env import Env, vector_envs_of
+from scanrl._env.env import Env
 from scanrl._env.evaluation import first_memory, with_random_data
 from scanrl._env.spaces import MASK_KEY, Spaces
 from scanrl._env.suites import is_python_suite
-from scanrl._env.user_tasks import label, user_task
-from scanrl._env.vector import PythonVectorEnv, VectorEnv
+from scanrl._env.user_tasks import label
+from scanrl._env.vector import VectorEnv
 from scanrl._errors import InputError, describe
 from scanrl._options.settings import RunConfig, options_of, with_options
 from scanrl._policy.history import with_history
 from scanrl._policy.observations import filled, only, read_mask, read_obs
 from scanrl._project.loading import entry_of
-from scanrl._store import arrays, upgrade
+from scanrl._store import arrays
 from scanrl._store.directory import StoredAgents, Which
 from scanrl._store.resume import load_experiment
 from scanrl._store.stored_project import StoredProject
 from scanrl._trees import is_finite
-
-
-def env_of(
-    experiment: Experiment, summary: Mapping[str, Any] | None = None, new_physics: bool = False
-) -> Env:
-    """The environment, for use outside training. A user's task runs inside its own project."""
-    files = (user_task(config.task) for config in experiment.settings.env)
-    projects = [entry_of(own[0]).project if own and own[0].is_file() else None for own in files]
-    env = upgrade.stored_env(experiment.settings.env, summary, (), new_physics)
-    for project, vector in zip(projects, vector_envs_of(env), strict=True):
-        if project and (project.cwd or project.tops) and not isinstance(vector, PythonVectorEnv):
-            vector.reset_one = project.entered()(vector.reset_one)
-            vector.step_one = project.entered()(vector.step_one)
-    return env
 
 
 def _in_its_project(algorithm: Any) -> Any:

@@ -17,7 +17,7 @@ from scanrl._analysis.tables import emit, printable, show, write_file
 from scanrl._env.adapter import TimeStep
 from scanrl._env.drawing import Canvas, Page, Scene
 from scanrl._env.env import Env, refuse_overflow, vector_envs_of
-from scanrl._env.evaluation import first_memory
+from scanrl._env.evaluation import acted, first_memory
 from scanrl._env.python.task import PythonAdapter
 from scanrl._env.suites import view
 from scanrl._env.user_tasks import label
@@ -77,9 +77,9 @@ def run(args: argparse.Namespace) -> int:
         batch.task.draws = True  # from the live environment, so no frame can be drawn later
 
     def act(agent: Any, timestep: TimeStep, memory: Any) -> Any:
-        return saved.algorithm.act(cfg, env, agent, timestep.obs, timestep.mask, memory, None)
+        return acted(saved.algorithm, cfg, env, agent, timestep, memory, None)
 
-    frames = episode(env, batch, act, agent, first_memory(saved.algorithm, cfg, 1))
+    frames = episode(env, batch, act, agent, first_memory(saved.algorithm, cfg, 1, env.num_agents))
     with guard.unattended(env):
         data, last = write(batch, frames)
     write_file(out, data)

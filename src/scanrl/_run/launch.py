@@ -17,6 +17,7 @@ from scanrl._config.experiment import Experiment
 from scanrl._env.env import spaces_of
 from scanrl._errors import InputError, ScanrlError, log, set_level
 from scanrl._options.settings import InitFrom
+from scanrl._policy.envs import store_opponents
 from scanrl._run import devices, hosts, memory, signals
 from scanrl._run.executor import Executor
 from scanrl._run.guard import Guard
@@ -61,7 +62,7 @@ def launch(
         warm_start.check_source(experiment)
     devices.start(experiment, own_process)
     earlier = hosts.from_leader(hosts.together(directory.earlier))
-    executor = hosts.together(lambda: build_executor(experiment, earlier))
+    executor = hosts.together(lambda: build_executor(experiment, earlier, run=directory.path))
     if earlier and _nothing_left(earlier, executor, directory.path):
         log.info(f"{directory.path} has already finished.")
         return directory.path
@@ -103,6 +104,7 @@ def launch(
         elif source := source or load_source():
             summary["init_from"] = source.record
         summary["timing"]["compile_s"] += compile_s
+        hosts.by_leader(lambda: store_opponents(executor.env, directory.path))
         hosts.by_leader(lambda: _rewind(directory, summary, sizes))
         log.info(_announcement(summary, directory.path))
         recorder = Recorder(experiment, executor, directory, summary, earlier is not None)

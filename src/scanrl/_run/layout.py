@@ -1,5 +1,6 @@
 """From an experiment to its members' places on the devices, and the programs that run there."""
 
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from scanrl._config.sizes import split_problems
 from scanrl._env.env import is_python
 from scanrl._errors import InputError, log
 from scanrl._options.settings import RunConfig
+from scanrl._policy.envs import training_env
 from scanrl._run import devices
 from scanrl._run.executor import ACTING, Executor
 from scanrl._run.programs import Programs
@@ -32,16 +34,19 @@ def build_programs(experiment: Experiment, executor: Executor) -> Programs:
 
 
 def build_executor(
-    experiment: Experiment, earlier: dict[str, Any] | None = None, usable: list[Any] | None = None
+    experiment: Experiment,
+    earlier: dict[str, Any] | None = None,
+    usable: list[Any] | None = None,
+    run: Path | None = None,
 ) -> Executor:
     """Lay the members out on the `usable` devices, which are by default this run's own.
 
-    `earlier` is the summary of the run that is being resumed.
+    `earlier` is the summary of the `run` that is being resumed.
     """
     earlier_split = earlier["mesh"][DATA] if earlier else None
     settings, seeds = experiment.settings, [seed for seed, _ in experiment.members()]
     usable = list(usable or devices.available(settings))
-    env = upgrade.stored_env(settings.env, earlier, settings.eval_env)
+    env = training_env(settings, earlier, run)
     cfg = upgrade.stored_config(experiment.run_config(env), earlier)
     split, dataset = settings.cluster.train_worker_num, load_dataset(cfg, env)
     if (placement := placement_of(experiment)) and earlier:

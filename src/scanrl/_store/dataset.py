@@ -49,6 +49,10 @@ def load_dataset(cfg: RunConfig, env: Env) -> Transition | None:
         )
     if cfg.train.dataset is None:
         return None
+    if env.num_agents:
+        raise InputError(
+            "train.dataset: a data set holds one agent's steps, and this task has several."
+        )
     limit = max(vector.task.max_episode_steps for vector in vector_envs_of(env))
     try:
         path = Path(cfg.train.dataset)

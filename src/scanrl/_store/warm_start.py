@@ -18,9 +18,10 @@ from scanrl._algorithm.moments import Moments
 from scanrl._config import dump
 from scanrl._config.experiment import Experiment, ask
 from scanrl._env.adapter import StubTask
-from scanrl._env.env import Env
+from scanrl._env.env import Env, spaces_of
 from scanrl._env.evaluation import first_memory
 from scanrl._env.spaces import Spaces
+from scanrl._env.team import on_rows
 from scanrl._env.vector import VectorEnv
 from scanrl._errors import InputError, log, suggest
 from scanrl._jax_internals import inputs_read
@@ -301,10 +302,14 @@ class Reading:
         self._program = functools.cache(lambda role: self._text(role, cfg))
 
     def _call(self, role: Role, cfg: RunConfig, agent: Any, seen: Any) -> Any:
-        given = (cfg, self._env, agent, *seen, first_memory(self._algorithm, cfg, _PROBES))
-        if role == "value":
-            return self._algorithm.value(*given)
-        return self._algorithm.act(*given, jax.random.key(0) if role == "sample" else None)
+        def call(*rows: Any) -> Any:
+            if role == "value":
+                return self._algorithm.value(cfg, self._env, agent, *rows)
+            key = jax.random.key(0) if role == "sample" else None
+            return self._algorithm.act(cfg, self._env, agent, *rows, key)
+
+        memory = first_memory(self._algorithm, cfg, _PROBES, self._env.num_agents)
+        return on_rows(call, spaces_of(self._env), *seen, memory)
 
     def _trace(self, role: Role, cfg: RunConfig) -> Any:
         function = jax.jit(lambda *given: self._call(role, cfg, *given), keep_unused=True)

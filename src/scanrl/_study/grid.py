@@ -31,7 +31,7 @@ _NAMING = re.compile(r"config|agent(@.*)?|policy\.type|workflow_cls|env|env(\.\d
 _OF_TASK = re.compile(
     r"env(\.\d+)?"
     r"(\.(name|backend|task|max_episode_steps|env_kwargs|init_params|randomizer?|wrappers|"
-    r"schedule|obs_noise|action_delay)(\..*)?)?"
+    r"opponent|schedule|obs_noise|action_delay)(\..*)?)?"
 )
 _LONGEST = 100
 

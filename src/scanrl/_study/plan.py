@@ -20,9 +20,10 @@ from scanrl._env.evaluation import with_random_data
 from scanrl._errors import InputError
 from scanrl._options.data import Text
 from scanrl._options.settings import InitFrom, RunConfig
+from scanrl._policy.envs import training_env
 from scanrl._project.loading import one_run
 from scanrl._run.loggers import check_loggers
-from scanrl._store import upgrade, warm_start
+from scanrl._store import warm_start
 from scanrl._store.differences import fixed_keys
 from scanrl._store.directory import RunDirectory
 from scanrl._store.files import writing
@@ -233,10 +234,11 @@ def _job(study: Study, index: int, record: Record, envs: dict[str, Env]) -> Job:
     check_loggers(settings.log)
     origin = warm_start.wanted(experiment)  # before a stored project changes the working directory
     inputs.settle()
-    earlier = RunDirectory(experiment, resume=True).earlier() if study.is_named else None
+    directory = RunDirectory(experiment, resume=True) if study.is_named else None
+    earlier = directory.earlier() if directory else None
     key = repr((settings.env, settings.eval_env, earlier and earlier["spaces"]))
     if key not in envs:
-        envs[key] = upgrade.stored_env(settings.env, earlier, settings.eval_env)
+        envs[key] = training_env(settings, earlier, directory.path if directory else None)
     cfg = experiment.run_config(envs[key])
     budget = cfg.train.total_timesteps or 0
     if origin and not earlier:

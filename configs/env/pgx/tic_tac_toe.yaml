@@ -1,0 +1,2 @@
+backend: pgx
+task: tic_tac_toe
