@@ -181,17 +181,18 @@ def critics(cfg: Cfg, twins: Learner, obs: Obs, action: Array, training: bool = 
     """Both critics' logits [2, B, Z], and the moments."""
     network, inputs = critic_network(cfg), (seen(obs, cfg.policy.model_cfg.critic_obs), action)
     weights = (twins.params, twins.stats)
-    return scanrl.map_ensemble(lambda twin: apply(network, *twin, inputs, training), weights)
+    return scanrl.map_ensemble(lambda x: apply(network, x[0], x[1], inputs, training), weights)
 
 
 # ---- Mathematics ----
 
 
-def tanh_gaussian(mean: Array, log_std: Array, normal: Array) -> tuple[Array, Array]:
+def tanh_gaussian(gaussian: tuple[Array, Array], normal: Array) -> tuple[Array, Array]:
     """a = tanh(u) [B, A], where u = mean + std · normal, and log π(a) [B].
 
     log(1 - tanh²u) is written as 2 (log 2 - u - softplus(-2u)), which never saturates.
     """
+    mean, log_std = gaussian
     u = mean + jnp.exp(log_std) * normal
     log_slope = 2 * (jnp.log(2.0) - u - nn.softplus(-2 * u))
     return jnp.tanh(u), (jax.scipy.stats.norm.logpdf(normal) - log_std - log_slope).sum(axis=-1)
@@ -231,7 +232,7 @@ def unit_norms(params: Any, scales: bool) -> Any:
         if "kernel" in layer:
             squares = (layer["kernel"] ** 2).sum(axis=range(layer["kernel"].ndim - 1))
             return layer | {"kernel": layer["kernel"] * jax.lax.rsqrt(squares + 1e-12)}
-        size = jnp.sqrt(sum(x**2 for x in layer.values()).mean()) if scales else 1.0  # type: ignore[attr-defined]
+        size = jnp.sqrt(sum((x**2).mean() for x in layer.values())) if scales else 1.0
         return {name: x / size for name, x in layer.items()}
 
     return jax.tree.map(rescaled, params, is_leaf=is_layer)
@@ -266,7 +267,7 @@ def actor_loss(
 ) -> tuple[Array, Any]:
     """α log π - min(Q₁, Q₂) at an action that is drawn afresh."""
     policy, stats = actor(cfg, env, agent.actor._replace(params=params), obs, training=True)
-    action, log_prob = tanh_gaussian(*policy, normal)
+    action, log_prob = tanh_gaussian(policy, normal)
     _, q = pessimistic(critics(cfg, agent.critics, obs, action)[0], atoms(cfg))
     return (jnp.exp(agent.log_temperature.params) * log_prob - q).mean(), (-log_prob.mean(), stats)
 
@@ -335,8 +336,9 @@ def collect(
     (agent, worker), at_random = state, index < warm_up_epochs(cfg)
 
     def step(carry: Any, keys: Array) -> tuple[Any, Transition]:
-        envs, (noise, left) = carry[0], held_noise(cfg, *carry[1:], keys[0])
-        action, _ = tanh_gaussian(*actor(cfg, env, agent.actor, envs.obs)[0], noise)
+        envs, noise, left = carry
+        noise, left = held_noise(cfg, noise, left, keys[0])
+        action, _ = tanh_gaussian(actor(cfg, env, agent.actor, envs.obs)[0], noise)
         uniform = jax.random.uniform(keys[1], action.shape, minval=-1)
         envs, transition = env.step(envs, jnp.where(at_random, uniform, action), keys[2])
         return (envs, noise, left), transition
@@ -358,11 +360,11 @@ def update_critics(
     buffer, batch = replay.sample(worker.buffer, sample_key, size)
     reward, discount, last = replay.n_step(buffer, batch.index, options.n_step, options.gamma)
     normal = jax.random.normal(noise_key, (size, env.num_actions))
-    action, log_prob = tanh_gaussian(*actor(cfg, env, agent.actor, last.next_obs)[0], normal)
+    action, log_prob = tanh_gaussian(actor(cfg, env, agent.actor, last.next_obs)[0], normal)
 
     # One batch holds the present and the next, so that BatchNorm treats them alike.
-    now = batch.items.obs, batch.items.action
-    both = jax.tree.map(lambda *xs: jnp.concatenate(xs), now, (last.next_obs, action))
+    halves = (batch.items.obs, batch.items.action), (last.next_obs, action)
+    both: tuple[Obs, Array] = jax.tree.map(lambda *xs: jnp.concatenate(xs), *halves)
     targets = agent.critics._replace(params=agent.target_params)
     probs, _ = pessimistic(critics(cfg, targets, *both, training=True)[0][:, size:], support)
     alpha, scale = jnp.exp(agent.log_temperature.params), reward_scale(cfg, agent)
@@ -452,7 +454,7 @@ def act(
     (mean, log_std), _ = actor(cfg, env, agent.actor, obs)
     if key is None:
         return jnp.tanh(mean), memory
-    return tanh_gaussian(mean, log_std, jax.random.normal(key, mean.shape))[0], memory
+    return tanh_gaussian((mean, log_std), jax.random.normal(key, mean.shape))[0], memory
 
 
 def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) -> Array:

@@ -211,7 +211,7 @@ def init(cfg: Cfg, env: Env, agent_key: Array, worker_key: Array) -> State:
     moments = moments.update(data.obs) if cfg.policy.normalize_obs else moments
     size = jnp.sqrt((data.reward**2).mean())
     scale, target_params = jnp.where(size > 0, size, 1.0), jax.tree.map(jnp.copy, twins)
-    return State(Agent(*learners, target_params, moments, scale), None)  # type: ignore[call-arg]
+    return State(Agent._make([*learners, target_params, moments, scale]), None)
 
 
 def update(cfg: Cfg, env: Env, agent: Agent, key: Array, lr: Any) -> tuple[Agent, dict]:

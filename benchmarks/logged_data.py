@@ -4,10 +4,12 @@ python -m benchmarks.logged_data [offline] [replay] [loading]
 """
 
 import argparse
+import json
 import math
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,50 +17,71 @@ from typing import Any
 import numpy as np
 
 import scanrl
-from benchmarks.measure import HERE, Result, Results, run_process, train_in
+from benchmarks.measure import HERE, Result, Results, run_process
 from benchmarks.tables import show
 from scanrl._analysis.statistics import t_interval
 from scanrl._store.dataset import load_dataset
 
-_HALF_TRAINED = {"cartpole": ("ppo/cartpole", 6144), "pendulum": ("sac/pendulum", 3500)}
-_SOLVED = 475
-_QUIET = ("log.backend=none", "train.eval_episodes=100")
+# The config that makes the data, the return that is half way to its best, and how often to look.
+_HALF_TRAINED = {"cartpole": ("ppo/cartpole", 250, 1), "pendulum": ("sac/pendulum", -700, 12)}
+_SOLVED, _SEEDS = 475, 16
+_EPSILON = "policy.exploration_config.final_epsilon"
 
 
-def _logged(folder: Path, name: str, steps: int, *source: str) -> tuple[str, float]:
-    """The override that names a policy's sampled play, and that policy's greedy return."""
-    (score,) = train_in(folder / name, *source, *_QUIET)["returns"]
-    file = folder / f"{name}.npz"
-    words = ["collect", folder / name, "--steps", str(steps), "--sample", "--out", file]
+def _train(folder: Path, config: str, *words: str, **options: Any) -> Path:
+    quiet = ["log.backend=none", "verbose=false", f"log.log_dir={folder}"]
+    return scanrl.train(config, [*quiet, "train.eval_episodes=100", *words], **options)
+
+
+def _returns(run: Path) -> list[float]:
+    return [x["eval_return"] for x in json.loads((run / "summary.json").read_text())["members"]]
+
+
+def _logged(run: Path, steps: int) -> str:
+    """The override that names a policy's sampled play."""
+    words = ["collect", str(run), "--steps", str(steps), "--sample", "--out", f"{run}.npz"]
     run_process([sys.executable, "-m", "scanrl", *words], None)
-    return f"train.dataset={file}", score
+    return f"train.dataset={run}.npz"
+
+
+def _is_below(score: float, rows: Any) -> bool:
+    return (rows[0].get("eval_return") or -math.inf) < score
 
 
 def offline(folder: Path) -> Result:
     found = {}
-    for task, (config, steps) in _HALF_TRAINED.items():
-        data, score = _logged(folder, task, 100_000, config, f"train.total_timesteps={steps}")
-        words = [data, "num_seeds=3", "sweep.temperature=[0,3]", *_QUIET]
-        returns = train_in(folder / f"{task}_offline", f"offline/{task}", *words)["returns"]
-        found[task] = {"policy": score, "cloning": returns[:3], "iql": returns[3:]}
+    for task, (config, half, interval) in _HALF_TRAINED.items():
+        source = _train(
+            folder, config, f"train.eval_interval={interval}", callback=partial(_is_below, half)
+        )
+        words = [_logged(source, 100_000), "num_seeds=3", "sweep.temperature=[0,3]"]
+        returns = _returns(_train(folder, f"offline/{task}", *words))
+        found[task] = {"policy": _returns(source)[0], "cloning": returns[:3], "iql": returns[3:]}
     return {"tasks": found}
 
 
+def _steps_to_solve(folder: Path, *words: str) -> list[int | None]:
+    first: dict[int, int] = {}
+
+    def note(rows: Any) -> bool:
+        for row in (x for x in rows if (x.get("eval_return") or 0) >= _SOLVED):
+            first.setdefault(row["member"], row["step"])
+        return len(first) < _SEEDS
+
+    sizes = [f"num_seeds={_SEEDS}", "train.eval_interval=8", "train.eval_episodes=16"]
+    _train(folder, "dqn/cartpole", *sizes, *words, callback=note)
+    return [first.get(member) for member in range(_SEEDS)]
+
+
 def replay(folder: Path) -> Result:
-    data, _ = _logged(folder, "good", 20_000, "dqn/cartpole", "seed=1000")
-    usual = ["num_seeds=8", "train.eval_interval=8", "train.eval_episodes=16", "log.backend=none"]
-    usual += ["buffer.capacity=70000", "policy.learning_starts=0"]
-    found = {}
-    for name, words in {
-        "Empty": usual[:-1],
-        "Empty, no warm-up": usual,
-        "Filled": [*usual, data],
-    }.items():
-        train_in(run := folder / str(len(found)), "dqn/cartpole", *words)
-        solved = [x for x in scanrl.load_metrics(run) if (x.get("eval_return") or 0) >= _SOLVED]
-        found[name] = [
-            min((x["step"] for x in solved if x["member"] == i), default=None) for i in range(8)
-        ]
+    at_once = "policy.learning_starts=0"
+    found = {
+        "Empty": _steps_to_solve(folder),
+        "Empty, no warm-up": _steps_to_solve(folder, at_once),
+    }
+    for epsilon in (0.4, 0.1):
+        data = _logged(_train(folder, "dqn/cartpole", "seed=2000", f"{_EPSILON}={epsilon}"), 20_000)
+        found[f"Filled, ε = {epsilon}"] = _steps_to_solve(folder, at_once, data)
     return {"steps": found}
 
 
@@ -87,7 +110,7 @@ def report(results: Results) -> None:
 
     def steps(values: list[Any]) -> list[str]:
         values = [math.inf if x is None else x for x in values]
-        return [f"{x(values):,.0f}" for x in (median, min, max)]
+        return [f"{x(values):,.0f}".replace("inf", "never") for x in (median, min, max)]
 
     entries = results.entries
     if "offline" in entries:

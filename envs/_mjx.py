@@ -101,7 +101,7 @@ class Constants:
         self, xp: Any, pose: Any, mass: Any, inertia: Any, armature: Any, gear: Any
     ) -> dict[str, Any]:
         model, data = self._model, self._data
-        matrix = self._rest + _inertia(xp, *pose[:2], mass, inertia, armature)
+        matrix = self._rest + _inertia(xp, pose[0], pose[1], mass, inertia, armature)
         inverse, subtree = xp.linalg.inv(matrix), self._below @ mass
 
         moves, turns = (xp.einsum("biv,vw,biw->b", x, inverse, x) / 3 for x in pose[:2])

@@ -98,7 +98,8 @@ class Parameters:
         if not self._follows:
             return {}
         named, whole = _mjx.split(values)
-        fields, found = {*whole, *(self._places[name][0] for name in named)}, {}
+        fields = {*whole, *(self._places[name][0] for name in named)}
+        found: dict[str, Any] = {}
         changed = self.changed(model, values)
         if fields & {*_mjx.SOURCES, *_mjx.GEOMETRY}:
             pairs = ((getattr(model, x), getattr(self._model, x)) for x in _mjx.GEOMETRY)

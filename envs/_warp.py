@@ -69,7 +69,8 @@ class Warp:
             return jax.tree.map(_written, self._data_for(count))
 
         mjx = _module("")
-        made = {x: functools.partial(sized, getattr(mjx, x)) for x in ("make_data", "put_data")}
+        names = ("make_data", "put_data")
+        made: Any = {x: functools.partial(sized, getattr(mjx, x)) for x in names}
         with mock.patch.multiple(mjx, **made):
             yield
 

@@ -62,7 +62,7 @@ class CustomTask(DeclaringAdapter):
         self.restarts = config.derives and hasattr(env, "restart")
         self._check_arguments()
         if (agents := env.num_agents if config.derives else None) is not None:
-            if not (isinstance(agents, numbers.Integral) and agents >= 1):
+            if not (isinstance(agents, numbers.Integral) and int(agents) >= 1):
                 raise InputError(f"its num_agents is {agents!r}. Give a whole number from 1.")
             self.num_agents = int(agents)
         asked = next((x for x in ("init_params", "randomize", "schedule") if config[x]), None)

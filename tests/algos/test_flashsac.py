@@ -45,7 +45,7 @@ def test_a_whole_distribution_is_taken_from_the_critic_with_the_lower_mean():
 
 
 def test_the_tanh_correction_does_not_saturate():
-    log_prob = flash.tanh_gaussian(jnp.array([[20.0]]), jnp.zeros((1, 1)), jnp.zeros((1, 1)))[1]
+    log_prob = flash.tanh_gaussian((jnp.array([[20.0]]), jnp.zeros((1, 1))), jnp.zeros((1, 1)))[1]
     assert log_prob == pytest.approx(37.695, abs=1e-3)
 
 

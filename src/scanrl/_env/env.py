@@ -192,7 +192,7 @@ class Env:
         return [] if clock is None else [vector.scheduled(clock * per_tick)]
 
     def _schedule_metrics(self, hidden: Sequence[_Running]) -> Metrics:
-        metrics = {}
+        metrics: dict[str, Any] = {}
         for vector, running in zip(self._tasks, hidden, strict=True):
             task = f"/{vector.name}" if len(hidden) > 1 else ""
             for values in self._scheduled(vector, running.clock):
@@ -216,7 +216,8 @@ class Env:
         inner, applied = vector.channel.inner(now), vector.channel.applied(now, action)
         for values in self._scheduled(vector, running.clock):
             inner = inner._replace(state=vector.with_scheduled(inner.state, values))
-            running = running._replace(clock=running.clock + (running.clock < MAX_INT32))  # type: ignore[operator]
+            clock: Any = running.clock
+            running = running._replace(clock=clock + (clock < MAX_INT32))
         if isinstance(vector, PythonVectorEnv):
             stepped, following = vector.advance(inner, applied, step_key)
         else:
@@ -227,8 +228,9 @@ class Env:
         done = terminated | truncated
 
         if not isinstance(vector, PythonVectorEnv):  # which have restarted themselves
-            given = jax.random.fold_in(key, 2 * index + 1), *self._scheduled(vector, running.clock)
-            following, stock = restarted(vector, running.stock, ended, done, *given)
+            start_key = jax.random.fold_in(key, 2 * index + 1)
+            due = self._scheduled(vector, running.clock)
+            following, stock = restarted(vector, running.stock, ended, done, start_key, *due)
             running = running._replace(stock=stock)
             if vector.task.restarts:
                 last = where(broken, inner.state, ended.state)

@@ -158,7 +158,7 @@ def begin(
             one, its_memory = jax.tree.map(lambda x: x[:1], (timestep, memory))
             turn = Turn(one, its_memory, jnp.int32(count))
         alike = jnp.array(count > 1) if compare else None
-        rest = alike, turn, jnp.float32(0) if vector.task.overflow else None
+        rest: Any = alike, turn, jnp.float32(0) if vector.task.overflow else None
         plays.append(Play(timestep, memory, jnp.int32(0), *_unplayed(vector, count), *rest))
     return _split(env, plays)
 

@@ -45,7 +45,7 @@ class Team(Adapter):
 
         assert self._one
         seen = jax.tree.map(settled, self._one.observation, self.spaces.observation)
-        known = {"checked": self.spaces.checked, "revision": self.spaces.revision}
+        known: Any = {"checked": self.spaces.checked, "revision": self.spaces.revision}
         return replace(self._one, observation=seen, num_agents=self.num_agents, **known)
 
     def find_spaces(self, first: TimeStep) -> Spaces:

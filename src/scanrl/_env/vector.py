@@ -61,7 +61,8 @@ class VectorEnv:
     ) -> None:
         task = Team(task) if task.num_agents else task
         self.name, self.task, self.num_envs, self.info = name, task, num_envs, info
-        self._scored = task.scored and VectorEnv(name, task.scored, num_envs, stored, info=info)
+        if task.scored:
+            self._scored = VectorEnv(name, task.scored, num_envs, stored, info=info)
         plain = validate(task, stored, info)
         is_varied = config and (config.randomize or config.schedule)
         spans = spans_of(config, task.parameters()) if config and is_varied else {}

@@ -40,8 +40,8 @@ class Opponent:
         return first_memory(self.saved.standalone, self._cfg, 1)
 
     def __call__(self, obs: Any, mask: Any, memory: Any) -> tuple[jax.Array, Any]:
-        rows = jax.tree.map(lambda x: x[None], (obs, mask))
-        action, memory = self.saved.act(self._cfg, self._agent, *rows, memory)
+        obs, mask = jax.tree.map(lambda x: x[None], (obs, mask))
+        action, memory = self.saved.act(self._cfg, self._agent, obs, mask, memory)
         return action[0], memory
 
 

@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("a match needs two runs, or a run and `random`.")
     cache.use_compilation_cache()
     players = [None if x == "random" else Opponent(x) for x in args.runs]
-    game, names, pairs = _game([x for x in players if x]), _names(args.runs), []
+    game, names = _game([x for x in players if x]), _names(args.runs)
+    pairs: list[dict[str, Any]] = []
     for i, j in itertools.combinations(range(len(players)), 2):
         seats = [_play(game, players[a], players[b], args) for a, b in ((i, j), (j, i))]
         outcome = np.concatenate([seats[0][0], -seats[1][0]])
@@ -63,8 +64,8 @@ def run(args: argparse.Namespace) -> int:
         pair = {"player": names[i], "opponent": names[j], "games": len(outcome), "wins": wins}
         pair |= {"draws": draws, "losses": losses, "distinct_games": distinct}
         pairs.append(pair | {"score": _wilson((wins + draws / 2) / len(outcome), distinct)})
-    rated = [{"player": x, "elo": elo} for x, elo in zip(names, ratings(names, pairs), strict=True)]
-    rated.sort(key=lambda row: -row["elo"].value)
+    elos = sorted(zip(names, ratings(names, pairs), strict=True), key=lambda x: -x[1].value)
+    rated = [{"player": name, "elo": elo} for name, elo in elos]
     if (fewest := min(x["distinct_games"] for x in pairs)) < min(_FEW, 2 * args.games):
         why = f"a pair played only {fewest} different games, so intervals are wide"
         print(f"note: {why}. Raise --opening for more.", file=sys.stderr)

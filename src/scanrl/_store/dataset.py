@@ -75,7 +75,7 @@ def load_dataset(cfg: RunConfig, env: Env) -> Transition | None:
 def _from_npz(path: Path) -> Arrays:
     roots = {x for name, others in _SPELLINGS.items() for x in (name, *others)}
     try:
-        with np.lib.npyio.NpzFile(path) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             names = {name.replace("/", "."): name for name in file.files}
             # The others may be Python objects, which are never unpickled.
             return {
@@ -138,8 +138,8 @@ class _Reader:
         if not self._roots["truncated"]:
             self._check_lengths(terminated, truncated, limit)
         obs, next_obs = jax.tree.map(np.asarray, [*map(self._spaces.encode, (obs, next_obs))])
-        ends = terminated, truncated & ~terminated
-        data = Transition(obs, mask, action, reward, *ends, next_obs, next_mask)
+        columns: Any = obs, mask, action, reward, terminated, truncated & ~terminated
+        data = Transition._make([*columns, next_obs, next_mask])
         if not keep.any():
             raise InputError("no row has a next observation. Give next_obs.")
         data = data if keep.all() else jax.tree.map(lambda x: x[keep], data)
