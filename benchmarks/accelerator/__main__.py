@@ -25,12 +25,14 @@ _MOST_ITEMS = _MANY * 100_000  # in all replay buffers, so that they fit on the 
 _CARDS = 8
 _ONE_AND_MANY = ("ppo-1", "ppo-minatar", "ppo-brax", "dqn", "sac", "pbt")
 _SPREAD = ("ppo-2048", "dqn-2048", "sac-2048")  # also compiled for several cards
-_LARGE = {
+_ALONE = {
     "ppo-cheetah": {"defaults": ["/large/cheetah"]},
     "ppo-craftax": {"defaults": ["/large/craftax"], "env": {"task": "Craftax-Classic-Symbolic-v1"}},
-}
-_LARGE |= {
-    "flashsac": {"defaults": ["/large/flashsac_walker"], "env": {"task": "CartpoleBalance"}},
+    "flashsac": {
+        "defaults": ["/flashsac/pendulum"],
+        "policy": {"model_cfg": {"hidden_sizes": [128, 128], "critic_hidden_sizes": [256, 256]}},
+        "train": {"batch_size": 512},
+    },
     "mappo": {"defaults": ["/mappo/simple_spread"]},
     "alphazero": {"defaults": ["/alphazero/connect_four"]},
 }
@@ -58,7 +60,7 @@ def workloads() -> dict[str, Result]:
                 rejax["config"] = rejax["config"] | {"buffer_size": _MOST_ITEMS // count}
     narrow = found["ppo-2048"]["scanrl"]
     narrow = narrow | {"train": narrow["train"] | {"precision": "bfloat16"}}
-    alone = {"ppo-2048-bfloat16": narrow, **_LARGE}
+    alone = {"ppo-2048-bfloat16": narrow, **_ALONE}
     return found | {name: {"scanrl": config} for name, config in alone.items()}
 
 
@@ -153,7 +155,7 @@ def report(entries: dict[str, Result], results: Path) -> None:
 
 def main() -> None:
     known = workloads()
-    usual = [name for name in known if name in (*_ONE_AND_MANY, *_LARGE) or f"-{_MANY}" in name]
+    usual = [name for name in known if name in (*_ONE_AND_MANY, *_ALONE) or f"-{_MANY}" in name]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(known)}")
     parser.add_argument("--json", action="store_true", help="print JSON, and save nothing")

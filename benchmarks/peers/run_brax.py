@@ -47,6 +47,8 @@ def main(
     package = f"brax.training.agents.{algorithm}"
     networks = getattr(importlib.import_module(f"{package}.networks"), f"make_{algorithm}_networks")
     if suite == "playground":
+        # JAX 0.11.2's own partitioner crashes on MJX's states, so several devices need the old one.
+        jax.config.update("jax_use_shardy_partitioner", jax.device_count() == 1)
         playground = importlib.import_module("mujoco_playground")
         env = playground.registry.load(task, config_overrides={"impl": "jax"})
         config = config | {"wrap_env_fn": playground.wrapper.wrap_for_brax_training}
