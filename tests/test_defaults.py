@@ -80,7 +80,7 @@ def test_teams_and_self_play_train_with_default_keys(algorithm, backend, is_pbt,
         search_space: {{lr: {{low: 1e-4, high: 1e-2}}}}
         """
         (tmp_path / "pbt.yaml").write_text(textwrap.dedent(config))
-        words += ["pop_size=4", "num_iters=2", "workflow_steps_per_iter=1"]
+        words += ["env.num_envs=16", "pop_size=4", "num_iters=2", "workflow_steps_per_iter=1"]
         assert_trained(labs.train(tmp_path / "pbt.yaml", *words))
     else:
         assert_trained(labs.train(None, *words, "train.max_epochs=2", algorithm=algorithm))
