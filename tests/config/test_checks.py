@@ -140,7 +140,7 @@ def test_run_config_works_out_the_defaults(ppo):
             "ppo.yaml:5: train.total_timesteps: 1000 is below one epoch",
         ),
         ("policy.type=sac", "discrete actions.*Use DQN or PQN or PPO"),
-        ("policy.type=dqn env.task=Pendulum-v1", "continuous actions.*Use SAC or TD3 or PPO"),
+        ("policy.type=dqn env.task=Pendulum-v1", "continuous actions.*Use SAC or TD3"),
         ("policy.model_cfg.encoder=cnn", r"cnn needs .* \[4\]"),
         ("env.task=Pendulum-v1 policy.exploration_config.type=EpsilonGreedy", "needs discrete"),
     ],

@@ -125,7 +125,7 @@ def test_a_generator_is_made_from_the_config():
     ("name", "keys", "message"),
     [
         ("Connector-v3", {}, "Use mappo"),
-        (f"{OWN}:Foragers", {}, "MultiToSingleWrapper"),
+        (f"{OWN}:Foragers", {}, "has 2 agents"),
         (f"{OWN}:Restarting", {}, "take off its Restarting"),
         ("Sokoban-v0", {}, "a download"),
         ("Snake", {}, "Did you mean 'Snake-v1'"),

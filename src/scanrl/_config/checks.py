@@ -121,12 +121,9 @@ def space_problems(cfg: RunConfig, env: Env, algorithm: Any, name: str) -> dict[
 def _agent_problems(handled: str, env: Env, name: str) -> dict[str, str]:
     kinds = [_agents_of(vector.spaces) for vector in vector_envs_of(env)]
     if (kind := next((x for x in kinds if x != handled), None)) is None:
-        why = vector_envs_of(env)[0].task.unsearchable
-        return (
-            {"env.task": f"{why}, so {name} cannot search it. Use ppo, with env.opponent."}
-            if why
-            else {}
-        )
+        if why := vector_envs_of(env)[0].task.unsearchable:
+            return {"env.task": f"{why}, so {name} cannot search it. Use ppo, with env.opponent."}
+        return {}
     if kind == "self_play":
         return {"env.opponent": f"{name} plays one side. Give random or a run; or use alphazero."}
     if kind == "team":
@@ -136,7 +133,7 @@ def _agent_problems(handled: str, env: Env, name: str) -> dict[str, str]:
     if handled == "team":
         return {"env.task": f"has one agent, and {name} trains a team. Use ppo."}
     return {
-        "env.task": f"{name} plays both sides of a game of two players, such as pgx's tic_tac_toe. "
+        "env.task": f"{name} plays both sides of a game of two players, such as tic_tac_toe. "
         "Give one, with no env.opponent; eval_env.opponent is whom it is scored against."
     }
 
@@ -180,7 +177,7 @@ def _shipped_for(kind: str) -> list[str]:
     able = [
         k for k, x in plain.items() if kind in about(x).actions and about(x).buffer != "Dataset"
     ]
-    return sorted(able, key=lambda name: (len(about(modules[name]).actions), name))
+    return sorted(able, key=lambda name: (len(about(modules[name]).actions), len(name), name))
 
 
 def _name_problems(settings: Settings) -> dict[str, str]:

@@ -33,7 +33,7 @@ _OPTIONAL_KEYS = {  # a suite that lacks one, and what to do instead
     "wrappers": "takes no wrappers. Subclass the task, and name your class in env.task",
     "num_workers": "steps its environments inside the compiled program, with no processes. "
     "Use env.num_envs",
-    "opponent": "has no games of two players. Those are pgx's",
+    "opponent": "has no games of two players. Remove it, or choose one such as tic_tac_toe",
     "randomizer": "takes no randomiser. Name the parameters in env.randomize",
 }
 _FORM = "Write module:Class, file.py:Class, or {type: module:Class, ...arguments}."

@@ -231,9 +231,9 @@ def _mp4(pictures: Iterator[Any], milliseconds: float) -> bytes:
     """H.264 in the colour format that browsers play, which needs even sides."""
     av, file, first = import_extra("av", "video"), io.BytesIO(), next(pictures)
     with av.open(file, "w", "mp4") as video:
-        stream = video.add_stream("libx264", Fraction(1000 / milliseconds).limit_denominator(1000))
-        stream.width, stream.height = (side + side % 2 for side in first.size)
-        stream.pix_fmt = "yuv420p"
+        rate = Fraction(1000 / milliseconds).limit_denominator(1000)
+        width, height = (side + side % 2 for side in first.size)
+        stream = video.add_stream("libx264", rate, width=width, height=height, pix_fmt="yuv420p")
         for picture in itertools.chain([first], pictures):
             video.mux(stream.encode(av.VideoFrame.from_image(picture)))
         video.mux(stream.encode())
