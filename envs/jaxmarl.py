@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import sys
 from typing import Any
 
 import jax
@@ -44,7 +45,11 @@ REFUSED = {
 
 
 def _jaxmarl(module: str = "") -> Any:
-    with contextlib.redirect_stdout(io.StringIO()):  # it prints about optional packages
+    from unittest import mock
+
+    # It prints about optional packages, after setting both streams back to the process's own.
+    out, err = io.StringIO(), sys.stderr
+    with mock.patch.multiple(sys, stdout=out, __stdout__=out, stderr=err, __stderr__=err):
         import_extra("jaxmarl", EXTRA)
     return importlib.import_module(f"jaxmarl.{module}".rstrip("."))
 
@@ -60,15 +65,8 @@ def base_class() -> type:
 def make(config: EnvConfig, user_class: type | None) -> Adapter:
     if config.init_params:
         raise InputError("JaxMARL's tasks have no init_params. Use env_kwargs.")
-    return JaxMarlTask(construct(user_class or _factory(config.task), config.env_kwargs), config)
-
-
-def _factory(task: str) -> Any:
-    def factory(**kwargs: Any) -> Any:
-        with contextlib.redirect_stdout(io.StringIO()):  # of packages that it looks for
-            return _jaxmarl().make(task, **kwargs)
-
-    return factory
+    factory = user_class or (lambda **kwargs: _jaxmarl().make(config.task, **kwargs))
+    return JaxMarlTask(construct(factory, config.env_kwargs), config)
 
 
 class JaxMarlTask(Adapter):

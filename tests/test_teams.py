@@ -125,6 +125,12 @@ def test_simple_spread_is_jaxmarls_own_and_its_end_is_a_time_limit():
 
 
 @pytest.mark.slow
+def test_jaxmarl_prints_nothing_among_a_commands_json(tmp_path):
+    run = runs.train(tmp_path / "run", "mappo", "train.max_epochs=2")
+    assert runs.strict_json(runs.cli("eval", run, "--json").stdout)["episodes"] == 100
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suite", "task"),
     [
