@@ -473,7 +473,8 @@ ABOUT = scanrl.About(
     default_config="flashsac/pendulum",
     check_overrides=(
         "policy={learning_starts: 256, updates_per_epoch: 4, tau: 0.2, entropy_coeff: 0.003}",
-        "policy.model_cfg={hidden_sizes: [16], num_atoms: 31}",
+        # With weights of unit norm, a narrow critic cannot put nearly all its mass on one atom.
+        "policy.model_cfg={hidden_sizes: [16], critic_hidden_sizes: [64], num_atoms: 31}",
         "policy.optim_cfg.final_lr_share=0",
     ),
 )
