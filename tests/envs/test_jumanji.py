@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 import runs
 from PIL import Image
-from suite_runs import assert_resumes, build, ends, play, task_of
+from suite_runs import assert_resumes, build, chosen, ends, play, task_of
 
 import scanrl
 
 ADAPTER = importlib.import_module("scanrl.envs.jumanji")
 OWN = Path(__file__).with_name("jumanji_tasks.py")
 QUICK = ("Snake-v1", "Minesweeper-v0")
+TEAMS = ("Connector-v3", "LevelBasedForaging-v0", "SearchAndRescue-v0")
 JOINT = {"BinPack": 800, "FlatPack": 8100, "Minesweeper": 100, "Sudoku": 729, "Tetris": 40}
 LIMITED = (
     "Cleaner MMST Maze PacMan RobotWarehouse RubiksCube SlidingTilePuzzle Snake Sokoban Tetris"
@@ -29,7 +30,7 @@ def test_every_task_is_listed():
 
 
 @pytest.mark.parametrize(
-    "name", [*QUICK, *runs.slow(*sorted({*ADAPTER._TASKS.split()} - {*QUICK}))]
+    "name", [*QUICK, *runs.slow(*sorted({*ADAPTER._TASKS.split()} - {*QUICK, *TEAMS}))]
 )
 def test_steps_are_jumanjis_own_but_its_time_limit_is_no_true_end(name):
     import jumanji
@@ -71,6 +72,23 @@ def test_steps_are_jumanjis_own_but_its_time_limit_is_no_true_end(name):
             assert runs.same(timestep.obs[field], dict(x) if hasattr(x, "keys") else x)
         assert not terminated and not truncated
         assert expected.last() == (time == 2 and bool(kwargs))
+
+
+@pytest.mark.parametrize("name", runs.slow(*TEAMS))
+def test_a_teams_steps_are_jumanjis_own_too(name):
+    import jumanji
+
+    words = ["env.num_envs=2", *chosen("jumanji", name, env_kwargs={"time_limit": 2})]
+    env = scanrl.build("mappo/simple_spread", [*words, "train.batch_size=64"])[1]
+    task, suite = task_of(env).inner, jumanji.make(name, time_limit=2)
+    key, action = jax.random.key(3), jnp.ones(suite.action_spec.shape, suite.action_spec.dtype)
+    timestep = jax.jit(task.reset)(key)
+    state, expected = jax.jit(suite.step)(timestep.state, action)
+    timestep, reward, *_ = jax.jit(task.step)(timestep.state, action, key)
+    assert runs.same((timestep.state, reward), (state, expected.reward))
+    steps, _ = play(env, np.zeros((2, *action.shape), action.dtype))
+    assert not steps.terminated.any()
+    assert steps.truncated[:, 0].tolist() == [[False] * len(reward), [True] * len(reward)]
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,9 @@ def test_every_brax_task_steps(task):
 
 @pytest.mark.parametrize("task", tasks_of("pgx", "2048", "minatar-breakout"))
 def test_every_pgx_game_steps(task):
-    assert assert_steps(build("pgx", task, "env.max_episode_steps=3")).mask.any(axis=-1).all()
+    opponent = [] if task.startswith(("2048", "minatar")) else ["env.opponent=random"]
+    steps = assert_steps(build("pgx", task, "env.max_episode_steps=3", *opponent))
+    assert steps.mask.any(axis=-1).all()
 
 
 def test_the_listed_brax_tasks_are_all_that_brax_has():
