@@ -6,24 +6,40 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 from jax._src import compiler
 
 from benchmarks.accelerator import card
+from scanrl._config.experiment import Experiment
 from scanrl._config.load import load
+from scanrl._env.env import spaces_of
+from scanrl._env.suites import make_env
 from scanrl._run import programs as compiling
 from scanrl._run.layout import build_executor, build_programs
 
 _COMPILE = compiler.backend_compile_and_load
+_ROWS = 100_000
 
 
-def measure(config: str, cards: int) -> dict[str, Any]:
+def _blank_data(experiment: Experiment, file: Path) -> str:
+    """The override that gives an offline config some data, of which only the shapes matter."""
+    spaces, flags = spaces_of(make_env(experiment.settings.env)), np.zeros(_ROWS, bool)
+    obs, action = (np.zeros((_ROWS, *x)) for x in (spaces.observation.shape, spaces.action_shape))
+    np.savez(file, obs=obs, action=action, reward=flags, terminated=flags, truncated=flags)
+    return f"train.dataset={file}"
+
+
+def measure(config: str, cards: int, folder: Path) -> dict[str, Any]:
     """Each card has a seed of its own, or its share of a population."""
     experiment = load(config)
     if experiment.pbt is None:
-        experiment = load(config, [f"num_seeds={cards}"])
+        is_offline = experiment.settings.buffer.type == "Dataset"
+        data = [_blank_data(experiment, folder / "data.npz")] if is_offline else []
+        experiment = load(config, [f"num_seeds={cards}", *data])
     began = time.process_time()
     with (
         mock.patch("scanrl._replay.buffer._require_memory"),  # which would ask this machine's
@@ -55,4 +71,4 @@ if __name__ == "__main__":
             f"--xla_gpu_kernel_cache_file={folder}/kernels "
             "--xla_gpu_enable_analytical_sol_latency_estimator=false"
         )
-        print(json.dumps({f"on_{cards}": measure(name, cards) for cards in (1, 8)}))
+        print(json.dumps({f"on_{cards}": measure(name, cards, Path(folder)) for cards in (1, 8)}))
