@@ -110,7 +110,17 @@ def test_an_update_in_place_writes_only_its_rows(optimised):
     assert 4 * 2**16 <= program.trip(program.loop(100)).written < 3 * 4 * 2**16
 
 
-def test_a_loop_of_unknown_length_is_counted_at_the_trips_of_a_run(tmp_path):
+@pytest.fixture
+def own_names():
+    """Or a program that another checkout has cached comes back with that one's names."""
+    option = "jax_compilation_cache_include_metadata_in_key"
+    before = jax.config.values[option]
+    jax.config.update(option, True)
+    yield
+    jax.config.update(option, before)
+
+
+def test_a_loop_of_unknown_length_is_counted_at_the_trips_of_a_run(own_names):
     """Episodes last five steps in every environment, so the stock is drawn at one step in five."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SCANRL_CPU_TUNING", "1")
