@@ -16,7 +16,7 @@ os.environ["PJRT_NPROC"] = "1"
 import jax
 import pytest
 from hypothesis import settings
-from runs import curves
+from runs import curves, jax_option
 
 from scanrl._run import cache
 from scanrl._speed import cpu
@@ -78,7 +78,5 @@ def steady_rounding(monkeypatch):
 @pytest.fixture
 def optimised():
     """For a test that trains for long enough to repay a full compilation."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    with jax_option("jax_disable_most_optimizations", False):
+        yield

@@ -73,6 +73,16 @@ def curves(drawn=True):
     return mock.patch.object(plot, "write_curves", _WRITE_CURVES if drawn else without_a_picture)
 
 
+@contextlib.contextmanager
+def jax_option(name, value):
+    before = jax.config.values[name]
+    jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
 def command(folder, algorithm, *words):
     """The arguments of `scanrl` that train the same tiny run."""
     config, small = TINY[algorithm]

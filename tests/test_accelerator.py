@@ -10,6 +10,7 @@ from runs import (
     arrays,
     assert_close,
     edited,
+    jax_option,
     own,
     rows,
     same,
@@ -113,11 +114,8 @@ def test_an_update_in_place_writes_only_its_rows(optimised):
 @pytest.fixture
 def own_names():
     """Or a program that another checkout has cached comes back with that one's names."""
-    option = "jax_compilation_cache_include_metadata_in_key"
-    before = jax.config.values[option]
-    jax.config.update(option, True)
-    yield
-    jax.config.update(option, before)
+    with jax_option("jax_compilation_cache_include_metadata_in_key", True):
+        yield
 
 
 def test_a_loop_of_unknown_length_is_counted_at_the_trips_of_a_run(own_names):

@@ -54,13 +54,9 @@ def test_a_game_with_chance_or_several_moves_in_a_turn_has_an_opponent_too(game)
 @pytest.fixture(scope="module")
 def master(log_dir):
     """The shipped config, as it is."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", False)
     words = [*runs.QUIET, f"log.log_dir={log_dir}", "log.name=master"]
-    try:
+    with runs.jax_option("jax_disable_most_optimizations", False):
         return scanrl.train("alphazero/tic_tac_toe", words)
-    finally:
-        jax.config.update("jax_disable_most_optimizations", before)
 
 
 def games_lost(policy):

@@ -13,7 +13,7 @@ import numpy as np
 
 from scanrl._analysis.tables import emit, printable, show, write_file
 from scanrl._env.env import OVERFLOWS, Env, refuse_overflow, vector_envs_of
-from scanrl._env.evaluation import first_memory
+from scanrl._env.evaluation import acted, first_memory
 from scanrl._errors import InputError
 from scanrl._policy.arguments import (
     add_overrides,
@@ -88,9 +88,9 @@ def _play(saved: Any, cfg: Any, agent: Any, env: Env, args: argparse.Namespace) 
     chunks = math.ceil(length / _CHUNK)
 
     def step(carry: Any, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
-        (envs, memory), (act_key, step_key) = carry, jax.random.split(key)
-        given = envs.obs, envs.mask, memory, act_key if args.sample else None
-        action, memory = saved.algorithm.act(cfg, env, agent, *given)
+        (envs, memory), (sample_key, step_key) = carry, jax.random.split(key)
+        act_key = sample_key if args.sample else None
+        action, memory = acted(saved.algorithm, cfg, env, agent, envs, memory, act_key)
         envs, now = env.step(envs, action, step_key)
         memory = where(now.terminated | now.truncated, first, memory)
         obs, next_obs = (spaces.decode(channel.latest(x)) for x in (now.obs, now.next_obs))
