@@ -360,7 +360,8 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
     def team_values(obs: Obs) -> Array:
         return critic(cfg, env, agent.params, as_rows(obs)).reshape(-1, env.num_agents)
 
-    value, next_value = scanrl.map_rollout(team_values, obs, next_obs)
+    (value,) = scanrl.map_rollout(team_values, obs)
+    next_value = scanrl.next_values(team_values, next_obs, value, steps.truncated)
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda)
     batch = Batch(
         obs=obs,

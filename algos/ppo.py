@@ -404,7 +404,8 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, steps: Transition, log_mu: Arra
         _, value = forward(cfg, env, agent.params, obs, mask=None)
         return value
 
-    value, next_value = scanrl.map_rollout(critic, obs, next_obs)
+    (value,) = scanrl.map_rollout(critic, obs)
+    next_value = scanrl.next_values(critic, next_obs, value, steps.truncated)
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda)
     batch = Batch(
         obs=obs,

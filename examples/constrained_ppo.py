@@ -443,7 +443,8 @@ def make_batch(
         _, value = forward(cfg, env, agent.params, obs, mask=None)
         return value
 
-    value, next_value = scanrl.map_rollout(critic, obs, next_obs)
+    (value,) = scanrl.map_rollout(critic, obs)
+    next_value = scanrl.next_values(critic, next_obs, value, steps.truncated)
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda)
     batch = Batch(
         obs=obs,
@@ -461,7 +462,8 @@ def make_batch(
     def cost_critic(obs: Obs) -> Array:  # NEW
         return cost_value(cfg, env, agent.params, obs)
 
-    to_come, next_to_come = scanrl.map_rollout(cost_critic, obs, next_obs)  # NEW
+    (to_come,) = scanrl.map_rollout(cost_critic, obs)  # NEW
+    next_to_come = scanrl.next_values(cost_critic, next_obs, to_come, steps.truncated)  # NEW
     trace = cfg.policy.gae_lambda * jnp.roll(batch.weight, -1, axis=0)  # NEW
     error = gae(steps._replace(reward=cost), to_come, next_to_come, cfg.policy.gamma, trace)  # NEW
     batch = batch._replace(penalty=agent.multiplier * error, cost_target=to_come + error)  # NEW

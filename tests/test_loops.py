@@ -162,6 +162,31 @@ def test_map_rollout_keeps_each_step_in_its_place(length):
     assert same((first, second), (x.sum(axis=2), -x.sum(axis=2)))
 
 
+@few
+@given(st.sampled_from([1, 6]), st.sampled_from([(), (2,)]), st.integers(0, 2**32 - 1))
+def test_next_values_are_the_critics_with_its_gradient(length, team, seed):
+    """For two members, whose environments are truncated never, sometimes and always."""
+    rng = np.random.default_rng(seed)
+    obs, next_obs = rng.normal(size=(2, 2, length, 3, *team)).astype(np.float32)
+    truncated = rng.random(obs.shape) < np.reshape([0, 0.3, 1], (3, *[1] * len(team)))
+    next_obs[:, :-1] = np.where(truncated[:, :-1], next_obs[:, :-1], obs[:, 1:])
+
+    def values(weight):
+        def one(obs, next_obs, truncated):
+            return scanrl.next_values(lambda x: weight * x, next_obs, weight * obs, truncated)
+
+        return jax.vmap(one)(obs, next_obs, truncated)
+
+    assert_close(jax.jit(values)(2.0), 2 * next_obs)
+    slope = jax.jit(jax.grad(lambda weight: values(weight).sum()))(2.0)
+    np.testing.assert_allclose(slope, next_obs.sum(), atol=1e-4)
+
+
+def test_map_rollout_shares_one_rollout_between_two_cores():
+    x = jnp.arange(12.0).reshape(4, 3)
+    assert same(jax.jit(on_two_cores(lambda: scanrl.map_rollout(jnp.negative, x)))(), (-x,))
+
+
 def test_map_ensemble_is_vmap():
     stacked = {"w": jnp.arange(6.0).reshape(2, 3), "b": jnp.array([1.0, -1.0])}
     assert scanrl.map_ensemble(lambda x: x["w"].sum() * x["b"], stacked).tolist() == [3, -12]

@@ -24,7 +24,13 @@ from scanrl._core.algorithm.contract import (
 )
 from scanrl._core.algorithm.distributions import Categorical, Gaussian
 from scanrl._core.algorithm.layers import Conv, Dense, NatureCNN, as_grids, flatten, precision
-from scanrl._core.algorithm.loops import discounted_sums, map_ensemble, map_rollout, run_updates
+from scanrl._core.algorithm.loops import (
+    discounted_sums,
+    map_ensemble,
+    map_rollout,
+    next_values,
+    run_updates,
+)
 from scanrl._core.algorithm.moments import Moments
 from scanrl._core.algorithm.population import Population, Round
 from scanrl._core.env.adapter import Task
@@ -103,6 +109,7 @@ __all__ = [
     "map_ensemble",
     "map_rollout",
     "minibatches",
+    "next_values",
     "option",
     "precision",
     "run_epochs",

@@ -6,6 +6,7 @@ By more, it is traced again, and only then do its loops take a form that has a r
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
 Carry = TypeVar("Carry")
@@ -71,6 +73,18 @@ def while_loop(
         return lax.cond(goes_on(carry), body, lambda same: same, carry)
 
     return lax.fori_loop(0, most, trip, first)
+
+
+def with_derivative_of(plain: Callable[[], jax.Array], fast: Callable[[], jax.Array]) -> jax.Array:
+    """`fast()`, or under a derivative `plain()`, which gives the same with no `while_loop`."""
+    programs = [jax.make_jaxpr(function)() for function in (fast, plain)]
+
+    def run(which: int, inputs: Any) -> jax.Array:
+        return jaxpr_as_fun(ClosedJaxpr(programs[which].jaxpr, inputs[which]))()[0]
+
+    either = jax.custom_jvp(partial(run, 0))
+    either.defjvp(partial(jax.jvp, partial(run, 1)))
+    return either([list(program.consts) for program in programs])
 
 
 def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ from scanrl._core.algorithm.contract import Mean, Metrics, Scalar, Total
 from scanrl._core.replay.buffer import BufferState, with_sum_tree_of
 from scanrl._speed import cpu, lanes, scan
 from scanrl._speed.jax_internals import INLINE
-from scanrl._speed.loops import while_loop
+from scanrl._speed.loops import while_loop, with_derivative_of
 from scanrl._speed.scan import arranged
 from scanrl._speed.tracing import strong
 
@@ -52,6 +52,10 @@ def map_rollout(function: Callable[[Any], Any], *rollouts: Any) -> tuple[Any, ..
     It is given a few steps at a time, so that its activations take little memory.
     """
     length, count = jax.tree.leaves(rollouts)[0].shape[:2]
+    if len(rollouts) == 1 and length % 2 == 0 and lanes.has_spare():
+        early = jax.tree.map(lambda x: x[: length // 2], rollouts[0])
+        late = jax.tree.map(lambda x: x[length // 2 :], rollouts[0])
+        return (jax.tree.map(lambda *xs: jnp.concatenate(xs), *map_rollout(function, early, late)),)
     most = min(_PIECES, length * count // _CPU_ROWS) if cpu.use_cpu_path() else _PIECES
     pieces = max((n for n in range(1, most + 1) if length % n == 0), default=1)
     function = jax.jit(function)
@@ -64,6 +68,39 @@ def map_rollout(function: Callable[[Any], Any], *rollouts: Any) -> tuple[Any, ..
     if len(rollouts) == 2:
         return lanes.side_by_side(lambda: apply(rollouts[0]), lambda: apply(rollouts[1]))
     return tuple(map(apply, rollouts))
+
+
+def next_values(
+    critic: Callable[[Any], Array], next_obs: Any, value: Array, truncated: Array
+) -> Array:
+    """V(s') [T, N, ...] for each step of a rollout that did not terminate, given its V(s).
+
+    `critic` takes a batch of `next_obs`. Within an episode, V(s') is the next step's V(s), so a
+    CPU calls the critic only for truncated steps and the last step. An accelerator would have to
+    wait for the host to count those, so it calls the critic for every step.
+    """
+    length, count = truncated.shape[:2]
+
+    def everywhere() -> Array:
+        return map_rollout(critic, next_obs)[0]
+
+    def where_unknown() -> Array:
+        is_unknown = jnp.reshape(truncated, (length, count, -1)).any(axis=2)
+        steps = jnp.where(is_unknown, jnp.arange(length)[:, None], length - 1)
+        upcoming = lax.cummin(steps, reverse=True)  # the first unknown step from each step on
+        envs = jnp.arange(count)
+
+        def fill(now: tuple[Array, Array]) -> tuple[Array, Array]:
+            """One more value for each environment."""
+            start, values = now
+            step = upcoming[jnp.minimum(start, length - 1), envs]
+            found = critic(jax.tree.map(lambda x: jnp.asarray(x)[step, envs], next_obs))
+            return step + 1, values.at[step, envs].set(found)
+
+        first = jnp.zeros(count, steps.dtype), jnp.roll(value, -1, axis=0)
+        return lax.while_loop(lambda now: now[0].min() < length, fill, first)[1]
+
+    return with_derivative_of(everywhere, where_unknown) if cpu.use_cpu_path() else everywhere()
 
 
 def map_ensemble(function: Callable[[Any], Any], stacked: Any) -> Any:
