@@ -97,7 +97,7 @@ def forget(memory: Array, done: Array) -> Array:
 class Network(nn.Module):
     """The actor or the critic: dense layers, a GRU and a head.
 
-    `scanrl.Dense` and `scanrl.Conv` are flax's layers, arranged to run faster on a CPU.
+    `scanrl.Dense`, `scanrl.Conv` and `scanrl.GRU` are flax's layers, arranged to run faster.
     """
 
     model: ModelConfig
@@ -116,28 +116,25 @@ class Network(nn.Module):
         activation = getattr(nn, self.model.activation)
         if self.keys:
             obs = {key: obs[key] for key in self.keys}
+        obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), obs)  # [T · N, ...]
         if self.model.encoder == "nature":
-            obs = scanrl.NatureCNN(HIDDEN_INIT, batch_axes=2, history=self.history)(obs)
+            obs = scanrl.NatureCNN(HIDDEN_INIT, history=self.history)(obs)
         if self.model.encoder == "cnn":
-            obs = scanrl.as_grids(obs, self.history, batch_axes=2)
+            obs = scanrl.as_grids(obs, self.history)
         parts = []
         for x in jax.tree.leaves(obs):  # a dict observation has several
-            x = x.astype(jnp.float32)
-            if self.model.encoder == "cnn" and x.ndim == 5:
+            if self.model.encoder == "cnn" and x.ndim == 4:
                 x = activation(scanrl.Conv(16, (3, 3), padding="VALID", kernel_init=HIDDEN_INIT)(x))
-            parts.append(x.reshape(*done.shape, -1))
-        x = jnp.concatenate(parts, axis=-1)
+            parts.append(scanrl.flatten(x))
+        x = jnp.concatenate(parts, axis=1)
         for width in self.sizes:
             x = activation(scanrl.Dense(width, kernel_init=HIDDEN_INIT)(x))
 
-        def step(cell: nn.GRUCell, memory: Array, x: Array, done: Array) -> tuple[Array, Array]:
-            memory, _ = cell(memory, x)
-            return forget(memory, done), memory
-
-        unroll = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
-        _, memories = unroll(nn.GRUCell(self.model.memory_size), memory, x, done)
-        head = scanrl.Dense(self.outputs, kernel_init=orthogonal(self.gain))
-        return head(jnp.concatenate([x, memories], axis=-1)), memories
+        gru = scanrl.GRU(self.model.memory_size, name="GRUCell_0")  # as checkpoints name it
+        memories = gru(memory, x.reshape(*done.shape, -1), done)
+        x = jnp.concatenate([x, memories.reshape(done.size, -1)], axis=1)
+        out = scanrl.Dense(self.outputs, kernel_init=orthogonal(self.gain))(x)
+        return out.reshape(*done.shape, -1), memories
 
 
 def critic_sizes(model: ModelConfig) -> tuple[int, ...]:
@@ -393,17 +390,6 @@ def collect(
     return State(agent, worker._replace(envs=envs, memory=memory)), rollout, metrics
 
 
-def next_values(cfg: Cfg, env: Env, agent: Agent, next_obs: Obs, memories: Array) -> Array:
-    """V(s') [T, N], each with the memory of the episode that led to s', even if that was cut."""
-
-    def merge_steps(x: Array) -> Array:
-        return x.reshape(-1, *x.shape[2:])
-
-    obs, done = one_step(normalised(cfg, agent, jax.tree.map(merge_steps, next_obs)))
-    value, _ = critic(cfg, env, agent.params, merge_steps(memories), obs, done)
-    return value.reshape(memories.shape[:2])
-
-
 def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
     """Estimate the advantages of a rollout."""
     options = cfg.policy
@@ -421,7 +407,14 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
         log_prob = policy.log_prob(steps.action)
         weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
 
-    next_value = next_values(cfg, env, agent, steps.next_obs, memories)
+    def critic_after(inputs: tuple[Array, Obs]) -> Array:
+        """V(s'), with the memory of the episode that led to s', even if that was cut."""
+        memory, next_obs = inputs
+        next_value, _ = critic(cfg, env, agent.params, memory, *one_step(next_obs))
+        return next_value[0]
+
+    next_obs = normalised(cfg, agent, steps.next_obs)
+    next_value = scanrl.next_values(critic_after, (memories, next_obs), value, steps.truncated)
     advantage = gae(steps, value, next_value, options.gamma, options.gae_lambda)
     error = advantage
     if weight is not None:  # the next action's weight cuts the critic's trace, but not the actor's

@@ -175,7 +175,7 @@ def test_next_values_are_the_critics_with_its_gradient(length, team, seed):
         def one(obs, next_obs, truncated):
             return scanrl.next_values(lambda x: weight * x, next_obs, weight * obs, truncated)
 
-        return jax.vmap(one)(obs, next_obs, truncated)
+        return jax.vmap(one)(*map(jnp.asarray, (obs, next_obs, truncated)))
 
     assert_close(jax.jit(values)(2.0), 2 * next_obs)
     slope = jax.jit(jax.grad(lambda weight: values(weight).sum()))(2.0)

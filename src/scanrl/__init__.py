@@ -31,6 +31,7 @@ from scanrl._core.algorithm.loops import (
     next_values,
     run_updates,
 )
+from scanrl._core.algorithm.memory import GRU
 from scanrl._core.algorithm.moments import Moments
 from scanrl._core.algorithm.population import Population, Round
 from scanrl._core.env.adapter import Task
@@ -64,6 +65,7 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
+    "GRU",
     "About",
     "BaseConfig",
     "BufferState",

@@ -1,3 +1,4 @@
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,3 +98,35 @@ def test_a_batch_must_be_whole_sequences_on_every_device(tmp_path):
     with pytest.raises(scanrl.InputError, match=r"train.batch_size.* multiple of 32"):
         scanrl.train(CONFIG, split)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("length", [1, 5])
+def test_the_gru_has_the_parameters_values_and_derivatives_of_flaxs(length):
+    key, rng = jax.random.key(0), np.random.default_rng(0)
+    memory, x = rng.normal(size=(3, 4)).astype("f"), rng.normal(size=(length, 3, 2)).astype("f")
+    done = rng.random((length, 3)) < 0.4
+    params = jax.jit(scanrl.GRU(4).init)(key, memory, x, done)
+    runs.assert_close(params, jax.jit(nn.GRUCell(4).init)(key, memory, x[0]))
+    params = jax.tree.map(lambda w: rng.normal(size=w.shape).astype("f"), params)
+
+    def flaxs(params, memory, x, done):
+        def step(memory, now):
+            memory, _ = nn.GRUCell(4).apply(params, memory, now[0])
+            return jnp.where(now[1][:, None], 0, memory), memory
+
+        return jax.lax.scan(step, memory, (x, done))[1]
+
+    def results(apply):
+        def total(inputs):
+            return jnp.sin(apply(*inputs, done)).sum()
+
+        inputs = params, memory, x
+        first = jax.grad(total)
+        second = jax.grad(lambda inputs: first(inputs)[1].sum())  # as a meta-gradient takes
+        return apply(*inputs, done), first(inputs), second(inputs)
+
+    with jax.default_matmul_precision("highest"):
+        ours, theirs = jax.jit(lambda: (results(scanrl.GRU(4).apply), results(flaxs)))()
+    for got, wanted in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)

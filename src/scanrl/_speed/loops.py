@@ -77,7 +77,7 @@ def while_loop(
 
 def with_derivative_of(plain: Callable[[], jax.Array], fast: Callable[[], jax.Array]) -> jax.Array:
     """`fast()`, or under a derivative `plain()`, which gives the same with no `while_loop`."""
-    programs = [jax.make_jaxpr(function)() for function in (fast, plain)]
+    programs = [jax.make_jaxpr(jax.jit(function))() for function in (fast, plain)]
 
     def run(which: int, inputs: Any) -> jax.Array:
         return jaxpr_as_fun(ClosedJaxpr(programs[which].jaxpr, inputs[which]))()[0]
