@@ -3,7 +3,7 @@
 import copy
 import inspect
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -121,18 +121,20 @@ class CustomTask(DeclaringAdapter):
         with changing(kind, {"params": lambda own: own and replaced(own, values)}):
             return construct(kind, self._config.env_kwargs)
 
-    def _derived(self, names: Collection[str]) -> set[str]:
+    def _derived(self, drawn: Mapping[str, Any]) -> set[str]:
         """The attributes that its constructor works out from these parameters."""
         if self._config.revision < 1:
             return set()
-        own = fields_of(self.params)
-        others = {x: self.replaced[x] if x in self.replaced else self._drawn(x, own) for x in names}
+        others = {name: self._other(name, value) for name, value in drawn.items()}
         with jax.ensure_compile_time_eval():
             return derived_names(self._built({}), self._built({}), self._built(others)) - {"params"}
 
-    def _drawn(self, name: str, own: Mapping[str, Any]) -> Any:
-        """A value that may be drawn, and is unlikely to be the present one."""
-        span = spans_of(self._config, own)[name]
+    def _other(self, name: str, drawn: Any) -> Any:
+        """A value that it may have, is not traced, and is unlikely to be the present one."""
+        if name in self.replaced:
+            return self.replaced[name]
+        if (span := spans_of(self._config, fields_of(self.params)).get(name)) is None:
+            return drawn
         value = 0.37 * span.low + 0.63 * span.high
         return value if np.ndim(value) else float(value)
 

@@ -4,7 +4,7 @@ import jax
 import pytest
 from runs import arrays, assert_close, edited, rows, same, slow, timeless, train
 
-from scanrl._runner import programs, staged
+from scanrl._runner import programs, reuse, staged
 
 pytestmark = pytest.mark.any_device
 FLAT = "policy.optim_cfg.anneal_lr=false"
@@ -25,6 +25,7 @@ def cut(monkeypatch):
 
     def begin():
         monkeypatch.setattr(staged, "_LONG", 0)
+        monkeypatch.setattr(reuse, "is_wanted", lambda: False)
         monkeypatch.setattr(jax.stages.Lowered, "compile", compile)
         monkeypatch.setattr(
             programs, "ThreadPoolExecutor", lambda _, pool=programs.ThreadPoolExecutor: pool(1)

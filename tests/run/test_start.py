@@ -133,6 +133,7 @@ def test_a_gpu_gets_no_cpu_setting():
 def test_every_program_of_a_deterministic_run_is_compiled_so(tmp_path, monkeypatch):
     usual, given = jax.stages.Lowered.compile, []
     monkeypatch.setattr(cpu, "_dropped", set())
+    monkeypatch.setattr("scanrl._runner.reuse.is_wanted", lambda: False)
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda self, x: given.append(x) or usual(self, x)
     )

@@ -23,12 +23,13 @@ from scanrl._core.algorithm.contract import (
 )
 from scanrl._core.algorithm.population import Options
 from scanrl._core.env.env import Env, is_python
-from scanrl._core.options.settings import RunConfig, with_options
+from scanrl._core.options.settings import Arguments, RunConfig, with_options
 from scanrl._core.replay import offload
 from scanrl._core.training.member import Member
 from scanrl._core.trees import is_finite, without_empties
 from scanrl._speed import cpu
 from scanrl._speed.members import batched_qr_may_hang, group_size
+from scanrl._tasks.constants import TaskConstants
 
 ACTING = "acting"
 _SPREAD = PartitionSpec(MEMBER, DATA)
@@ -49,7 +50,9 @@ class Executor:
     ) -> None:
         """`slots` is given where there must be as many as another executor has."""
         self.algorithm, self.cfg, self.env, self.mesh = algorithm, cfg, env, mesh
-        self.member = Member(algorithm, env)
+        constants = TaskConstants(env)
+        self.member = Member(algorithm, env, constants.env)
+        self.arguments = Arguments(np.array(cfg.epochs, np.float32), constants.values)
         self.dataset = dataset  # every device holds all of it, once for all its members
         self.actors: Executor | None = None  # with async rollouts, the same members as they act
         self.size = len(seeds)
@@ -80,8 +83,13 @@ class Executor:
         """Whether a device trains its members in several groups, one after another."""
         return self._group < self._per_device
 
+    @property
+    def common(self) -> dict[str, Any]:
+        """The arrays of `cfg` that all members share."""
+        return {"dataset": self.dataset, "arguments": self.arguments}
+
     def with_traced(self, **arrays: Any) -> "Executor":
-        """This executor with traced `seeds` or `dataset`, which are then no part of a program."""
+        """With traced `seeds`, `dataset` or `arguments`, which are then no part of a program."""
         traced = object.__new__(Executor)
         vars(traced).update(vars(self), **arrays)
         return traced
@@ -100,7 +108,7 @@ class Executor:
         def on_device(small: Any, own: Any, shared: Any) -> Any:
             def one(member: Any) -> Any:
                 (options, seed), own = member
-                cfg = with_options(self.cfg, options).replace(dataset=shared[0])
+                cfg = with_options(self.cfg, options).replace(**shared[0])
                 return work(cfg, seed, own, *shared[1:])
 
             slots = jax.lax.axis_index(MEMBER) * self._per_device + jnp.arange(self._per_device)
@@ -119,7 +127,7 @@ class Executor:
             return jax.tree.map(lambda x: cpu.row_major(x[:, None]), results)
 
         small = options, jnp.asarray(self.seeds)
-        return self._sharded(on_device, small, own, (self.dataset, *shared))
+        return self._sharded(on_device, small, own, (self.common, *shared))
 
     def _sharded(self, on_device: Callable[..., Any], small: Any, own: Any, shared: Any) -> Any:
         """`shard_map`, with the arrays of size 0 made again on each side of it.
@@ -151,7 +159,7 @@ class Executor:
             member = min(slot, self.size - 1)
             chosen, seed = jax.tree.map(lambda x: jnp.asarray(x)[member], (options, self.seeds))
             mine = jax.tree.map(lambda x: x[slot, 0], own)
-            cfg = with_options(self.cfg, chosen).replace(dataset=self.dataset)
+            cfg = with_options(self.cfg, chosen).replace(**self.common)
             return work(cfg, seed, mine, *shared)
 
         results = (jax.tree.map(jnp.asarray, one(slot)) for slot in range(self.slots))

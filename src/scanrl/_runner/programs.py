@@ -1,6 +1,5 @@
 """The few compiled programs of a run, and the arrays that pass between them."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -13,7 +12,7 @@ import numpy as np
 from scanrl._config.experiment import Experiment
 from scanrl._core.algorithm.contract import Metrics, State
 from scanrl._core.algorithm.population import Options, Population, Round
-from scanrl._core.env.env import vector_envs_of
+from scanrl._core.env.env import is_python, vector_envs_of
 from scanrl._core.env.evaluation import LONG_EPISODE
 from scanrl._core.errors import InputError
 from scanrl._core.options.settings import RunConfig, options_of
@@ -21,14 +20,17 @@ from scanrl._core.replay import offload
 from scanrl._core.replay.frames import size_of
 from scanrl._core.training.member import RETURN, Evaluation, Stream, cleared, key_for
 from scanrl._core.trees import where
+from scanrl._runner import reuse
 from scanrl._runner.executor import Executor
 from scanrl._runner.memory import results_of, sharding_for
 from scanrl._runner.population import play_round
+from scanrl._runner.reuse import Program
 from scanrl._runner.store import checkpoints
 from scanrl._speed import cpu
 from scanrl._speed.tracing import form, strong
 
 INT = jax.ShapeDtypeStruct((), jnp.int32)
+_EVALUATING = ("begin", "evaluate")
 
 
 class Best(NamedTuple):
@@ -74,8 +76,10 @@ class Programs:
         self._layout = Carry(spread, spread, everywhere, spread, spread, everywhere)  # type: ignore[arg-type]
         # Processes tune a GPU's kernels together, so they must all compile in the same order.
         self._compilers = ThreadPoolExecutor(2 if jax.process_count() == 1 else 1)
-        self._compiled: dict[str, Future[Any]] = {}
+        self._compiled: dict[str, Future[Program]] = {}
+        self._foreign: dict[str, Any] = {}  # for an earlier run's programs, our results' treedefs
         self._hosts: dict[str, Executor] = {}  # on whose devices each program runs
+        self._common: dict[Executor, Any] = {}  # on each one's devices
         self._put_off: list[Callable[[], None]] = []
         self._eager: dict[str, Callable[..., Any]] = {}
         self.time_limit = max(
@@ -140,9 +144,9 @@ class Programs:
         executor = on or self._executor
 
         def run(given: tuple[jax.Array, Any], *args: Any) -> Any:
-            return program(executor.with_traced(seeds=given[0], dataset=given[1]), *args)
+            return program(executor.with_traced(seeds=given[0], **given[1]), *args)
 
-        given = self._seeds, placed(executor.dataset, executor.everywhere)
+        given = self._seeds, placed(executor.common, executor.everywhere)
         self._hosts[name] = executor
         run.__name__ = name
         donated = (1,) if consumes or isinstance(args[0], Carry) else ()
@@ -155,10 +159,24 @@ class Programs:
             traced = jitted.trace(given, *args)
         platform, once = executor.mesh.devices.flat[0].platform, name in ("init", "open")
 
+        def compile(lowered: jax.stages.Lowered) -> Program:
+            program = Program(cpu.compile(lowered, platform, once, **self._required))
+            if name not in _EVALUATING:
+                _ = program.memory  # which takes long enough to be worth this thread
+            return program
+
+        def anew() -> Future[Program]:
+            return self._compilers.submit(compile, traced.lower())
+
         def submit() -> None:
-            self._compiled[name] = self._compilers.submit(
-                cpu.compile, traced.lower(), platform, once, **self._required
-            )
+            if not reuse.is_wanted() or is_python(executor.env):  # those belong to one run
+                self._compiled[name] = anew()
+                return
+            options = name, cpu.options(platform, once), self._required
+            key = reuse.key_of(traced, (given, *args), out, options)
+            if kept := reuse.kept(key):
+                self._foreign[name] = jax.tree.structure(traced.out_info)
+            self._compiled[name] = kept or reuse.keep(key, anew())
 
         if jax.config.values["jax_disable_jit"]:
             self._eager[name] = lambda *args: jax.device_put(run(*args), out)
@@ -174,21 +192,23 @@ class Programs:
 
     @property
     def _training_names(self) -> list[str]:
-        return [name for name in self.names if name not in ("begin", "evaluate")]
+        return [name for name in self.names if name not in _EVALUATING]
 
     def compiled(self, name: str) -> Any:
-        return self._eager.get(name) or self._compiled[name].result()
+        return self._eager.get(name) or self._compiled[name].result().compiled
 
     def call(self, name: str, *args: Any) -> Any:
-        dataset = None if self._hosts[name].dataset is None else self._dataset
-        return self.compiled(name)((self._seeds, dataset), *args)
+        host = self._hosts[name]
 
-    @functools.cached_property
-    def _dataset(self) -> Any:
         def put(x: np.ndarray) -> jax.Array:
-            return jax.make_array_from_callback(x.shape, self._executor.everywhere, x.__getitem__)
+            return jax.make_array_from_callback(x.shape, host.everywhere, x.__getitem__)
 
-        return jax.tree.map(put, self._executor.dataset)
+        if host not in self._common:
+            self._common[host] = jax.tree.map(put, host.common)
+        given = (self._seeds, self._common[host]), *args
+        if name in self._foreign:
+            return self._compiled[name].result().call_as(self._foreign[name], *given)
+        return self.compiled(name)(*given)
 
     def scratch_bytes(self, on_host: bool = False) -> int:
         """The most that a program needs on one device, beyond the state."""
@@ -196,7 +216,7 @@ class Programs:
         cfg = self._executor.cfg
         is_large = cfg.train.eval_episodes > max(cfg.steps_per_epoch, cfg.train.batch_size)
         names = self.names if is_large else self._training_names
-        analyses = [self.compiled(name).memory_analysis() for name in names]
+        analyses = [self._compiled[name].result().memory for name in names]
         sizes = (
             a.host_temp_size_in_bytes if on_host else a.temp_size_in_bytes for a in analyses if a
         )

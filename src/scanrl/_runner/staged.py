@@ -14,7 +14,6 @@ from scanrl._core.env.env import EnvState, is_python
 from scanrl._core.options.settings import RunConfig
 from scanrl._core.replay import offload
 from scanrl._core.training.member import cleared, training_key
-from scanrl._core.training.timetable import epochs_per_row
 from scanrl._core.trees import is_finite
 from scanrl._runner.executor import Executor
 from scanrl._runner.programs import INT, Carry, Programs, placed
@@ -23,9 +22,8 @@ from scanrl._speed.stages import Stage, cuts_of, stages_of, work_in
 from scanrl._speed.tracing import Dataflow, Value, strong
 
 # Operations that an epoch runs. Starting a program takes up to a millisecond, which a long epoch
-# does not notice. Nor does a brief run on a CPU, whose rows end a program at every epoch anyway.
+# does not notice. The budget has no say, or a new one would need other programs.
 _LONG = 200_000
-_NOT_TINY = 20_000
 
 
 class Staged(Programs):
@@ -71,9 +69,8 @@ class Staged(Programs):
 
         own = _own(self.shapes)
         jax.eval_shape(partial(executor.over, trace), self.shapes.options, own)
-        flow, is_brief = self._flow, cpu.use_cpu_path(platform) and epochs_per_row(cfg) == 1
-        is_long = (work := work_in(flow.operations).run) >= _LONG
-        if flow.has_effects or not (is_long or (is_brief and work >= _NOT_TINY)):
+        flow = self._flow
+        if flow.has_effects or work_in(flow.operations).run < _LONG:
             return []
         if not (cuts := cuts_of(flow, _observations(own))):
             return []

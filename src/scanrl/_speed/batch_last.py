@@ -18,6 +18,7 @@ from jax import Array, lax
 from jax.extend.core import Literal
 
 from scanrl._speed import cpu
+from scanrl._speed.tracing import scan_sizes
 
 _SHORT = 4  # a product with a longer sum is left to the library
 _FEW_TERMS = 8192  # unless, on a CPU, it has no more multiplications than this
@@ -231,16 +232,9 @@ def _scatter_add(eqn: Any, count: int, x: Any, index: Any, updates: Any) -> Arra
 
 
 def _scan(eqn: Any, count: int, *args: Any) -> list[Array] | None:
-    """Constants and carries are told by their ranks, as JAX's versions record them differently."""
-    body = eqn.params["jaxpr"].jaxpr
-    if (len(eqn.invars), len(eqn.outvars)) != (len(body.invars), len(body.outvars)):
+    if not (sizes := scan_sizes(eqn)):
         return None
-
-    def unstacked(outer: Any, inner: Any) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    carried = unstacked(eqn.outvars, body.outvars)
-    fixed = unstacked(eqn.invars, body.invars) - carried
+    fixed, carried = sizes
 
     def step(carry: list[Array], xs: Sequence[Any]) -> tuple[list[Array], list[Array]]:
         outs = _run(eqn.params["jaxpr"], count, [*args[:fixed], *map(_Batched, carry), *xs])

@@ -99,7 +99,7 @@ class Dataflow:
         program, self.result = jax.make_jaxpr(function, return_shape=True)(*like)
         self.has_effects = any("Axis" not in type(x).__name__ for x in program.effects)
         self._names = itertools.count()
-        self._constants: dict[Value, Any] = {}
+        self.constants: dict[Value, Any] = {}
         self._types: dict[Value, Any] = {}
         self.inputs = [self._new(aval) for aval in program.in_avals]
         self.operations, self.outputs = self._read(program, self.inputs)
@@ -110,7 +110,7 @@ class Dataflow:
         return name
 
     def _constant(self, aval: Any, value: Any) -> Value:
-        self._constants[name := self._new(aval)] = value
+        self.constants[name := self._new(aval)] = value
         return name
 
     def _read(self, program: Any, inputs: Sequence[Value]) -> tuple[list[Operation], list[Value]]:
@@ -191,7 +191,7 @@ class Dataflow:
         stand_in: Callable[[Any], Callable[..., Any] | None] = lambda equation: None,
     ) -> list[Any]:
         """Compute `wanted`. `stand_in` may give a function to call in an equation's place."""
-        values = self._constants | given
+        values = self.constants | given
         for equation, inputs, outputs in self.needed_for(wanted, given):
             results = [values[x] for x in inputs]
             if equation is not None:
@@ -202,6 +202,22 @@ class Dataflow:
                 results = results if primitive.multiple_results else [results]
             values.update(zip(outputs, results, strict=True))
         return [values[x] for x in wanted]
+
+
+def scan_sizes(equation: Any) -> tuple[int, int] | None:
+    """A scan's numbers of constants and of carries, if its inputs are plainly its body's.
+
+    They are told by their ranks, as JAX's versions record them differently.
+    """
+    body = equation.params["jaxpr"].jaxpr
+    if (len(equation.invars), len(equation.outvars)) != (len(body.invars), len(body.outvars)):
+        return None
+
+    def unstacked(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carried = unstacked(equation.outvars, body.outvars)
+    return unstacked(equation.invars, body.invars) - carried, carried
 
 
 def uses(jaxpr: Any) -> tuple[set[int], dict[int, int]]:

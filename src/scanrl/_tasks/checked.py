@@ -1,7 +1,8 @@
 """From a suite's adapter to a `VectorEnv`: the task is validated, and then wrapped."""
 
+import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -15,9 +16,10 @@ from scanrl._core.env.team import Team
 from scanrl._core.env.vector import Dynamics, VectorEnv
 from scanrl._core.errors import InputError, suggest
 from scanrl._core.options.settings import REVISION, EnvConfig, Range
+from scanrl._speed.constants import Lifted
 from scanrl._tasks.parameters import check_effects
 from scanrl._tasks.ranges import is_float, spans_of
-from scanrl._tasks.validation import Stored, validate
+from scanrl._tasks.validation import Stored, Validated, validate
 from scanrl._tasks.wrappers import randomized, repeated
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
@@ -41,7 +43,7 @@ class CheckedVectorEnv(VectorEnv):
         scored = None
         if task.scored:
             scored = CheckedVectorEnv(name, task.scored, num_envs, stored, info=info)
-        self._plain, self.info = validate(task, stored, info), info
+        self._plain, self.info, self.config = validate(task, stored, info), info, config
         is_varied = config and (config.randomize or config.schedule)
         self._spans = spans_of(config, task.parameters()) if config and is_varied else {}
         self._own_limit, self._repeat = (
@@ -50,7 +52,8 @@ class CheckedVectorEnv(VectorEnv):
         )
         if self._repeat > 1 and task.num_agents:
             raise InputError("action_repeat: several agents cannot repeat actions. Remove it.")
-        dynamics = self._wrapped({})
+        self._own = self._varied(task, self._plain, {})
+        dynamics = self._dynamics(self._own)
         if stored is None or stored.has_new_parameters:
             check_effects(task, self._plain, self._spans)
         if not task.spaces.masked:  # or else any action may last only one step
@@ -79,7 +82,30 @@ class CheckedVectorEnv(VectorEnv):
                     f"init_params.{name} has shape {jnp.shape(value)}. Give one of shape "
                     f"{np.shape(present[name])}, and use jax.vmap for several values."
                 )
-        return self.with_dynamics(self._wrapped(values))
+        return self.with_dynamics(self._dynamics(self._varied(self.task, self._plain, values)))
+
+    def lifted(self, others: Mapping[str, Any]) -> dict[str, Lifted]:
+        """Its functions by name, less the constants that these other parameters would change."""
+        task = self.task.with_parameters({**others, **self.task.derived(others)})
+        validator = self._plain.validator
+        plain = self._plain._replace(
+            reset=functools.partial(validator.reset_of, task),
+            step=functools.partial(validator.step_of, task),
+            restart=functools.partial(validator.restart_of, task),
+        )
+        own, other = self._own, self._varied(task, plain, {})
+        key = jax.eval_shape(jax.random.key, 0)
+        found = {
+            "reset": Lifted(own.reset, other.reset, key),
+            "step": Lifted(own.step, other.step, own.state, validator.action, key),
+        }
+        if task.restarts:
+            found["restart"] = Lifted(own.restart, other.restart, own.state, own.state)
+        return found
+
+    def with_functions(self, functions: Mapping[str, Callable[..., Any]]) -> VectorEnv:
+        """With stand-ins for the functions that `lifted` names."""
+        return self.with_dynamics(self._dynamics(self._own._replace(**functions)))  # type: ignore[arg-type]
 
     def ranges_for(self, names: Collection[str]) -> dict[str, Range]:
         """Entries of `env.randomize` with which a suite checks and prepares to trace `names`."""
@@ -108,11 +134,14 @@ class CheckedVectorEnv(VectorEnv):
                     f"init_params.{name} changes the task's spaces. Set it in the config."
                 )
 
-    def _wrapped(self, given: Mapping[str, jax.Array]) -> Dynamics:
-        task, validated = self.task, self._plain
-        if self._spans or task.randomizer:
-            spans = {name: span for name, span in self._spans.items() if name not in given}
-            validated = randomized(task, validated, spans, given)
+    def _varied(self, task: Adapter, plain: Validated, given: Mapping[str, jax.Array]) -> Validated:
+        if not (self._spans or task.randomizer):
+            return plain
+        spans = {name: span for name, span in self._spans.items() if name not in given}
+        return randomized(task, plain, spans, given)
+
+    def _dynamics(self, validated: Validated) -> Dynamics:
         if self._repeat > 1:
-            validated = repeated(task.spaces, validated, self._repeat, self._own_limit, self.info)
+            spaces = self.task.spaces
+            validated = repeated(spaces, validated, self._repeat, self._own_limit, self.info)
         return Dynamics(validated.reset, validated.step, validated.restart, validated.state)

@@ -22,6 +22,7 @@ from scanrl._core.replay.filling import prefilled
 from scanrl._runner.callback import Callback
 from scanrl._runner.policy.envs import env_of, training_env
 from scanrl._runner.pure import Train, refuse_impure
+from scanrl._runner.reuse import keeping_programs
 from scanrl._runner.store.dataset import load_dataset
 from scanrl._runner.store.resume import load_experiment
 from scanrl._tasks.project.loading import algorithm_path, one_run
@@ -53,6 +54,7 @@ def _readable(
     )
 
 
+@keeping_programs()
 def train(
     config: Config = None,
     overrides: Overrides = (),

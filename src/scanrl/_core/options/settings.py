@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import jax
 
@@ -196,6 +196,13 @@ class TrainConfig(BaseConfig):
     )
 
 
+class Arguments(NamedTuple):
+    """Numbers that a run's programs take as arguments, so that new values compile nothing."""
+
+    epochs: Any  # the budget, as a float; None if a program has changed it
+    tasks: Any  # the constants that follow from `env.init_params`
+
+
 @dataclass
 class RunConfig(BaseConfig, Generic[_Policy]):
     """The `cfg` that an algorithm's functions get, with every default worked out.
@@ -210,18 +217,26 @@ class RunConfig(BaseConfig, Generic[_Policy]):
     steps_per_epoch: int  # environment steps of one member, over all its devices
     is_async: bool = False  # whether `learn` gets rollouts from weights that are one epoch old
     dataset: Any = None  # `train.dataset`, as a `Transition` of arrays [rows, ...]
-    _array_fields: ClassVar[tuple[str, ...]] = ("dataset",)
+    arguments: Arguments | None = None  # the harness's own
+    _array_fields: ClassVar[tuple[str, ...]] = ("dataset", "arguments")
 
     @property
     def epochs(self) -> int:
         """How many will be run: `train.max_epochs`, which is never None here."""
         return self.train.max_epochs or 0
 
+    def progress(self, index: Any) -> Any:
+        """`index / cfg.epochs`, for a schedule. With this, a new budget compiles nothing."""
+        epochs = self.arguments.epochs if self.arguments else None
+        return index / (self.epochs if epochs is None else epochs)
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, and with the sizes that follow from a new `train`."""
         cfg, old = super().replace(**changes), self.train
         sizes = ("max_rollout_steps", "max_epochs", "total_timesteps")
         changed = {name for name in sizes if cfg.train[name] != old[name]}
+        if changed and cfg.arguments:
+            cfg = dataclasses.replace(cfg, arguments=cfg.arguments._replace(epochs=None))
         if not (changed and self.steps_per_epoch):
             return cfg
         train, buffer = cfg.train, cfg.buffer
@@ -243,9 +258,13 @@ class RunConfig(BaseConfig, Generic[_Policy]):
         return dataclasses.replace(cfg, train=train, buffer=buffer, steps_per_epoch=steps)
 
 
+def _options_only(cfg: RunConfig) -> RunConfig:
+    return cfg.replace(dataset=None, arguments=None)
+
+
 def keys_by_name(cfg: RunConfig) -> dict[str, str]:
     """Each tunable option's name and dotted key. The name is bare unless two options share it."""
-    paths = [path for path, _ in jax.tree.leaves_with_path(cfg.replace(dataset=None))]
+    paths = [path for path, _ in jax.tree.leaves_with_path(_options_only(cfg))]
     keys = [".".join(part.name for part in path) for path in paths]
     uses = Counter(path[-1].name for path in paths)
     return {
@@ -255,13 +274,14 @@ def keys_by_name(cfg: RunConfig) -> dict[str, str]:
 
 
 def options_of(cfg: RunConfig) -> dict[str, Any]:
-    return dict(zip(keys_by_name(cfg), jax.tree.leaves(cfg.replace(dataset=None)), strict=True))
+    return dict(zip(keys_by_name(cfg), jax.tree.leaves(_options_only(cfg)), strict=True))
 
 
 def with_options(cfg: RunConfig, options: Mapping[str, Any]) -> RunConfig:
     leaves = [options.get(name, value) for name, value in options_of(cfg).items()]
-    structure = jax.tree.structure(cfg.replace(dataset=None))
-    return jax.tree.unflatten(structure, leaves).replace(dataset=cfg.dataset)
+    structure = jax.tree.structure(_options_only(cfg))
+    changed = jax.tree.unflatten(structure, leaves)
+    return changed.replace(dataset=cfg.dataset, arguments=cfg.arguments)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 The runner maps a `Member` over seeds and devices, and `make_train` puts one in a single loop.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
@@ -74,25 +74,35 @@ class Evaluation(NamedTuple):
 
 
 class Member:
-    """An algorithm file on some environments. Every method is pure, and acts on one device."""
+    """An algorithm file on some environments. Every method is pure, and acts on one device.
 
-    def __init__(self, algorithm: Any, env: Env) -> None:
-        self.algorithm, self.env = algorithm, env
+    `with_constants` gives the same environments from `cfg.arguments.tasks`.
+    """
+
+    def __init__(
+        self, algorithm: Any, env: Env, with_constants: Callable[[Any], Env] | None = None
+    ) -> None:
+        self.algorithm, self.env, self._with_constants = algorithm, env, with_constants
 
         def one_epoch(cfg: RunConfig, state: State, key: jax.Array, epoch: jax.Array) -> Any:
             with precision(cfg.train.precision):
-                train = partial(algorithm.train, cfg, env, state, key)
+                train = partial(algorithm.train, cfg, self.env_of(cfg), state, key)
                 state, metrics = train_one_epoch(train, epoch)
             return state, jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), metrics)
 
         self.one_epoch = jax.jit(one_epoch)  # traced once, however often it is asked for
+
+    def env_of(self, cfg: RunConfig) -> Env:
+        if self._with_constants and cfg.arguments:
+            return self._with_constants(cfg.arguments.tasks)
+        return self.env
 
     def init(self, cfg: RunConfig, seed: Any, salt: Any = 0) -> State:
         """Another `salt` gives other environments, and the same agent."""
         worker_key = jax.random.fold_in(key_for(seed, Stream.WORKER, device_index()), salt)
         agent_key = key_for(seed, Stream.AGENT)
         with padded.layout_of(spaces_of(self.env).revision):
-            agent, worker = self.algorithm.init(cfg, self.env, agent_key, worker_key)
+            agent, worker = self.algorithm.init(cfg, self.env_of(cfg), agent_key, worker_key)
         refuse_non_arrays(State(agent, worker), self.algorithm.__file__)
         if cfg.dataset is not None and cfg.buffer.type == "ReplayBuffer":
             worker = filled(worker, cfg.buffer, self.env.num_envs, cfg.dataset)
@@ -140,7 +150,7 @@ class Member:
     def begin(self, cfg: RunConfig, key: jax.Array, compare: bool = False) -> Plays:
         """The start of an evaluation."""
         episodes = cfg.train.eval_episodes
-        return evaluation.begin(self.algorithm, cfg, self.env, key, episodes, compare)
+        return evaluation.begin(self.algorithm, cfg, self.env_of(cfg), key, episodes, compare)
 
     def play(
         self,
@@ -152,7 +162,7 @@ class Member:
     ) -> tuple[Plays, Evaluation]:
         """Go on with an evaluation, or begin it, up to about step `until`."""
         plays = plays or self.begin(cfg, key)
-        plays = evaluation.proceed(self.algorithm, cfg, self.env, agent, key, plays, until)
+        plays = evaluation.proceed(self.algorithm, cfg, self.env_of(cfg), agent, key, plays, until)
         episodes, is_sound = evaluation.episodes_of(plays), is_finite(agent)
         returns = jnp.where(is_sound, episodes.returns.mean(axis=1), jnp.nan)
         nans, strays = jnp.where(

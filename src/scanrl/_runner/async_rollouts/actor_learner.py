@@ -1,6 +1,6 @@
 """An algorithm's `collect` and `learn`, and which arrays of its state each one needs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -61,8 +61,11 @@ def filled(like: State, arrays: Arrays) -> State:
 class ActorLearner:
     """For one member, on one device. Each half is traced once, however often it is asked for."""
 
-    def __init__(self, algorithm: Any, env: Env) -> None:
-        self._algorithm, self._env = algorithm, env
+    def __init__(
+        self, algorithm: Any, env: Env, env_of: Callable[[RunConfig], Env] | None = None
+    ) -> None:
+        """`env_of` is a `Member`'s, where the task's constants are arguments."""
+        self._algorithm, self._env, self._env_of = algorithm, env, env_of or (lambda cfg: env)
         self.collect = jax.jit(partial(self._half, "collect"))  # (cfg, state, key, index)
         self.learn = jax.jit(partial(self._half, "learn"))  # (cfg, state, key, index, rollout)
 
@@ -71,7 +74,8 @@ class ActorLearner:
     ) -> Any:
         key = jax.random.split(jax.random.fold_in(key, index))[int(name == "learn")]
         with precision(cfg.train.precision):
-            result = getattr(self._algorithm, name)(cfg, self._env, state, *more, key, index)
+            half = getattr(self._algorithm, name)
+            result = half(cfg, self._env_of(cfg), state, *more, key, index)
         parts = _RESULTS[name]
         is_whole = isinstance(result, tuple) and len(result) == len(parts)
         if not (is_whole and isinstance(result[0], State) and isinstance(result[-1], dict)):

@@ -50,7 +50,7 @@ class Pipeline(Programs):
 
     def _describe(self) -> Carry:
         learners, actors = self._executor, self._actors
-        self._actor_learner = ActorLearner(learners.algorithm, learners.env)
+        self._actor_learner = ActorLearner(learners.algorithm, learners.env, learners.member.env_of)
         with jax.disable_jit(False):
             self._study()
         flight = InFlight(self._to_actors.sending, learners.spread, learners.everywhere)  # type: ignore[arg-type]
