@@ -20,6 +20,7 @@ from scanrl._core.training.member import refuse_reserved
 from scanrl._runner import devices, hosts, memory, signals
 from scanrl._runner.callback import FAILED, STOP, Callback, Watcher
 from scanrl._runner.executor import Executor
+from scanrl._runner.garbage import seldom_collected
 from scanrl._runner.guard import Guard
 from scanrl._runner.layout import build_executor, build_programs
 from scanrl._runner.loggers import check_loggers
@@ -40,6 +41,7 @@ from scanrl._runner.store.warm_start import Source
 _STATUS = {STOP: "stopped", FAILED: "interrupted"}
 
 
+@seldom_collected()
 def launch(
     experiment: Experiment,
     resume: bool,

@@ -23,6 +23,7 @@ from scanrl._config.secrets import censored, print_traceback
 from scanrl._config.sweeps import IsStudy
 from scanrl._core.errors import InputError, ScanrlError, concealed, suggest
 from scanrl._runner.backend import allocate_as_needed
+from scanrl._runner.garbage import seldom_collected
 from scanrl._runner.signals import Interrupted
 from scanrl._runner.store.resume import load_experiment
 from scanrl._tasks.project.loading import load_algorithm, one_run
@@ -92,8 +93,8 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
         print(parser.format_help(), _options(args, file), sep="\n")
         return 0
     if ORDER in os.environ:
-        from scanrl._tools.study.grid import Source
         from scanrl._tools.study.run import serve
+        from scanrl._tools.study.grid import Source
 
         return serve(Source(args.config, args.overrides, file))
     with contextlib.suppress(IsStudy):
@@ -182,12 +183,10 @@ def _say_how_to_go_on(stop: Interrupted, is_named: bool, resumed: bool, argv: Se
     return 128 + stop.number
 
 
+@seldom_collected()
 def _exit(command: Callable[[], int]) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # help has symbols that not every locale has
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Importing and tracing make millions of objects that live on. Looking for garbage among them
-    # at Python's usual pace, and again on exit, takes over a second.
-    gc.set_threshold(100_000)
     try:
         status = command()
         sys.stdout.flush()
@@ -207,5 +206,5 @@ def _exit(command: Callable[[], int]) -> NoReturn:
             raise
         print_traceback(error)
         status = 1
-    gc.freeze()
+    gc.freeze()  # or Python would search it all again on exit
     sys.exit(status)
