@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,10 @@ HERE = Path(__file__).parent
 Result = dict[str, Any]
 Environment = Mapping[str, str] | None
 
+_INTERFACES = {
+    "command": ("-m", "scanrl", "train", "--config"),
+    "scanrl.train": ("-c", "import sys, scanrl; scanrl.train(sys.argv[1], sys.argv[2:])"),
+}
 _PRODUCTS = """
 import sys, time, jax, jax.numpy as jnp
 rows, width = map(int, sys.argv[1:])
@@ -26,7 +30,7 @@ run = jax.jit(lambda x, w: jax.lax.fori_loop(0, 100, lambda _, x: x @ w, x))
 run(x, w).block_until_ready()
 input("ready\\n")
 began, calls = time.perf_counter(), 0
-while (seconds := time.perf_counter() - began) < 2:
+while (seconds := time.perf_counter() - began) < 1:
     run(x, w).block_until_ready()
     calls += 1
 print(calls * 200 * rows * width**2 / seconds / 1e9)
@@ -38,13 +42,20 @@ class OutOfTime(Exception):
 
 
 def run_process(
-    words: Sequence[Any], env: Environment = None, deadline: float | None = None
+    words: Sequence[Any],
+    env: Environment = None,
+    deadline: float | None = None,
+    cwd: Path | None = None,
 ) -> tuple[str, Result]:
     """A command's output, with its whole time and peak memory. `deadline` is on `monotonic`."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         began = time.monotonic()
         process = subprocess.Popen(
-            list(map(str, words)), stdout=out, stderr=err, env={**os.environ, **(env or {})}
+            list(map(str, words)),
+            stdout=out,
+            stderr=err,
+            env={**os.environ, **(env or {})},
+            cwd=cwd,
         )
         alarm = threading.Timer((deadline or began) - began, process.kill)
         if deadline:
@@ -72,10 +83,11 @@ def train_in(
     *overrides: str,
     env: Environment = None,
     deadline: float | None = None,
+    interface: str = "command",
 ) -> Result:
-    """Train with the real command, in the run directory `run`."""
+    """Train in the run directory `run`, with the real command or with `scanrl.train`."""
     place = [f"log.log_dir={run.parent}", f"log.name={run.name}"]
-    words = [sys.executable, "-m", "scanrl", "train", "--config", config, *overrides, *place]
+    words = [sys.executable, *_INTERFACES[interface], config, *overrides, *place]
     _, process = run_process(words, env, deadline)
     summary = json.loads((run / "summary.json").read_text())
     returns = [member["eval_return"] for member in summary["members"]]
@@ -152,3 +164,22 @@ class Results:
             partial = self.path.with_suffix(".partial")
             partial.write_text("{\n" + ",\n".join(lines) + "\n}\n")
             partial.replace(self.path)
+
+
+def measure_each(
+    jobs: Mapping[str, Callable[[], Result]], results: Results, resume: bool
+) -> list[str]:
+    """Save each job's result, and go on past one whose process fails. Returns those that did."""
+    failed = []
+    for name, job in jobs.items():
+        if resume and name in results.entries:
+            continue
+        try:
+            results.put(name, job())
+        except SystemExit as error:
+            print(error, file=sys.stderr)
+            failed.append(name)
+        except OutOfTime:
+            print(f"Out of time: {name} and those after it were not measured.", file=sys.stderr)
+            break
+    return failed

@@ -2,104 +2,119 @@
 
 from pathlib import Path
 from statistics import fmean, median
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from benchmarks import timing
 from benchmarks.measure import Result
+from benchmarks.sides import OURS
 from benchmarks.tables import show
 
-_LIBRARIES = {"rejax": "Rejax", "brax": "Brax", "evorl": "EvoRL", "sbx": "SBX", "sb3": "SB3"}
-_LIBRARIES["jaxmarl"] = "JaxMARL"
-_TITLES = {
-    "ppo-1": "PPO, CartPole",
-    "ppo-16": "PPO, CartPole, 16 seeds",
-    "ppo-16-function": "The same, as `jit(vmap(train))`",
-    "ppo-minatar": "PPO, MinAtar Breakout",
-    "ppo-brax": "PPO, brax's hopper",
-    "dqn": "DQN, CartPole",
-    "sac": "SAC, Pendulum",
-    "pbt": "PBT of PPO, CartPole",
-    "playground-cheetah": "PPO, Playground's CheetahRun",
-    "playground-walker": "PPO, Playground's WalkerWalk",
-    "mappo": "IPPO, simple_spread",
-    "gym-cartpole": "PPO, Gymnasium's CartPole",
-    "gym-lunarlander": "PPO, LunarLander",
-    "gym-halfcheetah": "PPO, MuJoCo's HalfCheetah",
-    "gym-dqn": "DQN, LunarLander",
-    "gym-sac": "SAC, MuJoCo's HalfCheetah",
-}
-_HEADLINES = ("ppo-1", "ppo-16", "ppo-brax", "gym-cartpole")  # in the README, beside the worst
+_LIBRARIES = {"rejax": "Rejax", "ajax": "Ajax", "brax": "Brax", "evorl": "EvoRL"}
+_LIBRARIES |= {"sbx": "SBX", "sb3": "SB3", "jaxmarl": "JaxMARL"}
+_HEADLINES = ("ppo-1", "ppo-rnn", "ppo-brax", "ppo-pong")  # in the README, beside the worst
 
 
-def _rates(runs: list[Result]) -> list[float]:
-    return [run["steps"] / run["train_s"] for run in runs]
+class Standing(NamedTuple):
+    """One of scanrl's sides, beside the fastest peer if there is one."""
+
+    name: str
+    entry: Result
+    side: str
+    peer: str | None
+
+    @property
+    def lead(self) -> float:
+        assert self.peer
+        return _rate(self.entry, self.side) / _rate(self.entry, self.peer)
+
+
+def library(side: str) -> str | None:
+    """None for one of scanrl's sides."""
+    return _LIBRARIES.get(side.partition(",")[0])
 
 
 def _rate(entry: Result, side: str) -> float:
-    return median(_rates(entry["runs"][side]))
+    return median(timing.rate(run["parts"]) for run in entry["runs"][side])
 
 
-def _lead(entry: Result, side: str) -> float:
-    return _rate(entry, "scanrl") / _rate(entry, side)
+def _extremes(entry: Result, side: str) -> tuple[float, float]:
+    rates = [steps / seconds for run in entry["runs"][side] for steps, seconds in run["parts"]]
+    return min(rates), max(rates)
 
 
-def _fastest_peer(entry: Result) -> str:
-    return min((side for side in entry["runs"] if side != "scanrl"), key=lambda s: _lead(entry, s))
+def _share(entry: Result, side: str) -> str:
+    gflops = _rate(entry, side) * entry["runs"][OURS][0]["mflop_per_step"] / 1e3
+    return f"{gflops / median(entry['limit_gflops']):.0%}"
+
+
+def _mean(runs: list[Result], key: str) -> str:
+    known = [run[key] for run in runs if run.get(key) is not None]
+    return f"{fmean(known):.4g}" if known else ""
 
 
 def _row(name: str, entry: Result, side: str) -> list[str]:
-    runs, rate = entry["runs"][side], _rate(entry, side)
-
-    def cold_and_cached(key: str, form: str) -> str:
-        later = f" / {median(run[key] for run in runs[1:]):{form}}" if runs[1:] else ""
-        return f"{runs[0][key]:{form}}{later}"
-
+    runs, (low, high) = entry["runs"][side], _extremes(entry, side)
     return [
         name,
         side,
-        f"{rate:,.0f} ({min(_rates(runs)):,.0f}–{max(_rates(runs)):,.0f})",
-        "" if side == "scanrl" else f"{_lead(entry, side):.2f}×",
-        f"{rate * entry['mflop_per_step'] / 1e3 / median(entry['limit_gflops']):.0%}",
-        cold_and_cached("compile_s", ".1f"),
-        cold_and_cached("process_s", ".1f"),
-        cold_and_cached("peak_mib", ".0f"),
-        f"{fmean(run['return'] for run in runs):.4g}",
+        f"{_rate(entry, side):,.0f}" + f" ({low:,.0f}–{high:,.0f})" * (low < high),
+        f"{_rate(entry, OURS) / _rate(entry, side):.2f}×" if library(side) else "",
+        _share(entry, side),
+        f"{runs[0]['compile_s']:.1f}" + ", cached" * runs[0]["cached"],
+        f"{runs[0]['peak_mib']:.0f}",
+        *(_mean(runs, key) for key in ("return", "training_return")),
+    ]
+
+
+def _standings(name: str, entry: Result) -> list[Standing]:
+    peer = max(filter(library, entry["runs"]), key=lambda side: _rate(entry, side), default=None)
+    return [
+        Standing(name if side == OURS else f"{name}, {side}", entry, side, peer)
+        for side in entry["runs"]
+        if not library(side)
+    ]
+
+
+def _summary(standing: Standing) -> list[str]:
+    name, entry, side, peer = standing
+    return [
+        f"`{name.partition(',')[0]}`",
+        entry["title"] + f", through `{side}`" * (side != OURS),
+        *((library(peer) or peer, f"{standing.lead:.2f}×") if peer else ("None", "")),
+        _share(entry, side),
     ]
 
 
 def write(entries: dict[str, Result], results: Path) -> None:
     header = ["Workload", "Kit", "Steps/s", "scanrl's lead", "Share of peak FLOP/s", "Compile s"]
     rows = [_row(name, entry, side) for name, entry in entries.items() for side in entry["runs"]]
-    show(results.stem, results, [*header, "Process s", "Peak MiB", "Return"], rows)
-    compared = {name: entry for name, entry in entries.items() if len(entry["runs"]) > 1}
-    if not compared:
+    show(results.stem, results, [*header, "Peak MiB", "Evaluation", "Training"], rows)
+    standings = [x for name, entry in entries.items() for x in _standings(name, entry)]
+    if not (compared := [x for x in standings if x.peer]):
         return
-    rows = []
-    for name, entry in compared.items():
-        peer = _fastest_peer(entry)
-        library, lead = _LIBRARIES.get(peer.partition(",")[0], peer), f"{_lead(entry, peer):.2f}×"
-        rows.append([f"`{name}`", _TITLES.get(name, ""), library, lead, entry["machine"]["scanrl"]])
-    header = ["Workload", "Work", "Fastest other library", "Lead", "scanrl's version"]
-    show(f"{results.stem} leads", results, header, rows)
-    leads = {name: _lead(entry, _fastest_peer(entry)) for name, entry in compared.items()}
-    shown = {f"`{name}`" for name in (*_HEADLINES, min(leads, key=leads.__getitem__))}
-    show(f"{results.stem} headlines", results, header, [row for row in rows if row[0] in shown])
+    header = ["Workload", "Work", "Fastest other library", "Lead", "Share of peak FLOP/s"]
+    show(f"{results.stem} leads", results, header, list(map(_summary, standings)))
+    worst = min(compared, key=lambda x: x.lead)
+    shown = [x for x in compared if x.name in _HEADLINES or x is worst]
+    show(f"{results.stem} headlines", results, header, list(map(_summary, shown)))
     _plot(compared).savefig(results.with_suffix(".png"), dpi=110)
 
 
-def _plot(entries: dict[str, Result]) -> Figure:
-    figure = Figure((7, 0.9 + 0.36 * len(entries)), layout="constrained")
+def _plot(standings: list[Standing]) -> Figure:
+    figure = Figure((8, 0.9 + 0.27 * len(standings)), layout="constrained")
     axes = figure.subplots()
-    for place, entry in enumerate(entries.values()):
-        peer = _fastest_peer(entry)
-        leads = [rate / _rate(entry, peer) for rate in _rates(entry["runs"]["scanrl"])]
-        axes.barh(place, median(leads), 0.6, color="#3b78b5")
-        axes.hlines(place, min(leads), max(leads), color="black")
-        axes.annotate(f"  {median(leads):.1f}× {peer}", (max(leads), place), va="center", size=9)
+    for place, standing in enumerate(standings):
+        _, entry, side, peer = standing
+        low, high = (standing.lead * x / _rate(entry, side) for x in _extremes(entry, side))
+        axes.barh(place, standing.lead, 0.6, color="#3b78b5")
+        axes.hlines(place, low, high, color="black")
+        axes.annotate(f"  {standing.lead:.1f}× {peer}", (high, place), va="center", size=9)
     axes.axvline(1, color="grey", linestyle="--")
-    axes.set_yticks(range(len(entries)), list(entries))
+    axes.set_yticks(range(len(standings)), [x.name for x in standings])
     axes.set_xlim(0, 1.55 * axes.get_xlim()[1])
-    axes.set_xlabel("scanrl's steps per second over the fastest peer's (median and range)")
+    axes.set_xlabel("scanrl's steps per second over the fastest peer's, with scanrl's range")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -13,6 +13,7 @@ FOLDER = HERE / ".peers"
 ONE_THREAD = {"PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"}
 _EXTRAS = {"jax-cuda12-plugin": "[cuda12]", "jax-cuda13-plugin": "[cuda13]", "libtpu": "[tpu]"}
 _HOMES = {"sb3": "sbx"}  # SBX is built on it, so they share an environment and a script
+_WITHOUT_DEPENDENCIES = {"evorl": "evorl-jax==0.1.1"}  # its file lists those that it needs
 _installing = threading.Lock()
 
 
@@ -30,7 +31,10 @@ def install(peer: str, folder: Path) -> Path:
             jax = f"jax{extra}=={importlib.metadata.version('jax')}"
             subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
             pins = Path(__file__).with_name(f"{peer}.txt")
-            subprocess.run([python, "-m", "pip", "install", "-q", "-r", pins, jax], check=True)
+            pip = [python, "-m", "pip", "install", "-q"]
+            subprocess.run([*pip, "-r", pins, jax], check=True)
+            if package := _WITHOUT_DEPENDENCIES.get(peer):
+                subprocess.run([*pip, "--no-deps", package], check=True)
             done.touch()
     return python
 
@@ -38,7 +42,7 @@ def install(peer: str, folder: Path) -> Path:
 def run(
     peer: str, folder: Path, spec: Result, env: Environment, seed: int, script: str = "run"
 ) -> Result:
-    """`spec` holds the arguments of the `main` in the peer's `run_` or `race_` script."""
+    """`spec` holds the arguments of the `main` in one of the peer's scripts, as `run_sbx.py`."""
     module = f"{__name__}.{script}_{_HOMES.get(peer, peer)}"
     words = [install(peer, folder), "-m", module, json.dumps({**spec, "first_seed": seed})]
     out, process = run_process(words, {**(env or {}), "PYTHONPATH": str(HERE.parent)})
@@ -48,6 +52,7 @@ def run(
 def cached_in(folder: str | Path) -> dict[str, str]:
     """The environment variables that let a peer keep compiled programs, as scanrl does."""
     return {
+        "AJAX_JAX_COMPILE_CACHE_DIR": str(folder),  # which Ajax reads instead
         "JAX_COMPILATION_CACHE_DIR": str(folder),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }

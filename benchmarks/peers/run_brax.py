@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -14,6 +13,8 @@ import jax
 import numpy as np
 from brax import envs
 from brax.training import acting
+
+from benchmarks.timing import report, with_compile_time
 
 PARTS = 4  # of the training, timed apart. The first two may compile.
 
@@ -32,6 +33,7 @@ def main(
     network: dict[str, Any],
     config: dict[str, Any],
     suite: str = "brax",
+    steps: int | None = None,
     after_part: Callable[[int], None] = lambda number: None,
 ) -> None:
     vars(jax)["device_put_replicated"] = device_put_replicated
@@ -54,6 +56,8 @@ def main(
         config = config | {"wrap_env_fn": playground.wrapper.wrap_for_brax_training}
     else:
         env = envs.get_environment(task, backend="positional")
+    if steps:
+        config = config | {"num_timesteps": steps}
     began = time.perf_counter()
     importlib.import_module(f"{package}.train").train(
         env,
@@ -65,17 +69,11 @@ def main(
         episode_length=1000,
         num_evals=PARTS + 1,
         deterministic_eval=True,
-        progress_fn=lambda steps, metrics: reports.append((steps, metrics)),
+        progress_fn=lambda *progress: reports.append(progress),
     )
-    train_s = PARTS * statistics.fmean(np.diff(ends)[2:])
-    result = {
-        "compile_s": ends[-1] - began - train_s,
-        "train_s": train_s,
-        "steps": int(reports[-1][0]),
-        "return": float(reports[-1][1]["eval/episode_reward"]),
-        "versions": {"jax": jax.__version__},
-    }
-    print(json.dumps(result))
+    done, metrics = reports[-1]
+    marks = [(int(done) * part / PARTS, ends[part]) for part in range(2, PARTS + 1)]
+    report(with_compile_time(marks, began), done, metrics["eval/episode_reward"])
 
 
 if __name__ == "__main__":

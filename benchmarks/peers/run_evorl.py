@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from omegaconf import OmegaConf
 
+from benchmarks.timing import report, with_compile_time
+
 _shard_map = jax.shard_map
 
 
@@ -24,21 +26,12 @@ def main(first_seed: int, config: dict[str, Any]) -> None:
     workflow = PBTWorkflow.build_from_config(OmegaConf.create(config))
     began = time.perf_counter()
     state = workflow.init(jax.random.PRNGKey(first_seed))
-    # Two rounds that are thrown away, as it may compile again for the state that a round returns.
-    jax.block_until_ready(workflow.step(workflow.step(state)[1]))
-    warm_at = time.perf_counter()
+    marks = []
     for _ in range(config["num_iters"]):
-        metrics, state = workflow.step(state)
-    jax.block_until_ready(state)
-    train_s = time.perf_counter() - warm_at
-    result = {
-        "compile_s": warm_at - began - 2 * train_s / config["num_iters"],
-        "train_s": train_s,
-        "steps": round(float(state.metrics.sampled_timesteps_m) * 1e6),
-        "return": float(np.mean(metrics.pop_episode_returns)),
-        "versions": {"jax": jax.__version__},
-    }
-    print(json.dumps(result))
+        metrics, state = jax.block_until_ready(workflow.step(state))
+        marks.append((round(float(state.metrics.sampled_timesteps_m) * 1e6), time.perf_counter()))
+    times = with_compile_time(marks, began)
+    report(times, marks[-1][0] / config["pop_size"], np.mean(metrics.pop_episode_returns))
 
 
 if __name__ == "__main__":

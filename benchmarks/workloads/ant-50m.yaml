@@ -1,6 +1,7 @@
 # Batch sizes and rates are Brax's usual ones for ant. Both sides have the same networks.
 accelerator_only: true
-mflop_per_step: 7.11
+title: PPO, brax's ant
+peers: [brax]
 scanrl:
   defaults: [/agent: ppo, /env: brax/ant]
   env: {num_envs: 4096}
@@ -22,7 +23,6 @@ brax:
     value_hidden_layer_sizes: [256, 256, 256]
     activation: swish
   config:
-    num_timesteps: 49807360
     num_envs: 4096
     unroll_length: 5
     batch_size: 2048 # sequences

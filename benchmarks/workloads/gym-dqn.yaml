@@ -1,4 +1,6 @@
-mflop_per_step: 70
+title: DQN, LunarLander
+peers: [sbx]
+other_peers: [sbx/one thread, sb3]
 scanrl:
   defaults: [/agent: dqn, /env: gymnasium/lunarlander]
   policy:
@@ -11,9 +13,7 @@ scanrl:
   buffer: {capacity: 50000}
   train: {total_timesteps: 2400, max_rollout_steps: 4, batch_size: 128, lr: 0.00063, eval_episodes: 2}
 sbx: &peer
-  also: [one thread]
   algorithm: DQN
-  steps: 2400
   num_envs: 1
   episodes: 2
   config:

@@ -1,4 +1,6 @@
-mflop_per_step: 580
+title: SAC, MuJoCo's HalfCheetah
+peers: [sbx]
+other_peers: [sbx/one thread, sb3]
 scanrl:
   defaults: [/agent: sac, /env: gymnasium/halfcheetah]
   policy:
@@ -6,11 +8,9 @@ scanrl:
     learning_starts: 96
     model_cfg: {hidden_sizes: [256, 256], activation: relu}
   buffer: {capacity: 1000000}
-  train: {total_timesteps: 2400, max_rollout_steps: 8, batch_size: 256, eval_episodes: 1}
+  train: {total_timesteps: 640, max_rollout_steps: 8, batch_size: 256, eval_episodes: 1}
 sbx: &peer
-  also: [one thread]
   algorithm: SAC
-  steps: 2400
   num_envs: 1
   episodes: 1
   config:

@@ -1,11 +1,18 @@
 # JaxMARL's own settings for IPPO, on one seed and a shorter budget.
-mflop_per_step: 0.793
+title: IPPO, simple_spread
+peers: [jaxmarl/one thread]
+other_peers: [jaxmarl]
 scanrl:
   defaults: [/agent: mappo, /env: jaxmarl/simple_spread]
   env: {num_envs: 16}
   cluster: {train_worker_num: auto}
   policy: {central_critic: false}
-  train: {total_timesteps: 1024000}
-jaxmarl:
-  also: [one thread]
-  config: {TOTAL_TIMESTEPS: 1024000}
+  train: {total_timesteps: 491520}
+jaxmarl: {config: {}}
+variants:
+  mappo-256:
+    title: IPPO, simple_spread, 256 environments
+    peers: [jaxmarl]
+    other_peers: [jaxmarl/one thread]
+    scanrl: {env: {num_envs: 256}, train: {batch_size: 8192}}
+    jaxmarl: {config: {NUM_ENVS: 256}}

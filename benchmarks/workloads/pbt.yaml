@@ -1,4 +1,6 @@
-mflop_per_step: 0.227
+title: PBT of PPO, CartPole
+peers: [evorl/a device per core]
+other_peers: [evorl]
 scanrl:
   defaults: [/agent@target_workflow: ppo, /env: gymnax/cartpole]
   env: {num_envs: 4}
@@ -14,7 +16,6 @@ scanrl:
       optim_cfg: {anneal_lr: false}
     train: {max_rollout_steps: 128, batch_size: 128, eval_episodes: 16, save_interval: 0}
 evorl:
-  also: [a device per core]
   config:
     env: {env_name: CartPole-v1, env_type: gymnax, max_episode_steps: 500}
     pop_size: 8
@@ -60,3 +61,8 @@ rejax_counted: # only compiled, by benchmarks.accelerator: the members' training
     num_minibatches: 4
     max_grad_norm: 0.5
     agent_kwargs: {hidden_layer_sizes: [64, 64], activation: relu}
+variants:
+  pbt-32:
+    title: PBT of PPO, CartPole, 32 members
+    scanrl: &sizes {pop_size: 32, num_iters: 8, workflow_steps_per_iter: 10, warmup_steps: 10}
+    evorl: {config: *sizes}

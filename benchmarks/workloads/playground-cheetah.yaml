@@ -1,5 +1,7 @@
-# Every environment plays four whole episodes, and restarts.
-mflop_per_step: 0.292
+# The steps that are timed are as many as an episode has, and include every environment's restart.
+title: PPO, Playground's CheetahRun
+peers: [brax/a device per core]
+other_peers: [brax]
 scanrl:
   defaults: [/agent: ppo, /env: playground/cheetah]
   env: {num_envs: 512}
@@ -11,15 +13,13 @@ scanrl:
     normalize_obs: true
     model_cfg: {hidden_sizes: [64, 64], activation: swish}
     optim_cfg: {anneal_lr: false}
-  train: {total_timesteps: 2048000, max_rollout_steps: 10, batch_size: 640, lr: 0.001, eval_episodes: 16}
+  train: {total_timesteps: 696320, max_rollout_steps: 10, batch_size: 640, lr: 0.001, eval_episodes: 16}
 brax:
-  also: [a device per core]
   algorithm: ppo
   suite: playground
   task: CheetahRun
   network: {policy_hidden_layer_sizes: [64, 64], value_hidden_layer_sizes: [64, 64], activation: swish}
   config:
-    num_timesteps: 2048000
     num_envs: 512
     unroll_length: 10
     batch_size: 64 # sequences
@@ -32,3 +32,8 @@ brax:
     normalize_observations: true
     learning_rate: 0.001
     num_eval_envs: 16
+variants:
+  playground-walker:
+    title: PPO, Playground's WalkerWalk
+    scanrl: {defaults: [/agent: ppo, /env: playground/walker]}
+    brax: {task: WalkerWalk}

@@ -1,4 +1,3 @@
-mflop_per_step: 0.227
 accelerator_seeds: {ppo-128: 128, ppo-2048: 2048}
 scanrl:
   defaults: [/agent: ppo, /env: gymnax/cartpole]
@@ -11,7 +10,6 @@ scanrl:
     optim_cfg: {anneal_lr: false}
   train: {total_timesteps: 499712, max_rollout_steps: 128, batch_size: 128, lr: 0.00025}
 rejax:
-  also: [a device per core]
   algorithm: ppo
   seeds: 16
   config:

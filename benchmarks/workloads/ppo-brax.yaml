@@ -1,4 +1,6 @@
-mflop_per_step: 0.245
+title: PPO, brax's hopper
+peers: [brax/a device per core]
+other_peers: [brax]
 scanrl:
   defaults: [/agent: ppo, /env: brax/hopper]
   env: {num_envs: 256}
@@ -10,14 +12,12 @@ scanrl:
     normalize_obs: true
     model_cfg: {hidden_sizes: [64, 64], activation: swish}
     optim_cfg: {anneal_lr: false}
-  train: {total_timesteps: 204800, max_rollout_steps: 10, batch_size: 320, lr: 0.001, eval_episodes: 16}
+  train: {total_timesteps: &steps 204800, max_rollout_steps: 10, batch_size: 320, lr: 0.001, eval_episodes: 16}
 brax:
-  also: [a device per core]
   algorithm: ppo
   task: hopper
   network: {policy_hidden_layer_sizes: [64, 64], value_hidden_layer_sizes: [64, 64], activation: swish}
   config:
-    num_timesteps: 204800
     num_envs: 256
     unroll_length: 10
     batch_size: 32 # sequences
@@ -35,7 +35,7 @@ rejax_counted: # only compiled, by benchmarks.accelerator
   config:
     env: brax/hopper
     env_params: {backend: positional}
-    total_timesteps: 204800
+    total_timesteps: *steps
     num_envs: 256
     num_steps: 10
     num_epochs: 4

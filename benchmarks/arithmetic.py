@@ -1,0 +1,97 @@
+"""The FLOPs that a step of training needs, from a run's resolved config and its spaces.
+
+Only the networks' products count, and only those that the algorithm cannot do without. So a pass
+that a kit repeats lowers its share of the machine's peak.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from benchmarks.measure import Result
+
+_NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # filters, their size and their stride
+
+
+class Network(NamedTuple):
+    """FLOPs for one sample."""
+
+    forward: int
+    gradient: int  # by the weights, with the forward pass
+
+
+def _network(products: Sequence[int]) -> Network:
+    """From each layer's multiplications. The first layer needs no gradient by its input."""
+    return Network(2 * sum(products), 6 * sum(products) - 2 * products[0])
+
+
+def _dense(*widths: int) -> list[int]:
+    return [a * b for a, b in pairwise(widths)]
+
+
+def _nature(frames: int, side: int, outputs: int) -> list[int]:
+    products, channels = [], frames
+    for filters, size, stride in _NATURE:
+        side = (side - size) // stride + 1
+        products.append(side**2 * size**2 * channels * filters)
+        channels = filters
+    return products + _dense(side**2 * channels, 512, outputs)
+
+
+def _layers(model: Result, shape: Sequence[int], widths: Sequence[int], outputs: int) -> Network:
+    inputs = math.prod(shape)
+    if model.get("encoder") == "nature" and not widths:
+        return _network(_nature(shape[0], shape[1], outputs))
+    if model.get("encoder", "mlp") != "mlp" or model.get("num_blocks"):
+        raise ValueError("these convolutions are not counted")
+    if memory := model.get("memory_size"):  # a GRU, whose input the head reads too
+        gates = 3 * memory * (widths[-1] + memory)
+        return _network([*_dense(inputs, *widths), gates, (widths[-1] + memory) * outputs])
+    if model.get("residual"):  # blocks of one width, which widen fourfold
+        widths = [widths[0], *(size for width in widths for size in (4 * width, width))]
+    return _network(_dense(inputs, *widths, outputs))
+
+
+def flop_per_step(algorithm: str, config: Result, spaces: Result) -> float:
+    """`config` is as in a run's config.yaml, and `spaces` as in its summary.json."""
+    learner = config.get("target_workflow", config)
+    policy, train, model = learner["policy"], learner["train"], learner["policy"]["model_cfg"]
+    shape, actions = spaces["observation"]["shape"], spaces["num_actions"]
+    widths = model["hidden_sizes"]
+    critic_widths = model.get("critic_hidden_sizes") or widths
+
+    def network(outputs: int) -> Network:
+        return _layers(model, shape, widths, outputs)
+
+    def on_policy(*networks: Network) -> float:
+        return sum(x.forward + policy["update_epochs"] * x.gradient for x in networks)
+
+    value = _layers(model, shape, critic_widths, 1)
+    if algorithm in ("ppo", "ppo_rnn", "mappo"):
+        if model["encoder"] == "nature":  # which the actor and the critic share
+            return on_policy(network(actions + 1))
+        return max(spaces["num_agents"], 1) * on_policy(network(actions), value)
+    if algorithm == "pqn":
+        return on_policy(network(actions))
+    if algorithm == "alphazero":
+        both = network(actions + 1)
+        return policy["num_simulations"] * both.forward + on_policy(both)
+
+    if algorithm == "dqn":
+        actor = network(actions)
+        update: float = (1 + policy["double_q"]) * actor.forward + actor.gradient
+    else:
+        actor = network(actions if algorithm == "td3" else 2 * actions)
+        atoms = model.get("num_atoms", 1)
+        critic = _layers(model, [math.prod(shape) + actions], critic_widths, atoms)
+        critics = 2 * (critic.forward + critic.gradient)  # two, each with its target
+        if algorithm == "offline":  # a step is an update
+            return train["batch_size"] * (critics + value.forward + value.gradient + actor.gradient)
+        if algorithm == "flashsac":  # BatchNorm sees each step and its successor
+            critics *= 2
+        judges = 1 if algorithm == "td3" else 2  # critics that the actor's gradient passes through
+        improving = (actor.gradient + judges * 2 * critic.forward) / policy.get("policy_delay", 1)
+        update = actor.forward + critics + improving
+    steps = config["env"]["num_envs"] * train["max_rollout_steps"]
+    return actor.forward + update * train["batch_size"] * policy["updates_per_epoch"] / steps
