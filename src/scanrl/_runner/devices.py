@@ -48,6 +48,13 @@ def start(experiment: Experiment, own_process: bool) -> None:
     cache.drop_unless_shared()
 
 
+def choices(experiment: Experiment) -> tuple[Any, ...]:
+    """All that `start` settles for good. Runs that agree in it may share a process."""
+    settings = experiment.settings
+    shares = any(map(has_own_memory, (*settings.env, *settings.eval_env)))
+    return _plan(experiment, True), settings.cluster, settings.buffer.storage.device, shares
+
+
 def ready_for_any_run() -> contextlib.AbstractContextManager[None]:
     """For loading a user's files, which may start JAX, in a process that cannot be restarted."""
     if has_started() or backend.platform() != "cpu":
