@@ -397,8 +397,8 @@ def learning_rate(cfg: Cfg, index: Array) -> Scalar:
     if not options.anneal_lr:
         return cfg.train.lr
     steps = options.anneal_timesteps
-    epochs = cfg.epochs if steps is None else steps / cfg.steps_per_epoch
-    progress = jnp.minimum(index / epochs, 1.0)
+    spent = cfg.progress(index) if steps is None else index / (steps / cfg.steps_per_epoch)
+    progress = jnp.minimum(spent, 1.0)
     return cfg.train.lr * (1 - (1 - options.final_lr_share) * progress)
 
 

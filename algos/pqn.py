@@ -198,7 +198,7 @@ def learning_rate(cfg: Cfg, index: Array) -> Scalar:
     """The rate in epoch `index`. An annealed rate stays at 0 once the budget is spent."""
     if not cfg.policy.optim_cfg.anneal_lr:
         return cfg.train.lr
-    return cfg.train.lr * jnp.maximum(1 - index / cfg.epochs, 0.0)
+    return cfg.train.lr * jnp.maximum(1 - cfg.progress(index), 0.0)
 
 
 def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
