@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 from gymnax.environments import environment, spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -113,5 +114,27 @@ def test_starts_stay_fresh_when_their_numbers_pass_32_bits(play):
 def test_an_accelerator_waits_for_the_host_only_to_save_a_dear_reset(task, waits, monkeypatch):
     monkeypatch.setenv("SCANRL_CPU_TUNING", "0")
     _, env = scanrl.build(PPO, [f"env={task}"])
+    (running,) = jax.eval_shape(env.reset, jax.random.key(0)).hidden
+    assert (running.stock is not None) == waits
+
+
+@pytest.mark.parametrize(("rounds", "waits"), [(5, False), (200, True)])
+def test_a_short_reset_that_does_not_fuse_is_dear(rounds, waits, monkeypatch):
+    """Compiled for an H100, 200 rounds take 110 launches."""
+
+    class Stirred(scanrl.Task):
+        action_space, max_episode_steps = Discrete(2), 9
+
+        def reset(self, key):
+            x = jax.random.normal(key, (8,))
+            for _ in range(rounds):
+                x = jnp.sin(3 * x + jnp.roll(x, 1))
+            return x, x
+
+        def step(self, state, action, key):
+            return state, state, 0.0, False
+
+    monkeypatch.setenv("SCANRL_CPU_TUNING", "0")
+    _, env = scanrl.build({"env": {"task": Stirred}, "train": {"max_epochs": 1}}, algorithm="ppo")
     (running,) = jax.eval_shape(env.reset, jax.random.key(0)).hidden
     assert (running.stock is not None) == waits

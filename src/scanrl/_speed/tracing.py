@@ -257,6 +257,13 @@ class Work(NamedTuple):
     run: int = 0  # operations as they are run: those in a loop count once for each trip
     elements: int = 0  # that the operations which are run put out
     waits: int = 0  # branches, and loops of unknown length, which count as one trip
+    mixes: int = 0  # operations run whose results draw on several places, which limits fusion
+
+
+_MIXING = (
+    *("concatenate", "stack", "pad", "rev", "gather", "scatter", "dynamic_", "sort", "top_k"),
+    *("dot_general", "conv_general", "reduce", "arg", "cum", "fft"),
+)
 
 
 def work_of(equations: Iterable[Any]) -> Work:
@@ -268,8 +275,9 @@ def _work_of_one(equation: Any) -> Work:
     name = equation.primitive.name
     inner = [x for jaxpr in jaxprs_in_params(equation.params) for x in jaxpr.eqns]
     if not inner or name.startswith("scatter"):  # whose inner program is how values combine
-        return Work(1, 1, sum(math.prod(getattr(x.aval, "shape", ())) for x in equation.outvars))
-    written, run, elements, waits = work_of(inner)
+        elements = sum(math.prod(getattr(x.aval, "shape", ())) for x in equation.outvars)
+        return Work(1, 1, elements, mixes=name.startswith(_MIXING))
+    written, run, elements, waits, mixes = work_of(inner)
     trips = equation.params["length"] if name == "scan" else 1
     is_wait = name == "while" or (name == "cond" and not equation.params.get("branches_platforms"))
-    return Work(written, trips * run, trips * elements, trips * waits + is_wait)
+    return Work(written, trips * run, trips * elements, trips * waits + is_wait, trips * mixes)

@@ -27,6 +27,7 @@ from scanrl._speed.tracing import work_of
 # one environment, fuses into so few kernels that it costs less than the wait.
 _FEW_OPERATIONS = 2000
 _FEW_ELEMENTS = 100_000
+_FEW_MIXES = 100  # about every second one starts a kernel
 
 
 class Stock(NamedTuple):
@@ -49,7 +50,8 @@ def _is_cheap(vector: VectorEnv) -> bool:
     if cpu.use_cpu_path():
         return False
     work = work_of(jax.make_jaxpr(vector.reset_one)(jax.eval_shape(jax.random.key, 0)).eqns)
-    return not work.waits and work.run <= _FEW_OPERATIONS and work.elements <= _FEW_ELEMENTS
+    is_small = work.run <= _FEW_OPERATIONS and work.elements <= _FEW_ELEMENTS
+    return is_small and work.mixes <= _FEW_MIXES and not work.waits
 
 
 def restarted(
