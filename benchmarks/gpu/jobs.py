@@ -1,33 +1,57 @@
 """What the report runs."""
 
-import copy
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from benchmarks.gpu.turns import Job
-from benchmarks.measure import HERE
+from benchmarks.measure import HERE, Result
+from benchmarks.workloads import merged, workloads
 
 _TRAINED = (
     *("ppo/cartpole", "dqn/cartpole", "pqn/cartpole", "sac/pendulum", "td3/pendulum"),
     *("ppo_rnn/memory_chain", "pbt/ppo_cartpole", "flashsac/pendulum"),
     *("mappo/simple_spread", "alphazero/tic_tac_toe"),
 )
-# A workload of `benchmarks.speed`, its seeds, and the steps that its peer is timed over.
+# Workloads of `benchmarks.speed`, and the steps that each one's peer is timed over.
 _BESIDE = {
-    "ant-50m": ("ant-50m", 1, 1_310_720),
-    "ppo-brax": ("ppo-brax", 1, 409_600),
-    "ppo-2048": ("ppo-1", 2048, 30_720),
-    "ppo-1": ("ppo-1", 1, 51_200),
-    "ppo-minatar-300": ("ppo-minatar", 300, 81_920),
-    "ppo-minatar": ("ppo-minatar", 1, 491_520),
-    "dqn": ("dqn", 1, 50_000),
-    "sac": ("sac", 1, 2400),
+    "ant-50m": 1_310_720,
+    "ppo-brax": 409_600,
+    "ppo-2048": 30_720,
+    "ppo-1": 51_200,
+    "ppo-minatar-300": 81_920,
+    "ppo-minatar": 491_520,
+    "dqn": 50_000,
+    "pqn-minatar": 409_600,
+    "sac": 2400,
+    "td3-256": 2400,
+    "large/cheetah": 3_932_160,
+    "large/walker": 3_932_160,
 }
-_LARGE = ("large/cheetah", "large/breakout")
+_ALONE = ("large/breakout", "ppo-rnn")
+_PHYSICS = ("large/cheetah", "large/walker", "ant-50m", "ppo-brax")
+# Brax's trainer, for the work of `large/cheetah`.
+_PLAYGROUND = {
+    "algorithm": "ppo",
+    "suite": "playground",
+    "network": {
+        "policy_hidden_layer_sizes": [256, 256],
+        "value_hidden_layer_sizes": [256, 256],
+        "activation": "swish",
+    },
+    "config": {
+        "num_envs": 2048,
+        "unroll_length": 30,
+        "batch_size": 1024,
+        "num_minibatches": 32,
+        "num_updates_per_batch": 16,
+        "discounting": 0.995,
+        "max_grad_norm": 1.0,
+        "normalize_observations": True,
+        "learning_rate": 1e-3,
+    },
+}
 _GRAPHS = "--xla_gpu_enable_command_buffer=+WHILE,+CONVOLUTION --xla_gpu_graph_min_graph_size=1"
 _SMALL_AND_WIDE = ("ppo-1", "ppo-2048")
 # Each arm's change, and the workloads that it is tried on.
@@ -63,16 +87,15 @@ _TRIAL_ENVS = 8
 
 def jobs(kit: Path, is_trial: bool) -> list[Job]:
     """Those that compile longest are first. A trial has the same jobs at sizes that suit a CPU."""
-    timed = list(_timed(kit, is_trial))
-    physics = [job for job in timed if any(x in job.name for x in ("cheetah", "ant-", "brax"))]
-    checks = list(_checks(is_trial))
-    return [checks[0], *physics, *checks[1:], *(job for job in timed if job not in physics)]
+    timed = [job._replace(is_long=job.name.startswith(_PHYSICS)) for job in _timed(kit, is_trial)]
+    return sorted([*timed, *_checks(is_trial)], key=lambda job: not job.is_long)
 
 
 def _checks(is_trial: bool) -> Iterator[Job]:
-    yield Job(
-        "tests", ["-m", "pytest", "-q", "-n", "1" if is_trial else "5", "-m", "any_device"], {}
-    )
+    for path in sorted((HERE.parent / "tests").rglob("test_*.py")):
+        if "mark.any_device" in path.read_text("utf-8"):
+            words = ["-m", "pytest", "-q", "-m", "any_device", str(path)]
+            yield Job(f"tests {path.stem.removeprefix('test_')}", words, {})
     module, seeds = ["-m", "benchmarks.gpu.runs"], f"num_seeds={2 if is_trial else 8}"
     for exact in ("false", "true"):
         words = ["train.save_interval=10", f"cluster.deterministic={exact}"]
@@ -95,13 +118,10 @@ def _checks(is_trial: bool) -> Iterator[Job]:
 
 
 def _timed(kit: Path, is_trial: bool) -> Iterator[Job]:
-    configs = {name: {"defaults": [f"/{name}"]} for name in _LARGE}
-    peers = []
-    for name, (file, seeds, steps) in _BESIDE.items():
-        spec = yaml.safe_load((HERE / "workloads" / f"{file}.yaml").read_text())
-        seeds = min(seeds, 2) if is_trial else seeds
-        configs[name] = spec["scanrl"] | {"num_seeds": seeds}
-        peers.append(_peer(name, copy.deepcopy(spec), seeds, steps, kit, is_trial))
+    known = _workloads()
+    configs = {name: known[name]["scanrl"] for name in (*_BESIDE, *_ALONE)}
+    if is_trial:
+        configs = {k: x | {"num_seeds": min(x.get("num_seeds", 1), 2)} for k, x in configs.items()}
 
     def ours(name: str, arm: str = "", flags: str = "", **change: Any) -> Job:
         sizes = [f"env.num_envs={_TRIAL_ENVS}", "train.max_rollout_steps=8", "train.batch_size=32"]
@@ -110,29 +130,37 @@ def _timed(kit: Path, is_trial: bool) -> Iterator[Job]:
         words = [
             "-m",
             "benchmarks.gpu.time_scanrl",
-            json.dumps(given | {"seconds": 0.1 if is_trial else 0.7}),
+            json.dumps(given | {"seconds": 0.1 if is_trial else 0.3}),
         ]
         return Job(f"{name}: {arm or 'scanrl'}", words, {"XLA_FLAGS": flags} if flags else {})
 
-    yield from map(ours, configs)
-    yield from peers
+    for name, config in configs.items():
+        yield ours(name)
+        if name in _BESIDE:
+            yield _peer(name, known[name], config.get("num_seeds", 1), kit, is_trial)
     for arm, (change, names) in _ARMS.items():
         yield from (ours(name, arm, **change) for name in names)
 
 
-def _peer(
-    name: str, spec: dict[str, Any], seeds: int, steps: int, kit: Path, is_trial: bool
-) -> Job:
-    module = ["-m", "benchmarks.gpu.time_peer"]
+def _workloads() -> dict[str, Result]:
+    cheetah = {"defaults": ["/large/cheetah"]}
+    walker = cheetah | {"env": {"task": "WalkerWalk"}}
+    return workloads(on_accelerator=True) | {
+        "large/breakout": {"scanrl": {"defaults": ["/large/breakout"]}},
+        "large/cheetah": {"scanrl": cheetah, "brax": _PLAYGROUND | {"task": "CheetahRun"}},
+        "large/walker": {"scanrl": walker, "brax": _PLAYGROUND | {"task": "WalkerWalk"}},
+    }
+
+
+def _peer(name: str, spec: Result, seeds: int, kit: Path, is_trial: bool) -> Job:
+    module, steps = ["-m", "benchmarks.gpu.time_peer"], _BESIDE[name]
     if "brax" in spec:
-        given = {key: x for key, x in spec["brax"].items() if key != "also"}
-        given["config"] |= {"num_timesteps": steps}
+        given = merged(spec["brax"], {"steps": steps})
         if is_trial:
             sizes = {"num_envs": _TRIAL_ENVS, "batch_size": _TRIAL_ENVS, "num_minibatches": 2}
-            given["config"] |= sizes | {"num_timesteps": 640}
+            given = merged(given, {"config": sizes, "steps": 1920})
         return Job(f"{name}: Brax", [*module, "brax", json.dumps(given)], {})
-    theirs = spec.get("rejax") or spec["rejax_counted"]
-    config = theirs["config"] | {"total_timesteps": steps // 10 if is_trial else steps}
-    given = {"algorithm": theirs["algorithm"], "seeds": seeds, "config": config}
+    budget = {"total_timesteps": steps // 10 if is_trial else steps}
+    given = merged(spec["rejax"], {"seeds": seeds, "config": budget})
     path = f"{kit / 'rejax'}:{kit / 'packages'}"
     return Job(f"{name}: Rejax", [*module, "rejax", json.dumps(given)], {"PYTHONPATH": path})

@@ -41,7 +41,7 @@ def brax(**spec: Any) -> None:
             wait_for_turn()
             began = time.perf_counter()
         if number == run_brax.PARTS:
-            steps = spec["config"]["num_timesteps"] * (number - 2) / number
+            steps = spec["steps"] * (number - 2) / number
             end_with({"steps_per_s": steps / (time.perf_counter() - began)})
 
     run_brax.main(0, **spec, after_part=after_part)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 import sys
 import tempfile
 import time
@@ -66,6 +67,8 @@ def main(config: dict[str, Any], overrides: list[str], without: str | None, seco
     epochs = 2  # of large/cheetah, that is about one episode, and so one reset
     while (each := pace(epochs)) * epochs < seconds:
         epochs = math.ceil(1.5 * seconds / each)
+    if each * epochs < 3 * seconds:  # a short time is easily disturbed
+        each = statistics.median([each, pace(epochs), pace(epochs)])
     steps = executor.cfg.steps_per_epoch * executor.size
     end_with({"steps_per_s": steps / each, "epochs": epochs, "compile_cpu_s": compile_s})
 

@@ -23,6 +23,7 @@ class Job(NamedTuple):
     name: str
     words: Sequence[str]  # for Python
     env: dict[str, str]
+    is_long: bool = False  # to compile, so that other jobs should give way to it
 
 
 def wait_for_turn() -> None:
@@ -49,6 +50,8 @@ class _Started:
                 env=os.environ | job.env,
                 process_group=0,
             )
+        if not job.is_long:
+            os.setpriority(os.PRIO_PGRP, self.process.pid, 10)
 
     def send(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
