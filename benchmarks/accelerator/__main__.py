@@ -13,11 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from benchmarks import peers
 from benchmarks.measure import HERE, Result, Results, run_process
 from benchmarks.tables import show
+from benchmarks.workloads import workloads as timed_workloads
 
 _JAX = "jax[cuda13]==0.11.2"
 _MANY = 2048
@@ -44,15 +43,15 @@ def workloads() -> dict[str, Result]:
 
     Then those that scanrl alone is compiled for.
     """
-    found = {}
-    for name in (*_ONE_AND_MANY, "ppo-16"):
-        spec = yaml.safe_load((HERE / "workloads" / f"{name}.yaml").read_text())
+    timed, found = timed_workloads(on_accelerator=True), {}
+    for name in _ONE_AND_MANY:
+        spec = timed[name]
         ours, theirs = spec["scanrl"], spec.get("rejax") or spec["rejax_counted"]
         key = "pop_size" if "pop_size" in ours else "num_seeds"
-        sizes = {name: ours.get(key, 1), **spec.get("accelerator_seeds", {})}
-        if name in _ONE_AND_MANY:
-            sizes[f"{name.removesuffix('-1')}-{_MANY}"] = _MANY
-        for label, count in sizes.items():
+        for label, count in {
+            name: ours.get(key, 1),
+            f"{name.removesuffix('-1')}-{_MANY}": _MANY,
+        }.items():
             rejax = {"algorithm": theirs["algorithm"], "config": theirs["config"], "seeds": count}
             found[label] = {"scanrl": ours | {key: count}, "rejax": rejax}
             if count * theirs["config"].get("buffer_size", 0) > _MOST_ITEMS:
@@ -60,7 +59,7 @@ def workloads() -> dict[str, Result]:
                 rejax["config"] = rejax["config"] | {"buffer_size": _MOST_ITEMS // count}
     narrow = found["ppo-2048"]["scanrl"]
     narrow = narrow | {"train": narrow["train"] | {"precision": "bfloat16"}}
-    alone = {"ppo-2048-bfloat16": narrow, **_ALONE}
+    alone = {"ppo-2048-bfloat16": narrow, "ppo-rnn": timed["ppo-rnn"]["scanrl"], **_ALONE}
     return found | {name: {"scanrl": config} for name, config in alone.items()}
 
 
@@ -155,7 +154,6 @@ def report(entries: dict[str, Result], results: Path) -> None:
 
 def main() -> None:
     known = workloads()
-    usual = [name for name in known if name in (*_ONE_AND_MANY, *_ALONE) or f"-{_MANY}" in name]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(known)}")
     parser.add_argument("--json", action="store_true", help="print JSON, and save nothing")
@@ -165,7 +163,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.workloads) - known.keys():
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(known)}")
-    folder, names = args.peers.resolve() / "h100", args.workloads or usual
+    folder, names = args.peers.resolve() / "h100", args.workloads or list(known)
     install(folder)
     if args.dump:
         args.dump.mkdir(parents=True, exist_ok=True)
