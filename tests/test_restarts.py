@@ -135,6 +135,7 @@ def test_a_short_reset_that_does_not_fuse_is_dear(rounds, waits, monkeypatch):
             return state, state, 0.0, False
 
     monkeypatch.setenv("SCANRL_CPU_TUNING", "0")
-    _, env = scanrl.build({"env": {"task": Stirred}, "train": {"max_epochs": 1}}, algorithm="ppo")
+    config = {"env": {"task": Stirred}, "train": {"max_epochs": 1, "batch_size": 9}}
+    _, env = scanrl.build(config, algorithm="ppo")
     (running,) = jax.eval_shape(env.reset, jax.random.key(0)).hidden
     assert (running.stock is not None) == waits
