@@ -457,6 +457,7 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("discrete", "multi_discrete", "continuous"),
     agents="team",
+    side_by_side=True,
     default_config="mappo/simple_spread",
     check_overrides=("policy.model_cfg.hidden_sizes=[32]", "policy.entropy_coeff=1e-3"),
 )

@@ -476,8 +476,7 @@ def learn(
         chosen, weight = row
         memory, minibatch = jax.tree.map(lambda x: x[chosen], sequences)
         minibatch = transposed(minibatch)
-        gradient = jax.grad(loss, has_aux=True)
-        grads, stats = gradient(agent.params, cfg, env, memory, minibatch, weight)
+        grads, stats = scanrl.gradient(loss, agent.params, cfg, env, memory, minibatch, weight)
         grads = scanrl.device_mean(grads)
         updates, opt_state = optimiser(cfg, lr).update(grads, agent.opt_state, agent.params)
         params = optax.apply_updates(agent.params, updates)
@@ -532,6 +531,7 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: Array)
 ABOUT = scanrl.About(
     actions=("discrete", "multi_discrete", "continuous"),
     buffer="RolloutBuffer",
+    side_by_side=True,
     halves=True,
     default_config="ppo_rnn/memory_chain",
     check_overrides=(

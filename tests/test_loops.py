@@ -139,6 +139,20 @@ def test_gradients_pass_through_work_on_two_cores_and_it_can_be_nested():
     assert_close(jax.jit(on_two_cores(lambda: total(0.5)))(), alone[0])
 
 
+@pytest.mark.parametrize("coupling", [None, 0.5])
+def test_gradient_is_jaxs_on_two_cores_whether_or_not_the_networks_meet(coupling):
+    params = {"actor": jnp.arange(4.0), "critic": jnp.arange(5.0), "unused": jnp.ones(1)}
+
+    def loss(params, x):
+        actor, critic = jnp.sin(x * params["actor"]).sum(), jnp.cos(x * params["critic"]).sum()
+        total = actor + critic + (coupling * actor * critic if coupling else 0)
+        return total, {"actor": actor, "critic": critic, "x": x}
+
+    x = jnp.float32(0.3)
+    found = jax.jit(on_two_cores(lambda: scanrl.gradient(loss, params, x)))()
+    assert_close(found, jax.grad(loss, has_aux=True)(params, x))
+
+
 def test_scan_promotes_a_python_number_as_jax_does():
     assert scanrl.scan(lambda total, x: (total + x, None), 0, jnp.full(3, 0.5))[0] == 1.5
 

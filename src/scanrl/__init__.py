@@ -44,7 +44,7 @@ from scanrl._core.replay.buffer import BufferState, ReplayBuffer
 from scanrl._core.replay.episodes import EpisodeBuffer
 from scanrl._core.replay.sampling import minibatches
 from scanrl._speed.lanes import side_by_side
-from scanrl._speed.scan import scan
+from scanrl._speed.scan import gradient, scan
 
 if TYPE_CHECKING:
     from scanrl._runner.policy.policy import Policy, load_policy
@@ -103,6 +103,7 @@ __all__ = [
     "device_mean",
     "discounted_sums",
     "flatten",
+    "gradient",
     "load_algorithm",
     "load_metrics",
     "load_policy",

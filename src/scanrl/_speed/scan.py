@@ -112,6 +112,32 @@ def arranged(step: Callable[[Any, Any], Any], carry: Any, xs: Any, packed: int) 
     return jax.tree.unflatten(jax.tree.structure(flow.result), leaves)
 
 
+def gradient(loss: Callable[..., tuple[Array, Output]], params: Any, *args: Any) -> Any:
+    """`jax.grad(loss, has_aux=True)(params, *args)`.
+
+    On a CPU, parts of `params` that meet only in the loss's sum can each have a core. That serves
+    updates which `scan` cannot part, as when one norm clips an actor's and a critic's gradients.
+    """
+
+    def whole(params: Any) -> Any:
+        return jax.grad(loss, has_aux=True)(params, *args)
+
+    if not lanes.has_spare():
+        return whole(params)
+    flow = Dataflow(whole, params)
+    if flow.has_effects or not (halves := _halves(flow, flow.inputs)):
+        return whole(params)
+    given = dict(zip(flow.inputs, jax.tree.leaves(params), strict=True))
+
+    def half(places: Sequence[int], others: Sequence[Value]) -> dict[Value, Array]:
+        wanted = [*(flow.outputs[place] for place in places), *others]
+        return dict(zip(wanted, flow.run(wanted, given), strict=True))
+
+    ours, theirs = lanes.side_by_side(lambda: half(*halves[0]), lambda: half(*halves[1]))
+    results = ours | theirs
+    return jax.tree.unflatten(jax.tree.structure(flow.result), [results[x] for x in flow.outputs])
+
+
 def _keeps_its_form(carry: Any, result: Any) -> bool:
     return isinstance(result, tuple) and len(result) == 2 and form(carry) == form(result[0])
 
