@@ -1,4 +1,4 @@
-"""Seeding an Atari game without loading its ROM again, which takes 90 ms."""
+"""Sparing an Atari game the work that changes nothing in its episodes."""
 
 import importlib
 import struct
@@ -6,12 +6,31 @@ from typing import Any
 
 import numpy as np
 
+from scanrl.envs._gymnasium_instance import layers, library
+
+
+def is_game(env: Any) -> bool:
+    return type(env.unwrapped).__module__.startswith("ale_py.")
+
+
+def skip_unread_frames(env: Any) -> None:
+    """AtariPreprocessing reads the screen itself, and throws away the game's observations.
+
+    Colouring those takes a fifth of a step. So where no other wrapper could see them, have the game
+    give its 128 bytes of memory instead.
+    """
+    wrappers = library().wrappers
+    blind = wrappers.TimeLimit, wrappers.OrderEnforcing
+    seeing = [x for x in layers(env) if type(x) not in blind]
+    if len(seeing) > 1 and type(seeing[-2]) is wrappers.AtariPreprocessing:
+        env.unwrapped._obs_type = "ram"
+
 
 def load_once(game: Any) -> None:
     """ALE seeds its sticky actions only as it loads a ROM, so it does that at each seeded reset.
 
-    Restore the freshly loaded emulator instead, with that seed's generator written into its state.
-    The episodes are the same. A state that is laid out otherwise is left to ALE.
+    That takes 90 ms. Restore the freshly loaded emulator instead, with that seed's generator
+    written into its state. A state that is laid out otherwise is left to ALE.
     """
     ale, states = game.ale, importlib.import_module("ale_py").ALEState
     loaded = ale.cloneState(include_rng=True).serialize()

@@ -222,7 +222,7 @@ class GymnasiumTask(PythonAdapter):
 
     def create(self) -> Instance:
         config, env = self.config, self._with({})
-        if type(env.unwrapped).__module__.startswith("ale_py."):
+        if _atari.is_game(env):
             _atari.load_once(env.unwrapped)
         if config.max_episode_steps and config.wrappers:  # as TimeAwareObservation asks for it
             spec = env.unwrapped.spec or library().envs.registration.EnvSpec(type(env).__name__)
@@ -237,6 +237,8 @@ class GymnasiumTask(PythonAdapter):
             except Exception as error:
                 why = describe(error)
                 raise InputError(f"wrappers.{index} ({wrapper.__name__}) failed. {why}") from error
+        if _atari.is_game(env) and self.is_pure:  # a user's wrapper might ask the game itself
+            _atari.skip_unread_frames(env)
         instance = Instance(env, self, inner_mask)
         if self.draws:
             self.shown = instance

@@ -1,5 +1,7 @@
 """Gymnasium's environments, as an algorithm sees them through `Env`."""
 
+import contextlib
+
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -218,3 +220,19 @@ def test_atari_gives_stacks_of_grey_bytes():
     _, steps = played(env, 2)
     assert steps.obs.dtype == jnp.uint8 and steps.obs.shape == (2, 1, 4, 84, 84)
     assert same(steps.next_obs[:, :, :3], steps.obs[:, :, 1:]) and steps.obs.std() > 5
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_preprocessed_atari_plays_as_gymnasium_s_own_wrappers(recorded):
+    """The game's frames are left uncoloured only where no wrapper could see them."""
+    names = ["RecordEpisodeStatistics"] * recorded + ["AtariPreprocessing"]
+    wrappers = ", ".join(f"gymnasium.wrappers:{name}" for name in names)
+    chosen = ["env=gymnasium/pong", "env.num_envs=1", f"env.wrappers=[{wrappers}]"]
+    ours = scanrl.build("ppo/cartpole", chosen)[1]._tasks[0].task.create()
+    theirs = gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ALE/Pong-v5", frameskip=1))
+    with contextlib.closing(ours), theirs:
+        assert same(ours.env.reset(seed=3)[0], theirs.reset(seed=3)[0])
+        for action in np.random.default_rng(0).integers(6, size=100):
+            found, expected = ours.env.step(action), theirs.step(action)
+            assert same(found[0], expected[0]) and found[1:] == expected[1:]
+        assert ours.env.unwrapped.step(0)[0].shape == ((210, 160, 3) if recorded else (128,))
