@@ -58,6 +58,8 @@ def test_flatten(dtype):
         ((2, 5, 6, 3), {"kernel_size": (3, 3), "padding": "VALID", "strides": 2}),
         ((2, 9, 14, 3), {"kernel_size": (4, 3), "padding": "VALID", "strides": (2, 3)}),
         ((2, 5, 6, 3), {"kernel_size": (3, 3)}),
+        ((2, 7, 7, 3), {"kernel_size": (2, 1), "padding": "VALID", "strides": 3}),
+        ((3, 16, 16, 32), {"kernel_size": (14, 14), "padding": "VALID", "strides": 2}),  # in pieces
         ((2, 5, 3), {"kernel_size": (3,), "padding": "VALID"}),
     ],
 )
