@@ -1,6 +1,7 @@
 """Giving one member two cores, which makes the `ppo-1` benchmark 1.5 times as fast as on one."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-# Two cores that hold the same state, and part only inside `side_by_side`. The name is one that a
+# Two cores that hold the same state, and part only to share some work. The name is one that a
 # user's own mesh will not have.
 LANE = "scanrl_lane"
 _parted = jax.make_user_context(False)  # true while one lane's work is traced
@@ -25,11 +26,24 @@ def has_spare() -> bool:
     return axis_size(LANE) > 1 and not _parted.value
 
 
+def taken() -> AbstractContextManager[None]:
+    """Within this, what is traced has no spare core."""
+    return _parted(True)
+
+
+def on_first(function: Callable[[], jax.Array], like: jax.ShapeDtypeStruct) -> jax.Array:
+    """`function()`, which gives integers shaped `like`. Only one lane calls it."""
+    if axis_size(LANE) == 1:
+        return function()
+    is_first = jax.lax.axis_index(LANE) == 0
+    return jax.lax.psum(jax.lax.cond(is_first, function, lambda: jnp.zeros_like(like)), LANE)
+
+
 def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
     """`first(), second()`, computed on two cores at once if the member has a spare one."""
     if not has_spare():
         return first(), second()
-    with _parted(True):
+    with taken():
         (one, shape), (other, other_shape) = (
             jax.make_jaxpr(jax.jit(function), return_shape=True)() for function in (first, second)
         )
@@ -56,5 +70,6 @@ def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[A
         return [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
 
     at_once.defjvp(partial(jax.jvp, in_turn))  # bits have no gradient
-    both = at_once if {x.dtype.itemsize for x in leaves} == {4} else in_turn
+    needs_both = any(getattr(x, "name", None) == LANE for x in (*one.effects, *other.effects))
+    both = at_once if {x.dtype.itemsize for x in leaves} == {4} and not needs_both else in_turn
     return jax.tree.unflatten(structure, both([list(one.consts), list(other.consts)]))
