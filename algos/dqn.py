@@ -391,6 +391,7 @@ def needs(cfg: Cfg) -> scanrl.Needs:
         width=max(model.hidden_sizes, default=1),
         images=None if model.encoder == "mlp" else "policy.model_cfg.encoder",
         history_as_channels=True,
+        updates=cfg.policy.updates_per_epoch,
     )
 
 

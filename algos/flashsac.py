@@ -674,6 +674,7 @@ def needs(cfg: Cfg) -> scanrl.Needs:
         width=2 * width if model.residual else width,
         images=None if model.encoder == "mlp" else "policy.model_cfg.encoder",
         history_as_channels=True,
+        updates=cfg.policy.updates_per_epoch,
         actor_obs=model.actor_obs,
         critic_obs=model.critic_obs,
     )

@@ -440,6 +440,7 @@ def needs(cfg: Cfg) -> scanrl.Needs:
         width=max((*model.hidden_sizes, *critic_sizes(model)), default=1),
         images=None if model.encoder == "mlp" else "policy.model_cfg.encoder",
         history_as_channels=True,
+        updates=cfg.policy.updates_per_epoch,
         actor_obs=model.actor_obs,
         critic_obs=model.critic_obs,
     )

@@ -16,7 +16,7 @@ from scanrl._config.sizes import sized
 from scanrl._core.algorithm.contract import DATA, MEMBER
 from scanrl._core.errors import InputError, log
 from scanrl._core.options.settings import Settings
-from scanrl._runner import backend, cache, hosts, memory, restart
+from scanrl._runner import backend, cache, hosts, memory, pairing, restart
 from scanrl._runner.backend import Plan
 from scanrl._speed import cpu
 from scanrl._speed.cpu import pool_size, usable_cores
@@ -76,8 +76,12 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
     if backend.platform() != "cpu":
         return Plan()
     cores, split, members = usable_cores(), cluster.train_worker_num, len(experiment.members())
-    is_paired = own_process and cpu.is_tuned() and about(experiment.algorithm).side_by_side
-    is_paired &= not any(is_python_suite(env.backend) for env in settings.env)
+    limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
+    cfg = sized(settings, experiment.pbt, limit)
+    in_python = any(is_python_suite(env.backend) for env in settings.env)
+    is_paired = about(experiment.algorithm).side_by_side and not in_python
+    is_paired |= pairing.halves_batches(experiment, cfg, cores, in_python)
+    is_paired &= own_process and cpu.is_tuned()
     placement, least = placement_of(experiment), 1 if split == "auto" else split
     lanes = 2 if is_paired and not placement else 1
     busy = cores if split == "auto" else members * split
@@ -94,8 +98,7 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
         count = max(useful, math.ceil(least / (cluster.num_processes or 1)))
     if not cpu.is_tuned():
         return Plan((), count)
-    limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
-    needs = needs_of(experiment.algorithm, sized(settings, experiment.pbt, limit))
+    needs = needs_of(experiment.algorithm, cfg)
     width = math.inf if needs.images else needs.width
     threads = pool_size(cores, busy * lanes, settings.train.batch_size * width**2)
     return Plan(_cpu_flags(), count, None if os.environ.get("PJRT_NPROC") else threads)
@@ -183,7 +186,7 @@ def make_mesh(
     """A (member, data) mesh in which `split` devices share each member.
 
     With `paired`, each member gets two lanes if there are cores to spare.
-    Python environments must take no step twice, so they get no lanes and no spare slots.
+    Python environments must take no step twice, so they get no spare slots.
     """
     several = len({device.process_index for device in devices}) > 1
     if split > len(devices) or (several and len(devices) % split):
@@ -193,13 +196,7 @@ def make_mesh(
             f"{len(devices)}. Use {' or '.join(map(str, fits[-2:]))}, or raise cluster.num_devices."
         )
     paired &= 2 * members <= min(len(devices), usable_cores())
-    if (
-        paired
-        and cpu.use_cpu_path(devices[0].platform)
-        and split == 1
-        and not several
-        and not in_python
-    ):
+    if paired and cpu.use_cpu_path(devices[0].platform) and split == 1 and not several:
         return Mesh(np.array(devices[: 2 * members]).reshape(members, 1, 2), (MEMBER, DATA, LANE))
     rows = len(devices) // split
     if in_python and several and members % rows:

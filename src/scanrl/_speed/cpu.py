@@ -38,6 +38,13 @@ if jax.__version_info__ < (0, 11):  # it has the older emitters, which compile i
 # Its own limit, 1 KiB, leaves a rollout as thousands of operations, dispatched one by one.
 _ONE_KERNEL = f"xla_cpu_small_while_loop_byte_threshold={2**20}"
 _EXTRAS = "xla_backend_extra_options"  # which XLA takes only from the environment
+# XLA aborts when one device has waited 40 s for another, which may be in a slow Python environment.
+PATIENCE = "xla_cpu_collective_call_terminate_timeout_seconds"
+_FLAGS = {
+    _EXTRAS: _ONE_KERNEL,
+    PATIENCE: 2**30,
+    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 2**30,
+}
 _dropped: set[str] = set()
 _lock = threading.Lock()
 _LARGE = 2**16  # elements
@@ -116,9 +123,8 @@ def compile(
 
 def flags(present: str) -> tuple[str, ...]:
     """What to add to the `present` XLA_FLAGS before a CPU backend starts."""
-    if not is_tuned() or _EXTRAS in present:
-        return ()
-    return (f"--{_EXTRAS}={_ONE_KERNEL}",)
+    wanted = _FLAGS if is_tuned() else {}
+    return tuple(f"--{name}={value}" for name, value in wanted.items() if name not in present)
 
 
 def _drop(name: str) -> None:

@@ -58,6 +58,7 @@ class Needs:
     actor_obs: tuple[str, ...] | None = None  # the keys of a dict observation that `act` reads
     critic_obs: tuple[str, ...] | None = None  # and those that its critic reads; None is all
     history_as_channels: bool = False  # whether it gives `env.history` to `as_grids`, `NatureCNN`
+    updates: int = 0  # that an epoch makes with `run_updates`, which two CPU cores can then share
 
 
 class State(NamedTuple, Generic[_Agent, _Worker]):
