@@ -42,7 +42,9 @@ def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) ->
     """The gradient xᵀg is slow unless one side is really transposed. A barrier forces that."""
     (x, w), (dx, dw) = primals, tangents
     inputs, outputs = w.shape
-    if w.size > _LARGE and outputs > _NARROW:
+    if outputs == 1:  # a critic's head: a vector times a matrix needs no transposing
+        by_weights = jnp.inner(dw[:, 0], x)[:, None]
+    elif w.size > _LARGE and outputs > _NARROW:
         by_weights = x @ dw
     elif inputs <= (max(_SMALL, outputs) if outputs > _NARROW else _NARROW):
         by_weights = lax.optimization_barrier(x.T).T @ dw
