@@ -202,6 +202,34 @@ def test_a_copy_goes_on_past_a_diverged_run_and_ends_with_the_table(tmp_path):
     assert "\n  offset-0: " in done.stderr and "diverged" in listed(folder)[0]["error"]
     assert "offset=1" in done.stdout and done.stdout.splitlines()[-1] == str(folder)
     assert summary(folder / "offset-1")["algorithm"] == "mine"
+    assert all((folder / f"offset-{x}" / "curves.png").exists() for x in (0, 1))
+
+
+CRASHING = """
+import itertools, os
+
+USES = itertools.count()
+
+
+def init(cfg, env, agent_key, worker_key, usual=init):
+    if cfg.policy.metric == "crash":
+        os._exit(3)
+    print(cfg.policy.metric, os.getpid(), next(USES), flush=True)
+    return usual(cfg, env, agent_key, worker_key)
+"""
+
+
+@pytest.mark.slow
+def test_runs_share_a_process_but_no_module_and_a_crash_loses_one_run(tmp_path):
+    file = edited(tmp_path, Path(steady.__file__))
+    file.write_text(file.read_text() + CRASHING)
+    words = command(tmp_path / "study", f"policy.type={file}", "sweep.metric=[a,b,crash,c]")
+    done = finish(start(*words))
+    assert done.returncode == 1 and "metric-crash: it exited with status 3" in done.stderr
+    names, processes, uses = zip(*map(str.split, done.stdout.splitlines()[:3]), strict=True)
+    assert names == ("a", "b", "c") and uses == ("0",) * 3
+    assert processes[0] == processes[1] != processes[2]
+    assert all((tmp_path / "study" / f"metric-{x}" / "curves.png").exists() for x in names)
 
 
 @pytest.mark.slow

@@ -93,7 +93,7 @@ def _train(argv: Sequence[str], file: Path | None, name: str) -> int:
         print(parser.format_help(), _options(args, file), sep="\n")
         return 0
     if ORDER in os.environ:
-        from scanrl._tools.study.run import serve
+        from scanrl._tools.study.child import serve
         from scanrl._tools.study.grid import Source
 
         return serve(Source(args.config, args.overrides, file))

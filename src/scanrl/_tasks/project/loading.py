@@ -72,6 +72,11 @@ def one_run() -> Iterator[None]:
         yield
 
 
+def forget_projects() -> None:
+    """The next run executes the user's files again, even those that have not changed."""
+    _projects.clear()
+
+
 def stay_in(project: Project) -> None:
     """Enter a project for the rest of `one_run`."""
     if _sessions:

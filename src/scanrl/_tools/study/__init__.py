@@ -1,3 +1,3 @@
 """Studies: sweeps that take several runs, kept in one folder."""
 
-ORDER = "SCANRL_STUDY_RUN"  # in a child's environment: which run the same command line stands for
+ORDER = "SCANRL_STUDY_RUN"  # in a child's environment: how it gets runs from the study

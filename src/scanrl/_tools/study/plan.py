@@ -19,6 +19,7 @@ from scanrl._core.env.evaluation import with_random_data
 from scanrl._core.errors import InputError
 from scanrl._core.options.data import Text
 from scanrl._core.options.settings import InitFrom, RunConfig
+from scanrl._runner import devices
 from scanrl._runner.loggers import check_loggers
 from scanrl._runner.policy.envs import training_env
 from scanrl._runner.store import warm_start
@@ -26,7 +27,10 @@ from scanrl._runner.store.differences import fixed_keys
 from scanrl._runner.store.directory import RunDirectory
 from scanrl._runner.store.files import new_folder
 from scanrl._runner.store.inputs import Inputs
+from scanrl._runner.store.records import read_summary
 from scanrl._tasks.project.loading import one_run
+from scanrl._tasks.suites import code_named, is_python_suite
+from scanrl._tasks.user_tasks import is_own, user_task
 from scanrl._tools.study import grid, manifest
 from scanrl._tools.study.grid import Faults, Point, Source
 from scanrl._tools.study.manifest import Record
@@ -48,6 +52,7 @@ class Job(NamedTuple):
     digest: str  # of its config
     files: dict[str, str]  # the digests of its code
     fixed: str  # a digest of its code, and of the keys that a resume may not change
+    setup: str  # equal for runs that one process may train; empty for one that needs its own
 
     def load(self, source: Source, study: str) -> Experiment:
         """The run of the study named `study`, which must still be what was validated."""
@@ -135,6 +140,14 @@ def begin(study: Study, resume: bool) -> None:
         now = [_with_digest(study, *pair) for pair in zip(now, study.jobs, strict=True)]
         if now != listed:
             manifest.write(study.folder, now)
+
+
+def has_ended(run: Path, budget: int) -> bool:
+    if not os.path.exists(run / "summary.json"):
+        return False
+    summary = read_summary(run)
+    is_finished = summary["status"] == "finished" and summary["steps"] >= budget
+    return is_finished or summary["status"] == "diverged"
 
 
 def _with_digest(study: Study, record: Record, job: Job) -> Record:
@@ -250,7 +263,19 @@ def _job(study: Study, index: int, record: Record, envs: dict[str, Env]) -> Job:
     files = {str(path): _file_digest(path) for path in _code(inputs)}
     fixed = hashlib.sha256(repr([fixed_keys(experiment), sorted(files.values())]).encode())
     digests = _config_digest(experiment), files, fixed.hexdigest()[:16]
-    return Job(index, record.folder, point.picks, reseed, budget, *digests)
+    setup = _setup(experiment, files)
+    return Job(index, record.folder, point.picks, reseed, budget, *digests, setup)
+
+
+def _setup(experiment: Experiment, files: dict[str, str]) -> str:
+    """All that a process cannot undo: how JAX starts, and the code that it has imported."""
+    tasks = (*experiment.settings.env, *experiment.settings.eval_env)
+    is_installed = any(is_own(x) and not user_task(x) for env in tasks for x in code_named(env))
+    if is_installed or any(is_python_suite(env.backend) for env in tasks):
+        return ""  # such code may keep anything from one run to the next
+    suites = sorted({env.backend for env in tasks})
+    text = repr((devices.choices(experiment), suites, sorted(files)))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def _check_origin(origin: InitFrom, experiment: Experiment, cfg: RunConfig, env: Env) -> None:
