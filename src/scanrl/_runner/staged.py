@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,16 +15,20 @@ from scanrl._core.env.env import EnvState, is_python
 from scanrl._core.options.settings import RunConfig
 from scanrl._core.replay import offload
 from scanrl._core.training.member import cleared, training_key
+from scanrl._core.training.timetable import epochs_per_row
 from scanrl._core.trees import is_finite
 from scanrl._runner.executor import Executor
 from scanrl._runner.programs import INT, Carry, Programs, placed
 from scanrl._speed import cpu
 from scanrl._speed.stages import Stage, cuts_of, stages_of, work_in
 from scanrl._speed.tracing import Dataflow, Value, strong
+from scanrl._tasks.project.loading import entry_of, shipped_algorithms
 
 # Operations that an epoch runs. Starting a program takes up to a millisecond, which a long epoch
-# does not notice. The budget has no say, or a new one would need other programs.
+# does not notice. Nor does a brief run on a CPU, whose rows end a program at every epoch anyway.
+# But the budget then chooses the programs, which is worth it only for a file that is being edited.
 _LONG = 200_000
+_NOT_TINY = 20_000
 
 
 class Staged(Programs):
@@ -69,8 +74,9 @@ class Staged(Programs):
 
         own = _own(self.shapes)
         jax.eval_shape(partial(executor.over, trace), self.shapes.options, own)
-        flow = self._flow
-        if flow.has_effects or work_in(flow.operations).run < _LONG:
+        flow, is_brief = self._flow, cpu.use_cpu_path(platform) and epochs_per_row(cfg) == 1
+        least = _NOT_TINY if is_brief and _is_edited(executor.algorithm) else _LONG
+        if flow.has_effects or work_in(flow.operations).run < least:
             return []
         if not (cuts := cuts_of(flow, _observations(own))):
             return []
@@ -120,6 +126,12 @@ class Staged(Programs):
         leaves = [outputs[place] for place in range(len(outputs))]
         (state, metrics), row = jax.tree.unflatten(jax.tree.structure(flow.result), leaves)
         return carry._replace(agent=state.agent, worker=state.worker, metrics=metrics), row
+
+
+def _is_edited(algorithm: Any) -> bool:
+    """By its text, so that a run's stored copy counts as the file that it was."""
+    source = entry_of(Path(algorithm.__file__)).source
+    return all(source != path.read_bytes() for path in shipped_algorithms().values())
 
 
 def _own(carry: Carry) -> tuple[State, Metrics]:
