@@ -1,11 +1,14 @@
 import json
 import shutil
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from runs import arrays, finish, own, rows, start, train
+from runs import ROOT, arrays, finish, own, rows, start, train
 
 import scanrl
+from scanrl._runner.policy import calls
 
 OBS = np.random.default_rng(0).normal(50, 3, (6, 2)).astype(np.float32)
 
@@ -51,6 +54,70 @@ def test_one_observation_or_a_batch(run):
     action, memory = policy.step(OBS[3].tolist())
     assert memory is None and np.allclose(action, policy(OBS)[3], atol=1e-5)
     assert policy.value(OBS[3]).shape == ()
+
+
+def test_a_form_that_was_seen_before_is_read_as_it_was_the_first_time(run):
+    policy = scanrl.load_policy(run)
+    expected = policy.value(OBS)
+    for form in (np.array, np.ndarray.tolist, tuple, jnp.asarray, np.float64):
+        np.testing.assert_allclose([policy.value(form(x)) for x in OBS], expected, rtol=1e-5)
+    for wrong in (["1", "2"], [1.0, None], None, OBS[0, :1], {1: 0, "a": 0}):
+        with pytest.raises(scanrl.InputError, match="obs "):
+            policy.value(wrong)
+    policy.value([1, 2])
+    with pytest.raises(scanrl.InputError, match="form"):
+        policy.value([10**400, 2])
+
+
+def test_a_policy_can_be_transformed(run):
+    policy = scanrl.load_policy(run)
+    expected = policy.value(OBS)
+    for mapped in (jax.jit(policy.value), jax.vmap(policy.value)):
+        np.testing.assert_allclose(mapped(OBS), expected, rtol=1e-5)
+    assert np.isfinite(jax.grad(lambda x: policy.value([x, 1.0]))(4.0))
+
+
+def test_batches_of_many_sizes_share_a_few_programs(run):
+    policy, obs = scanrl.load_policy(run), np.resize(OBS, (5000, 2))
+    expected = np.resize(policy.value(OBS), len(obs))
+    for count in (*range(1, 40), len(obs)):
+        values = policy.value(obs[:count] if count % 2 else jnp.asarray(obs[:count]))
+        assert isinstance(values, jax.Array)
+        np.testing.assert_allclose(values, expected[:count], rtol=1e-5)
+    assert len(policy._callers["value", True]._calls) < 15
+
+
+def test_padding_keeps_each_row_with_its_mask_and_memory(monkeypatch):
+    train = scanrl.make_train("ppo/cartpole", ["env.history=2", "policy.type=ppo_rnn"])
+    rng = np.random.default_rng(0)
+    agent = jax.tree.map(lambda x: rng.random(x.shape).astype(x.dtype) / 9, train._agent_shapes)
+    policy, obs, mask = train.policy(agent), rng.normal(size=(2, 5, 4)), np.eye(2)[[0, 1, 1, 0, 1]]
+    whole = policy.step(obs[1], mask, policy.step(obs[0])[1])
+    policy._callers["act", True]._programs.sizes.clear()
+    monkeypatch.setattr(calls, "_EXACT_SIZES", 0)
+    policy = train.policy(agent)
+    padded = policy.step(obs[1], mask, policy.step(obs[0])[1])
+    assert padded[0].tolist() == [0, 1, 1, 0, 1]
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-5), whole, padded)
+
+
+def test_padding_keeps_teams_whole():
+    policy = scanrl.load_policy(ROOT / "tests" / "fixtures" / "format2_mpe")
+    shape = policy._spaces.num_agents, *policy._spaces.observation.shape
+    teams = np.random.default_rng(0).normal(size=(1000, *shape))
+    expected = jax.vmap(policy.value)(teams)
+    for count in (2, 4, 3, 5, 1000):
+        values = policy.value(np.concatenate(teams[:count]))
+        np.testing.assert_allclose(values, expected[:count].ravel(), rtol=1e-4, atol=1e-5)
+
+
+def test_beside_an_accelerator_a_small_policy_answers_numpy_on_the_cpu(run, monkeypatch):
+    expected, (default, *_, host) = scanrl.load_policy(run)(OBS[0]), jax.devices()
+    monkeypatch.setattr(calls, "_spare_cpu", lambda: host)  # the default one plays the accelerator
+    policy = scanrl.load_policy(run)
+    action = policy(OBS[0])
+    assert action.devices() == {host} and policy(jnp.asarray(OBS[0])).devices() == {default}
+    np.testing.assert_allclose(action - jax.device_put(expected, default), 0, atol=1e-5)
 
 
 def test_the_best_checkpoint_is_the_agent_at_its_highest_evaluation(run):

@@ -19,9 +19,16 @@ from scanrl._core.env.evaluation import first_memory, with_random_data
 from scanrl._core.env.spaces import MASK_KEY, Spaces
 from scanrl._core.errors import InputError, describe
 from scanrl._core.options.settings import RunConfig, options_of, with_options
-from scanrl._core.trees import is_finite
+from scanrl._runner.policy.calls import Call, Caller, Programs, form_of, only_converts
 from scanrl._runner.policy.history import with_history
-from scanrl._runner.policy.observations import filled, only, read_mask, read_obs
+from scanrl._runner.policy.observations import (
+    as_jax,
+    filled,
+    legal_actions,
+    only,
+    read_mask,
+    read_obs,
+)
 from scanrl._runner.store import arrays
 from scanrl._runner.store.directory import StoredAgents, Which
 from scanrl._runner.store.resume import load_experiment
@@ -30,6 +37,8 @@ from scanrl._tasks.checked import CheckedVectorEnv
 from scanrl._tasks.project.loading import entry_of
 from scanrl._tasks.suites import is_python_suite
 from scanrl._tasks.user_tasks import label
+
+_MOST_FORMS = 64  # that a policy remembers, as lists can mix integers and floats in many ways
 
 
 def in_its_project(algorithm: Any) -> Any:
@@ -50,10 +59,22 @@ class Actor:
         self.algorithm: Any = in_its_project(experiment.algorithm)
         self.standalone = with_history(self.algorithm, self.spaces)  # for use without `Env`
         # All policies of a run share these, so that a new agent compiles nothing.
-        self.compiled = {"act": self._of_options(self.act), "value": self._of_options(self.value)}
+        self.programs = {
+            (name, is_batch): Programs(partial(self._answer, method, is_batch))
+            for name, method in (("act", self.act), ("value", self.value))
+            for is_batch in (False, True)
+        }
 
-    def _of_options(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(lambda options, *args: method(with_options(self._cfg, options), *args))
+    def _answer(self, method: Callable[..., Any], is_batch: bool, weights: Any, inputs: Any) -> Any:
+        """`act` or `value`, of what `read_obs` and `read_mask` give, and a memory or None."""
+        options, agent = weights
+        cfg = with_options(self._cfg, options)
+        obs, mask, memory = inputs if is_batch else jax.tree.map(lambda x: x[None], inputs)
+        count = len(jax.tree.leaves(obs)[0])
+        if memory is None:
+            memory = first_memory(self.standalone, cfg, count)
+        result = method(cfg, agent, obs, legal_actions(self.spaces, mask, count), memory)
+        return result if is_batch else jax.tree.map(lambda x: x[0], result)
 
     def act(self, cfg: RunConfig, agent: Any, obs: Any, mask: Any, memory: Any) -> tuple[Any, Any]:
         """The greedy actions for a batch and the next memory, from and to the task's own form."""
@@ -133,13 +154,12 @@ class SavedRun(StoredAgents, Actor):
         place = (index, 0) if "score" in self._stored else index  # the best has each device's
         stored = {name: x[place] for name, x in self._stored["options"].items()}
         options = {name: x if x.ndim else float(x) for name, x in stored.items()}
-        agent = jax.tree.map(
-            lambda x, like: arrays.typed(jnp.asarray(x[index, 0]), like),
-            self._stored["agent"],
-            self._like,
-        )
+        own = jax.tree.map(lambda x: x[index, 0], self._stored["agent"])
+        floats = (x for x in jax.tree.leaves(own) if jnp.issubdtype(x.dtype, jnp.floating))
+        is_sound = all(np.isfinite(x).all() for x in floats)  # in NumPy, which compiles nothing
         score = self._stored["score"][index, 0] if "score" in self._stored else None
-        self.check_member(index, score, or_earlier and bool(is_finite(agent)))  # NaNs act too
+        self.check_member(index, score, or_earlier and is_sound)  # NaNs act too
+        agent = jax.tree.map(arrays.typed, jax.device_put(own), self._like)
         return with_options(self._cfg, options), agent
 
 
@@ -147,9 +167,11 @@ class Policy:
     """A greedy policy. Its methods take one observation or a batch, in the environment's units."""
 
     def __init__(self, actor: Actor, cfg: RunConfig, agent: Any) -> None:
-        self._algorithm, self._spaces = actor.standalone, actor.spaces
-        self._cfg, self._agent, self._compiled = cfg, agent, actor.compiled
-        self._options = jax.tree.map(jnp.float32, options_of(cfg))
+        self._spaces, self._agent = actor.spaces, agent
+        options = {name: jnp.asarray(x, jnp.float32) for name, x in options_of(cfg).items()}
+        weights = options, jax.tree.map(jnp.asarray, agent)
+        self._callers = {key: Caller(x, weights) for key, x in actor.programs.items()}
+        self._known: dict[Any, Call] = {}
         self._recurrent = hasattr(actor.standalone, "initial_memory")
         needs = needs_of(actor.algorithm, cfg)
         both = needs.actor_obs and needs.critic_obs and (*needs.actor_obs, *needs.critic_obs)
@@ -174,27 +196,42 @@ class Policy:
         """The greedy action and the next memory. Start each episode with `memory=None`."""
         action, memory = self._apply("act", obs, mask, memory)
         if self._is_python:
-            action = jax.tree.map(partial(_for_python, self._spaces.box_dtype), action)
+            action = _for_python(action, self._spaces.box_dtype)
         return action, memory
 
     def value(self, obs: Any, mask: Any = None, memory: Any = None) -> jax.Array:
         """The critic's estimate of the discounted return, in the environment's reward."""
         return self._apply("value", obs, mask, memory)
 
-    def _apply(self, name: str, obs: Any, mask: Any, memory: Any) -> Any:
+    def _apply(self, name: str, *given: Any) -> Any:
+        """What the checks find depends on no value, so a form that has passed is not read again."""
+        try:
+            call = self._known.get(form := (name, form_of(given)))
+        except (TypeError, ValueError):  # as for a dict whose keys cannot be sorted
+            call = form = None
+        if call:
+            try:
+                return call(given)
+            except (OverflowError, ValueError):  # a number that its dtype cannot hold
+                pass
+
+        obs, mask, memory = given
         reader = "value()" if name == "value" else "the policy"
         obs, lead = read_obs(self._spaces.observation, obs, self._needed[name], reader)
-        mask, count = read_mask(self._spaces, mask, lead), lead[0] if lead else 1
-        if not lead:
-            obs, mask, memory = jax.tree.map(lambda x: jnp.asarray(x)[None], (obs, mask, memory))
-        if memory is None:
-            memory = first_memory(self._algorithm, self._cfg, count)
-        result = self._compiled[name](self._options, self._agent, obs, mask, memory)
-        return result if lead else jax.tree.map(lambda x: x[0], result)
+        inputs = obs, read_mask(self._spaces, mask, lead), jax.tree.map(as_jax, memory)
+        caller, count = self._callers[name, bool(lead)], lead[0] if lead else 1
+        if lead and not caller.takes_whole(inputs, count):
+            return caller.in_pieces(inputs, count, self._spaces.num_agents or 1)
+        call = caller.call_for(inputs, count)
+        if form and len(self._known) < _MOST_FORMS and only_converts(given, inputs):
+            self._known[form] = call
+        return call(inputs)
 
 
-def _for_python(dtype: str | None, action: jax.Array) -> Any:
+def _for_python(action: Any, dtype: str | None) -> Any:
     """In NumPy, as an environment that is written in Python may refuse JAX's arrays."""
+    if isinstance(action, dict | tuple):
+        return jax.tree.map(lambda x: _for_python(x, dtype), action)
     return action if isinstance(action, jax.core.Tracer) else np.array(action, dtype)[()]
 
 
