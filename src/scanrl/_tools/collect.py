@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from scanrl._core.env.env import OVERFLOWS, Env, refuse_overflow, vector_envs_of
@@ -29,6 +28,7 @@ from scanrl._tools.arguments import (
     sound_member,
     trained_env,
 )
+from scanrl._tools.compiling import for_calls
 
 _MOST_ENVS = 64
 _LEAST_STEPS = 2000  # for each environment, as its last episode is cut short
@@ -99,15 +99,15 @@ def _play(saved: Any, cfg: Any, agent: Any, env: Env, args: argparse.Namespace) 
         now = now._replace(obs=obs, next_obs=next_obs, action=spaces.scale(action))
         return (envs, memory), by_name(now)
 
-    @jax.jit
     def chunk(carry: Any, key: jax.Array) -> Any:
         return jax.lax.scan(step, carry, jax.random.split(key, math.ceil(length / chunks)))
 
     key = jax.random.fold_in(jax.random.key(np.uint32(args.seed)), _STREAM)
-    carry, parts = (jax.jit(env.reset)(jax.random.fold_in(key, 0)), first), []
-    _require_memory(chunk.eval_shape(carry, key)[1], chunks)
+    carry, parts = (for_calls(env.reset, 1)(jax.random.fold_in(key, 0)), first), []
+    _require_memory(jax.jit(chunk).eval_shape(carry, key)[1], chunks)
+    play_chunk = for_calls(chunk, chunks)
     for number in range(chunks):
-        carry, part = chunk(carry, jax.random.fold_in(key, number + 1))
+        carry, part = play_chunk(carry, jax.random.fold_in(key, number + 1))
         parts.append(jax.device_get(part))
     arrays = {}
     for name in list(parts[0]):
@@ -115,7 +115,7 @@ def _play(saved: Any, cfg: Any, agent: Any, env: Env, args: argparse.Namespace) 
         arrays[name] = x.reshape(-1, *x.shape[2:])[: args.steps]
     lasts = np.minimum(length * np.arange(1, env.num_envs + 1), args.steps) - 1
     arrays["truncated"][lasts] = ~arrays["terminated"][lasts]
-    return arrays, jax.device_get(jax.tree.map(jnp.asarray, env.episode_metrics(carry[0])[1]))
+    return arrays, jax.device_get(for_calls(env.episode_metrics, 1)(carry[0])[1])
 
 
 def _require_memory(chunk: Any, count: int) -> None:

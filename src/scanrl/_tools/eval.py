@@ -13,7 +13,7 @@ import numpy as np
 
 from scanrl._config.secrets import censored
 from scanrl._core.env.env import Env, held_out_of, refuse_overflow, vector_envs_of
-from scanrl._core.env.evaluation import begin, overflows_in, proceed
+from scanrl._core.env.evaluation import begin, overflows_in, proceed, time_limit
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._runner.guard import unattended
 from scanrl._runner.policy.policy import SavedRun
@@ -32,6 +32,7 @@ from scanrl._tools.arguments import (
     sound_member,
     trained_env,
 )
+from scanrl._tools.compiling import for_calls
 
 AT_ONCE = 256  # episodes played together, which bounds the memory
 MOST_EPISODES = 1_000_000
@@ -69,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         held_out = vector_envs_of(other_env(saved, settings.eval_env)) if settings.eval_env else ()
         env = Env(vector_envs_of(trained_env(saved, settings)), held_out)
         check_inputs()
-        play = _player(saved, env, args)
+        play = _player(saved, env, args, len(indices))
         for index in indices:
             try:
                 member = sound_member(saved, index, args.checkpoint)
@@ -107,12 +108,13 @@ def _unplayed(env: Env) -> list[Played]:
     return [Played(np.zeros(0), dict.fromkeys(x.info, np.zeros(0))) for x in tasks]
 
 
-def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[..., list[Played]]:
+def _player(
+    saved: SavedRun, env: Env, args: argparse.Namespace, members: int
+) -> Callable[..., list[Played]]:
     """From `cfg` and `agent` to each task's episodes. One program serves every member."""
     rounds = math.ceil(args.episodes / AT_ONCE)
     count = math.ceil(args.episodes / rounds)
 
-    @jax.jit
     def one_round(cfg: Any, agent: Any, seed: Any, number: Any) -> Any:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _STREAM), number)
         plays = begin(saved.algorithm, cfg, env, key, count, compare=True)
@@ -121,10 +123,12 @@ def _player(saved: SavedRun, env: Env, args: argparse.Namespace) -> Callable[...
         pairs = zip(tasks, (*plays.trained, *plays.held_out), strict=True)
         return [_taken(x, task.info) for task, x in pairs], overflows_in(plays)
 
+    play_round = for_calls(one_round, members * rounds * time_limit(env))
+
     def play(cfg: Any, agent: Any) -> list[Played]:
         seed = np.uint32(args.seed)
         with unattended(env):
-            parts = [jax.device_get(one_round(cfg, agent, seed, n)) for n in range(rounds)]
+            parts = [jax.device_get(play_round(cfg, agent, seed, n)) for n in range(rounds)]
         parts, overflows = zip(*parts, strict=True)  # type: ignore[assignment]
         refuse_overflow(env, jax.tree.leaves(overflows))
         played = jax.tree.map(lambda *xs: np.concatenate(xs)[: args.episodes], *parts)

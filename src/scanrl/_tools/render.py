@@ -36,6 +36,7 @@ from scanrl._tools.arguments import (
     sound_member,
     trained_env,
 )
+from scanrl._tools.compiling import for_calls
 
 MOST_STEPS = 1000
 _SIDES = 48, 4096  # pixels
@@ -161,12 +162,10 @@ def episode(
 ) -> Iterator[Frame]:
     """The start, and each step after it. `act(agent, moment, memory)` gives action and memory."""
 
-    @jax.jit
     def start() -> tuple[TimeStep, TimeStep]:
         timestep = batch.begin(jax.random.key(0), 1)
         return timestep, jax.tree.map(lambda x: x[0], batch.wrapper.inner(timestep))
 
-    @jax.jit
     def advance(agent: Any, timestep: TimeStep, memory: Any, step: Any) -> Any:
         action, memory = act(agent, timestep, memory)
         key = jax.random.fold_in(jax.random.key(1), step)
@@ -175,12 +174,11 @@ def episode(
         seen = (shown, stepped.reward, done, stepped.broken, stepped.overflowed)
         return stepped.timestep, memory, jax.tree.map(lambda x: x[0], seen)
 
-    (timestep, shown), total, limit = start(), 0.0, batch.task.max_episode_steps
+    (timestep, shown), total, limit = for_calls(start, 1)(), 0.0, batch.task.max_episode_steps
+    play = for_calls(advance, steps := min(limit, MOST_STEPS))
     yield Frame(shown, 0, total, False)
-    for step in range(1, min(limit, MOST_STEPS) + 1):
-        timestep, memory, (shown, reward, done, broken, full) = advance(
-            agent, timestep, memory, step
-        )
+    for step in range(1, steps + 1):
+        timestep, memory, (shown, reward, done, broken, full) = play(agent, timestep, memory, step)
         refuse_overflow(env, bool(full))
         if broken:  # a state that is not finite cannot be drawn
             return
