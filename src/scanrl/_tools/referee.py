@@ -1,7 +1,11 @@
-"""Playing the games of a match: their openings, their time limit and their results."""
+"""Playing the games of a match: their openings, their time limit and their results.
 
+The game and each player are separate programs, which Python calls move by move. No program is
+compiled for a pair, and players with one architecture find theirs in the compilation cache.
+"""
+
+import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +15,17 @@ import numpy as np
 from scanrl._core.env.adapter import TimeStep
 from scanrl._core.env.vector import VectorEnv
 from scanrl._core.errors import InputError
+from scanrl._core.trees import where
 from scanrl._runner.policy.envs import Opponent
+from scanrl._speed.tracing import strong
 from scanrl._tasks.games import has_chance
+from scanrl._tools.compiling import at_level
 
 Player = Opponent | None  # None plays at random
 _AT_ONCE = 256  # games played together, which bounds the memory
+_FEWEST_AT_ONCE = 32
 _FEWEST_OPENINGS = 256  # that are tried, to see how many of them end the game
+_where = jax.jit(where)
 
 
 class Limit(NamedTuple):
@@ -41,9 +50,11 @@ class Results(NamedTuple):
 class _Game(NamedTuple):
     """In progress. Seat 0 is that of the player who moves first."""
 
+    key: jax.Array
     position: TimeStep
-    memories: list[Any]  # by seat
+    first: jax.Array  # the game's own id of the player in seat 0
     moves: jax.Array  # made so far, by seat
+    to_move: tuple[jax.Array, ...]  # a flag for each seat, and neither once the game is over
     results: Results
 
 
@@ -59,10 +70,14 @@ class Referee:
         self, game: VectorEnv, limits: set[Limit], count: int, opening: int | None, seed: int
     ) -> None:
         self._game, self._limits = game, limits
+        self._at_once = max(math.ceil(count / math.ceil(count / _AT_ONCE)), _FEWEST_AT_ONCE)
+        self._begin_all = at_level(jax.vmap(self._begin), 0)
+        self._move_all = at_level(jax.vmap(self._move, (0, 0, None, None)), 1)
         self._has_chance = has_chance(game)
         self.opening = int(not self._has_chance) if opening is None else opening
 
         keys = jax.random.split(jax.random.key(np.uint32(seed)), max(4 * count, _FEWEST_OPENINGS))
+        keys = np.asarray(jax.random.key_data(keys))
         if self.opening:  # a game that its opening decides says nothing of the players
             is_open = self._play([None, None], keys).had_choice
             if is_open.mean() >= 0.5:
@@ -93,58 +108,64 @@ class Referee:
         distinct = len(np.unique(first.digest)) + len(np.unique(second.digest))
         return rewards, distinct, len(rewards) if is_drawn else distinct
 
-    def _play(self, players: Sequence[Player], keys: jax.Array) -> Results:
-        play_all = partial(jax.lax.map, partial(self._play_one, players), batch_size=_AT_ONCE)
-        return jax.device_get(jax.jit(play_all)(keys))
+    def _play(self, players: Sequence[Player], keys: np.ndarray) -> Results:
+        """Games that are played again fill the last batch, so that all batches have one size."""
+        shape = math.ceil(len(keys) / self._at_once), self._at_once, *keys.shape[1:]
+        results = [self._play_batch(players, batch) for batch in np.resize(keys, shape)]
+        return jax.tree.map(lambda *xs: np.concatenate(xs)[: len(keys)], *results)
 
-    def _play_one(self, players: Sequence[Player], key: jax.Array) -> Results:
+    def _play_batch(self, players: Sequence[Player], keys: np.ndarray) -> Results:
+        games, is_random = self._begin_all(keys), np.array([x is None for x in players])
+        memories = [player and player.first_memory(len(keys)) for player in players]
+        chosen = [np.zeros(len(keys), np.int32)] * 2
+        while any(is_due := [np.asarray(flags).any() for flags in games.to_move]):
+            for seat, player in enumerate(players):
+                if player and is_due[seat]:
+                    _, obs, mask = games.position
+                    chosen[seat], memory = player.policy.step(obs, mask, memories[seat])
+                    if memory is not None:
+                        memories[seat] = _where(games.to_move[seat], memory, memories[seat])
+            games = self._move_all(games, chosen, is_random, self.opening)
+        return jax.device_get(games.results)
+
+    def _begin(self, key_data: jax.Array) -> _Game:
+        key = jax.random.wrap_key_data(key_data)
         start = self._game.reset_one(jax.random.fold_in(key, 0))
+        results = Results(jnp.float32(0), _digest(jnp.uint32(1), start.obs), False, False)
+        first = self._game.task.player(start.state)
+        return self._with_turn(_Game(key, start, first, jnp.zeros(2, jnp.int32), (), results))
 
-        def seat_to_move(now: _Game) -> jax.Array:
-            mover = self._game.task.player
-            return (mover(now.position.state) != mover(start.state)).astype(int)
+    def _with_turn(self, now: _Game) -> _Game:
+        seat = (self._game.task.player(now.position.state) != now.first).astype(int)
+        reached = [limit.is_reached(now.moves, seat) for limit in sorted(self._limits)]
+        goes_on = ~(jnp.stack(reached).any() | now.results.ended)
+        return strong(now._replace(to_move=(goes_on & (seat == 0), goes_on & (seat == 1))))
 
-        def goes_on(now: _Game) -> jax.Array:
-            reached = [limit.is_reached(now.moves, seat_to_move(now)) for limit in self._limits]
-            return ~now.results.ended & ~jnp.stack(reached).any()
+    def _move(self, now: _Game, chosen: list[Any], is_random: jax.Array, opening: int) -> _Game:
+        """`chosen` and `is_random` are by seat. A game that is over stays as it is."""
+        state, _, mask = now.position
+        seat, number = now.to_move[1].astype(int), now.moves.sum()
+        is_past_opening = number >= opening
+        choice_key, step_key = jax.random.split(jax.random.fold_in(now.key, number + 1))
+        legal = jnp.ones(self._game.spaces.num_actions, bool) if mask is None else mask
+        action = jax.random.categorical(choice_key, jnp.where(legal, 0, -jnp.inf))
+        action = jnp.where(is_past_opening & ~is_random[seat], jnp.stack(chosen)[seat], action)
 
-        def move(now: _Game) -> _Game:
-            state, obs, mask = now.position
-            seat, number = seat_to_move(now), now.moves.sum()
-            is_past_opening = number >= self.opening
-            choice_key, step_key = jax.random.split(jax.random.fold_in(key, number + 1))
-            legal = jnp.ones(self._game.spaces.num_actions, bool) if mask is None else mask
-            action = jax.random.categorical(choice_key, jnp.where(legal, 0, -jnp.inf))
-
-            memories = list(now.memories)
-            for index, player in enumerate(players):
-                if player:
-                    chosen, memory = player(obs, mask, memories[index])
-                    action = jnp.where((seat == index) & is_past_opening, chosen, action)
-                    keep_if_mover = partial(jnp.where, seat == index)
-                    memories[index] = jax.tree.map(keep_if_mover, memory, memories[index])
-
-            outcome = self._game.step_one(state, action, step_key)
-            results = Results(
-                reward=now.results.reward + jnp.where(seat, -outcome.reward, outcome.reward),
-                digest=_digest(now.results.digest, action, outcome.timestep.obs),
-                had_choice=now.results.had_choice | (is_past_opening & (legal.sum() > 1)),
-                ended=outcome.terminated | outcome.truncated,
-            )
-            return _Game(outcome.timestep, memories, now.moves.at[seat].add(1), results)
-
-        game = _Game(
-            position=start,
-            memories=[player and player.first_memory() for player in players],
-            moves=jnp.zeros(2, jnp.int32),
-            results=Results(jnp.float32(0), _digest(jnp.uint32(1), start.obs), False, False),
+        outcome = self._game.step_one(state, action, step_key)
+        results = Results(
+            reward=now.results.reward + jnp.where(seat, -outcome.reward, outcome.reward),
+            digest=_digest(now.results.digest, action, outcome.timestep.obs),
+            had_choice=now.results.had_choice | (is_past_opening & (legal.sum() > 1)),
+            ended=outcome.terminated | outcome.truncated,
         )
-        return jax.lax.while_loop(goes_on, move, game).results
+        moves = now.moves + (jnp.arange(2) == seat)
+        after = now._replace(position=outcome.timestep, moves=moves, results=results)
+        return where(now.to_move[0] | now.to_move[1], self._with_turn(after), now)
 
 
 def _digest(so_far: jax.Array, *seen: Any) -> jax.Array:
     for x in jax.tree.leaves(seen):
-        weights = jax.random.bits(jax.random.key(0), x.shape, jnp.uint32)
+        weights = np.random.default_rng(0).integers(2**32, size=x.shape, dtype=np.uint32)
         bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
         so_far = so_far * jnp.uint32(31) + (weights * (bits ^ (bits >> 16))).sum(dtype=jnp.uint32)
     return so_far

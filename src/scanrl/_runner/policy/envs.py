@@ -1,5 +1,6 @@
 """Building an experiment's environments, with the runs that they name as opponents."""
 
+import functools
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from scanrl._core.env.evaluation import first_memory
 from scanrl._core.env.vector import PythonVectorEnv
 from scanrl._core.errors import InputError
 from scanrl._core.options.settings import EnvConfig, Settings
-from scanrl._runner.policy.policy import SavedRun
+from scanrl._runner.policy.policy import Policy, SavedRun
 from scanrl._runner.store import upgrade
 from scanrl._runner.store.files import writing
 from scanrl._runner.store.opponents import frozen_copy, refuse_shared_paths, with_stored_opponents
@@ -31,8 +32,12 @@ class Opponent:
         self._cfg, self._agent = self.saved.member(None)
         self.spaces = self.saved.spaces
 
-    def first_memory(self) -> Any:
-        return first_memory(self.saved.standalone, self._cfg, 1)
+    @functools.cached_property
+    def policy(self) -> Policy:
+        return Policy(self.saved, self._cfg, self._agent)
+
+    def first_memory(self, count: int = 1) -> Any:
+        return first_memory(self.saved.standalone, self._cfg, count)
 
     def __call__(self, obs: Any, mask: Any, memory: Any) -> tuple[jax.Array, Any]:
         obs, mask = jax.tree.map(lambda x: x[None], (obs, mask))
