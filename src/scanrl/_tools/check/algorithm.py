@@ -112,13 +112,13 @@ def _plan(
 
 def _verdicts(plan: list[tuple[str, Subject]]) -> Iterator[Verdict]:
     """Checks that share compiled programs share a thread, so that the others compile meanwhile."""
-    queues = {queue: ThreadPoolExecutor(1) for queue in ("discrete", "continuous", "replicas")}
+    owners = [name if name == "replicas" else subject.title for name, subject in plan]
+    queues = {owner: ThreadPoolExecutor(1) for owner in set(owners)}
     try:
-        futures = [
-            queues[name if name in queues else subject.kind].submit(_verdict, name, subject)
-            for name, subject in plan
-        ]
-        yield from (future.result() for future in futures)
+        # `chunks` goes first, as it needs the largest program and traces nothing else.
+        order = sorted(range(len(plan)), key=lambda i: plan[i][0] != "chunks")
+        futures = {i: queues[owners[i]].submit(_verdict, *plan[i]) for i in order}
+        yield from (futures[i].result() for i in range(len(plan)))
     finally:
         for queue in queues.values():
             queue.shutdown(wait=False, cancel_futures=True)

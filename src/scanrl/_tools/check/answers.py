@@ -33,7 +33,7 @@ def train_on(subject: Subject, name: str) -> Trained:
         place, memory = int(first), subject.memory()
         while place != probes.END and place not in answers:
             given = (subject.cfg, table, state.agent, subject.key(Stream.EVALUATE), place, memory)
-            (greedy, memory), (sampled, _), value = subject.look(*given)
+            (greedy, memory), (sampled, _), value = subject.answers(*given)
             answers[place] = (np.asarray(greedy)[0], sampled, np.asarray(value)[0])
             place = int(table.to[place])
     columns = [np.array(x) for x in zip(*(answers[i] for i in sorted(answers)), strict=True)]

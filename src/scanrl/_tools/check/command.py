@@ -7,9 +7,15 @@ from collections.abc import Collection, Sequence
 import jax
 
 from scanrl._core.errors import InputError, suggest
+from scanrl._runner import backend
 from scanrl._runner.cache import use_compilation_cache
+from scanrl._speed import cpu
 from scanrl._speed.jax_internals import has_started
 from scanrl._tools.check import algorithm, environment
+
+_EXTRAS = "xla_backend_extra_options"
+# XLA's older emitters compile in under half the time. It ignores an extra option that it lacks.
+_QUICK_EMITTERS = f"--{_EXTRAS}=xla_cpu_disable_new_fusion_emitters"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
             )
         _refuse_unknown(only, algorithm.CHECKS)
         _refuse_idle(overrides, algorithm.SETTABLE, "brings its own tasks and logs nothing")
-        _start_backend()
+        _start_backend(_QUICK_EMITTERS)
         return algorithm.check(target, overrides, only)
     if not (target or args.config or any(_group(word) == "env" for word in overrides)):
         raise InputError(
@@ -78,9 +84,13 @@ def _refuse_idle(overrides: Sequence[str], settable: Sequence[str], why: str) ->
             )
 
 
-def _start_backend() -> None:
+def _start_backend(*flags: str) -> None:
     """Two CPU devices: the probes are too small for an accelerator, and results repeat exactly."""
     use_compilation_cache()
-    if not has_started():
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", 2)
+    if has_started():
+        return
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # so that threads compute at once
+    is_ours = cpu.is_tuned() and not backend.has_flag(_EXTRAS)
+    with backend.prepared(backend.Plan(flags if is_ours else (), cpu_devices=2)):
+        backend.open_devices()

@@ -20,6 +20,7 @@ from scanrl._runner.executor import Executor
 from scanrl._speed.tracing import strong
 from scanrl._tools.check.subject import COPIES, Subject, ledger
 from scanrl._tools.check.verdicts import Failure, Skip
+from scanrl._tools.compiling import at_level
 
 _EPOCHS = 8  # enough to pass the warm-up
 
@@ -272,10 +273,10 @@ def replicas(subject: Subject) -> None:
     executor = Executor(subject.algorithm, subject.cfg, env, mesh, seeds, dataset=data)
     options = {name: np.float32([x, x]) for name, x in options_of(subject.cfg).items()}
 
-    state = jax.jit(executor.init)(options)
+    state = at_level(executor.init, 0)(options)
     _agree(state, "init", "the agent depends on worker_key, or on this device's environments.")
     _agree(
-        jax.jit(executor.advance)(state, None, options, 0, _EPOCHS)[0],
+        at_level(executor.advance, 0)(state, None, options, 0, _EPOCHS)[0],
         f"{_EPOCHS} epochs",
         "a gradient or a statistic reaches the agent without scanrl.device_mean.",
     )

@@ -25,6 +25,7 @@ from scanrl._speed.tracing import strong
 from scanrl._tasks import suites
 from scanrl._tasks.checked import CheckedVectorEnv
 from scanrl._tools.check.verdicts import Skip
+from scanrl._tools.compiling import at_level
 
 probes: Any = importlib.import_module("scanrl.envs.probes")
 GAMMA = 0.9
@@ -155,6 +156,8 @@ class Subject:
         self.table = probes.table("observation")  # for checks to which any probe will do
         self.cfg = experiment.run_config(self.env(self.table))
         self.init, self.train, self.look = map(jax.jit, self.functions())
+        self._init, self._train = at_level(self.init, 0), at_level(self.train, 1)
+        self.answers = at_level(self.look, 0)
 
     def env(self, table: Any, masked: bool = True) -> Env:
         probe = probes.Probe(table, self.discrete, masked, about(self.experiment.algorithm).agents)
@@ -194,14 +197,14 @@ class Subject:
 
     def start(self, table: Any, agent: int = 0, worker: int = 0) -> State:
         keys = self.key(Stream.AGENT, agent), self.key(Stream.WORKER, worker)
-        return self.init(self.cfg, table, *keys)
+        return self._init(self.cfg, table, *keys)
 
     def advance(
         self, table: Any, state: State, start: int, stop: int, key: int = 0, cfg: Any = None
     ) -> State:
         span = jnp.int32(start), jnp.int32(stop)
         return State(
-            *self.train(cfg or self.cfg, table, state, self.key(Stream.TRAIN, key), *span)[0]
+            *self._train(cfg or self.cfg, table, state, self.key(Stream.TRAIN, key), *span)[0]
         )
 
 
