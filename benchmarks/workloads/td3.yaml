@@ -7,8 +7,8 @@ scanrl:
     updates_per_epoch: 8
     learning_starts: 96
     model_cfg: {hidden_sizes: [64, 64], activation: relu}
-  buffer: {capacity: 16000}
-  train: {total_timesteps: 16000, max_rollout_steps: 8, batch_size: 100, lr: 0.001}
+  buffer: {capacity: 10000}
+  train: {total_timesteps: 10000, max_rollout_steps: 8, batch_size: 100, lr: 0.001}
 rejax:
   algorithm: td3
   config:
@@ -21,12 +21,12 @@ rejax:
     target_noise_clip: 1.0
     actor_kwargs: {activation: relu}
     critic_kwargs: {activation: relu}
-    buffer_size: 16000
+    buffer_size: 10000
     batch_size: 100
     learning_rate: 0.001
 ajax:
   algorithm: TD3
-  config: {env_id: Pendulum-v1, learning_starts: 96, buffer_size: 16000, batch_size: 100}
+  config: {env_id: Pendulum-v1, learning_starts: 96, buffer_size: 10000, batch_size: 100}
   learning_rate: 0.001
   layers: [64, relu, 64, relu]
 variants:
