@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -169,17 +170,17 @@ class Results:
 def measure_each(
     jobs: Mapping[str, Callable[[], Result]], results: Results, resume: bool
 ) -> list[str]:
-    """Save each job's result, and go on past one whose process fails. Returns those that did."""
+    """Save each job's result, and go on past one that fails. Returns those that did."""
     failed = []
     for name, job in jobs.items():
         if resume and name in results.entries:
             continue
         try:
             results.put(name, job())
-        except SystemExit as error:
-            print(error, file=sys.stderr)
-            failed.append(name)
         except OutOfTime:
             print(f"Out of time: {name} and those after it were not measured.", file=sys.stderr)
             break
+        except (Exception, SystemExit):
+            traceback.print_exc()
+            failed.append(name)
     return failed

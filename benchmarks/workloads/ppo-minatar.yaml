@@ -1,7 +1,6 @@
 title: PPO, MinAtar Breakout
 peers: [rejax]
 other_peers: [rejax/one thread, ajax]
-accelerator_seeds: {ppo-minatar-300: 300}
 scanrl:
   defaults: [/agent: ppo, /env: gymnax/breakout]
   env: {num_envs: 64}
