@@ -10,6 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 from runs import TINY, arrays, assert_close, slow, summary, train
 
 import scanrl
+from scanrl._core.training.member import Member
 from scanrl._runner import devices
 from scanrl._speed import cpu, half_batches, lanes
 
@@ -28,6 +29,12 @@ def on_lanes(function):
 def exchanges(function):
     text = str(jax.make_jaxpr(on_lanes(function))())
     return text.count("psum["), text.count("all_gather[")
+
+
+@pytest.fixture(autouse=True)
+def allowed():
+    with half_batches.allowed(True):  # within this, a `Member` still decides for itself
+        yield
 
 
 @pytest.fixture
@@ -95,6 +102,19 @@ def test_a_derivative_through_updates_keeps_custom_rules():
     assert_close(jax.jit(on_lanes(slope))(), slope())
 
 
+@pytest.mark.usefixtures("always_worth_it")
+def test_an_update_that_shares_its_own_work_is_left_to_it():
+    def update(w, x):
+        first, second = scanrl.side_by_side(lambda: (x @ w).sum(), lambda: (x @ -w).std())
+        return w, {"both": first + second}
+
+    def run():
+        return scanrl.run_updates(update, W, X)
+
+    assert exchanges(run) == (1, 0) and "cond" in str(jax.make_jaxpr(on_lanes(run))())
+    assert_close(jax.jit(on_lanes(run))(), run())
+
+
 def test_work_for_one_lane_may_be_inside_side_by_side():
     like = jax.ShapeDtypeStruct((), jnp.int32)
 
@@ -117,6 +137,19 @@ def test_a_shipped_update_is_halved_from_end_to_end(name):
     sums, gathers = exchanges(run)
     assert gathers == 0 and (name == "flashsac" or sums == (1 if name == "dqn" else 2))
     assert_close(jax.jit(on_lanes(run))(), jax.jit(run)())
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_only_learning_from_replay_is_halved(name, always_worth_it):
+    config, small = TINY[name]
+    cfg, env = scanrl.build(config, [*small, "train.batch_size=32"])
+    member = Member(scanrl.load_algorithm(name), env)
+
+    def epoch():
+        return member.one_epoch(cfg, member.init(cfg, 0), KEY, 0)[1]
+
+    in_halves = "f32[16,16]" in str(jax.make_jaxpr(on_lanes(epoch))())  # 32 rows, of width 16
+    assert in_halves == (name == "dqn")
 
 
 @pytest.mark.slow

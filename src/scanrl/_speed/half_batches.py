@@ -28,6 +28,9 @@ _EXCHANGE = 2**21  # multiplications; halving fewer saves less than one exchange
 _JOINED = 2**14  # elements; a larger array is exchanged on its own, which saves copying it
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
+# Where this is false, as for PPO, the lanes are left to `scan`, which gives each a network.
+allowed = jax.make_user_context(False)
+
 
 class _Round(NamedTuple):
     steps: list[tuple[Operation, Rule | None]]  # those without a rule are done whole on both lanes
@@ -36,13 +39,13 @@ class _Round(NamedTuple):
 
 def shared(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, on two cores if the member has a spare one and the work repays it."""
-    if not lanes.has_spare() or jax.config.values["jax_disable_jit"]:
+    if not (allowed.value and lanes.has_spare()) or jax.config.values["jax_disable_jit"]:
         return function
 
     def on_both(*args: Any) -> Any:
-        with lanes.taken():
-            program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        results = _run(program, *jax.tree.leaves(args))
+        program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        run = jaxpr_as_fun(program) if lanes.are_used_by(program) else partial(_run, program)
+        results = run(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return on_both

@@ -1,7 +1,6 @@
 """Giving one member two cores, which makes the `ppo-1` benchmark 1.5 times as fast as on one."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -26,9 +25,9 @@ def has_spare() -> bool:
     return axis_size(LANE) > 1 and not _parted.value
 
 
-def taken() -> AbstractContextManager[None]:
-    """Within this, what is traced has no spare core."""
-    return _parted(True)
+def are_used_by(program: ClosedJaxpr) -> bool:
+    """Whether it already needs both lanes."""
+    return any(getattr(effect, "name", None) == LANE for effect in program.effects)
 
 
 def on_first(function: Callable[[], jax.Array], like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -43,7 +42,7 @@ def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[A
     """`first(), second()`, computed on two cores at once if the member has a spare one."""
     if not has_spare():
         return first(), second()
-    with taken():
+    with _parted(True):
         (one, shape), (other, other_shape) = (
             jax.make_jaxpr(jax.jit(function), return_shape=True)() for function in (first, second)
         )
@@ -70,6 +69,6 @@ def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[A
         return [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
 
     at_once.defjvp(partial(jax.jvp, in_turn))  # bits have no gradient
-    needs_both = any(getattr(x, "name", None) == LANE for x in (*one.effects, *other.effects))
+    needs_both = are_used_by(one) or are_used_by(other)
     both = at_once if {x.dtype.itemsize for x in leaves} == {4} and not needs_both else in_turn
     return jax.tree.unflatten(structure, both([list(one.consts), list(other.consts)]))
