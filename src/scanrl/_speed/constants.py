@@ -26,15 +26,17 @@ class Lifted:
     def __init__(self, function: Function, other: Function, *like: Any) -> None:
         self._function, self._form = function, form(like)
         self._flow, twin = Dataflow(function, *like), Dataflow(other, *like)
-        ours, theirs = _numbers_of(self._flow), _numbers_of(twin)
+        for flow in (self._flow, twin):
+            flow.open_calls(lambda call: True)
+            flow.drop_aliases()
         self._names: list[list[Value]] = []  # of the constants that each argument stands for
         self._bodies: dict[Any, list[Lifted]] = {}  # by the equation of a loop or a branch
-        if ours.keys() == theirs.keys() and not self._flow.has_effects:
-            self._names = _differing(ours, theirs)
-            for own, changed in zip(self._flow.operations, twin.operations, strict=False):
+        if _outline(self._flow) == _outline(twin) and not self._flow.has_effects:
+            self._names = _differing(self._flow, twin)
+            for own, changed in zip(self._flow.operations, twin.operations, strict=True):
                 self._lift_bodies(own.equation, changed.equation)
         inner = [[body.values for body in bodies] for bodies in self._bodies.values()]
-        self.values: Any = [ours[names[0]] for names in self._names], inner
+        self.values: Any = [_numbers(self._flow, names[0]) for names in self._names], inner
 
     def _lift_bodies(self, own: Any, changed: Any) -> None:
         pairs = zip(_bodies_of(own), _bodies_of(changed), strict=False)
@@ -63,27 +65,29 @@ class Lifted:
         return function
 
 
-def _numbers_of(flow: Dataflow) -> dict[Value, np.ndarray]:
-    flow.open_calls(lambda call: True)
-    return {
-        name: np.asarray(x, flow.like(name).dtype)
-        for name, x in flow.constants.items()
-        if not flow.is_key(name)
-    }
+def _outline(flow: Dataflow) -> list[Any]:
+    return [(x.equation.primitive, len(x.inputs)) for x in flow.operations]
 
 
-def _differing(ours: dict[Value, np.ndarray], theirs: dict[Value, np.ndarray]) -> list[list[Value]]:
+def _numbers(flow: Dataflow, name: Value) -> np.ndarray:
+    return np.asarray(flow.constants[name], flow.like(name).dtype)
+
+
+def _differing(flow: Dataflow, twin: Dataflow) -> list[list[Value]]:
     """Equal constants form a group, so that XLA still merges what is computed twice."""
+    operands = ([*(x for op in f.operations for x in op.inputs), *f.outputs] for f in (flow, twin))
     groups: dict[Any, list[Value]] = {}
-    for name in ours:
-        own, changed = ((x.shape, x.dtype, x.tobytes()) for x in (ours[name], theirs[name]))
-        if own != changed:
-            groups.setdefault((own, changed), []).append(name)
+    for ours, theirs in dict.fromkeys(zip(*operands, strict=False)):
+        if ours in flow.constants and theirs in twin.constants and not flow.is_key(ours):
+            own, changed = _numbers(flow, ours), _numbers(twin, theirs)
+            if own.shape == changed.shape and own.tobytes() != changed.tobytes():
+                key = own.shape, own.dtype, own.tobytes(), changed.tobytes()
+                groups.setdefault(key, []).append(ours)
     return list(groups.values())
 
 
 def _bodies_of(equation: Any) -> Sequence[Any]:
-    match equation and equation.primitive.name:
+    match equation.primitive.name:
         case "scan" if scan_sizes(equation):
             return [equation.params["jaxpr"]]
         case "while":
