@@ -6,6 +6,7 @@ Results are lax's own, up to rounding. On any other backend, so is the program. 
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ _FEW_MULTIPLICATIONS = 2**17
 _NARROW = 16  # inputs or outputs of a layer
 _SMALL = 64  # inputs; with more, the narrower side is the one to transpose
 _LARGE = 2**18  # weights; with more, transposing costs what it saves
+_SMALL_PATCH = 128  # numbers; with so few, patches are faster even without a gradient
 _PIECE = 2**20  # numbers in the patches of one product
 
 
@@ -67,24 +69,38 @@ def dot(x: Array, w: Array, axes: Any, precision: Any = None) -> Array:
 
 
 def convolve(x: Array, w: Array, strides: Any, padding: Any, **options: Any) -> Array:
-    """As products with the images' patches, whose gradient is far faster than a convolution's.
-
-    Patches are many times the size of their images. So they are made for a few images at a time,
-    which keeps them in the cache, and made again for the gradient. That makes `NatureCNN`'s
-    gradient 1.3 times as fast as with all the patches at once.
-    """
+    """As products with the patches, whose gradient is far faster than a convolution's."""
     dilations = (*options["lhs_dilation"], *options["rhs_dilation"])
     is_plain = padding == "VALID" and {*dilations, options["feature_group_count"]} == {1}
     if not (_is_for_cpu(x) and x.ndim == 4 and is_plain and options["precision"] is None):
         return lax.conv_general_dilated(x, w, strides, padding, **options)
-    window = w.shape[:2]
+    is_small = math.prod(w.shape[:3]) <= _SMALL_PATCH
+    return (_by_patches if is_small else _convolution)(tuple(strides), x, w)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _convolution(strides: tuple[int, ...], x: Array, w: Array) -> Array:
+    """Without a gradient, XLA's own is faster, and needs no memory for patches."""
+    return lax.conv_general_dilated(x, w, strides, "VALID", None, None, ("NHWC", "HWIO", "NHWC"))
+
+
+@_convolution.defjvp
+def _convolution_jvp(strides: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    return jax.jvp(partial(_by_patches, strides), primals, tangents)
+
+
+def _by_patches(strides: tuple[int, ...], x: Array, w: Array) -> Array:
+    """Patches are many times the size of their images, so they are made for a few at a time.
+
+    They then stay in the cache, which makes `NatureCNN`'s gradient 1.3 times as fast.
+    """
 
     def product(images: Array) -> Array:
-        patches = _patches(window, strides, images)
+        patches = _patches(w.shape[:2], strides, images)
         out = _product(patches.reshape(-1, patches.shape[3]), w.reshape(-1, w.shape[3]))
         return out.reshape(*patches.shape[:3], -1)
 
-    each = math.prod((*x.shape[1:], *window)) / math.prod(strides)
+    each = math.prod((*x.shape[1:], *w.shape[:2])) / math.prod(strides)
     most = 2 ** max(0, int(math.log2(_PIECE / each)))
     if len(x) <= most:
         return product(x)
