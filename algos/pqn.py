@@ -128,7 +128,7 @@ State = scanrl.State[Agent, Worker]
 
 class Rollout(NamedTuple):
     steps: Transition  # [T, N, ...]
-    q: Array  # [T, N], of the action taken
+    q: Array  # [T, N, A], by the network that acted
 
 
 class Batch(NamedTuple):
@@ -229,7 +229,7 @@ def collect(
         q = q_values(cfg, env, agent.params, envs.obs)
         action = epsilon_greedy(q, envs.mask, epsilon, action_key)
         envs, transition = env.step(envs, action, step_key)
-        return envs, Rollout(steps=transition, q=pick(q, action))
+        return envs, Rollout(steps=transition, q=q)
 
     epsilons = epsilon_at(cfg, index + jnp.arange(length) / length)
     keys = jax.random.split(key, (length, 2))
@@ -247,9 +247,14 @@ def learn(
     agent, worker = state
     options = cfg.policy
     steps = rollout.steps
-    (next_q,) = scanrl.map_rollout(
-        lambda obs: q_values(cfg, env, agent.params, obs), steps.next_obs
-    )
+
+    def q_of(obs: Obs) -> Array:
+        return q_values(cfg, env, agent.params, obs)
+
+    if cfg.is_async:  # the rollout's values are an older network's
+        (next_q,) = scanrl.map_rollout(q_of, steps.next_obs)
+    else:
+        next_q = scanrl.next_values(q_of, steps.next_obs, rollout.q, steps.truncated)
     target = lambda_returns(steps, next_q, options.gamma, options.q_lambda)
     batch = Batch(obs=steps.obs, action=steps.action, target=target)
     batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
@@ -259,7 +264,7 @@ def learn(
     batch, (indices, weights) = scanrl.minibatches(
         cfg.buffer,
         batch,
-        error=(target - rollout.q).ravel(),
+        error=batch.target - pick(rollout.q.reshape(-1, env.num_actions), batch.action),
         key=key,
         size=cfg.train.batch_size,
         passes=options.update_epochs,
