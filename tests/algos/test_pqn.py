@@ -88,6 +88,23 @@ def test_a_time_limit_is_no_end_and_no_illegal_action_is_taken():
     assert value[0] == pytest.approx(10, abs=0.1)
 
 
+def test_the_rollouts_values_give_the_targets_of_a_fresh_pass_unless_they_are_stale(either_path):
+    sizes = ["env.num_envs=4", "train.max_rollout_steps=32", "train.batch_size=128"]
+    cfg, env = scanrl.build("pqn/cartpole", [*sizes, "env.max_episode_steps=14"])
+
+    @jax.jit
+    def losses():
+        state, rollout, _ = pqn.collect(cfg, env, pqn.init(cfg, env, KEY, KEY), KEY, 0)
+        stale = rollout._replace(q=rollout.q + 1)
+        cases = (cfg, rollout), (cfg.replace(is_async=True), stale)
+        found = [pqn.learn(cfg, env, state, x, KEY, 0)[1]["loss"].value for cfg, x in cases]
+        return found, rollout.steps
+
+    (reused, fresh), steps = losses()
+    assert steps.terminated.any() and steps.truncated.any()
+    np.testing.assert_allclose(reused, fresh, rtol=1e-4)
+
+
 def test_layer_norm_bounds_q_however_large_the_observation():
     cfg, env = setting(pqn.Config(), Clock(discrete=True), max_rollout_steps=5)
     agent = jax.jit(lambda: pqn.init(cfg, env, KEY, KEY).agent)()
