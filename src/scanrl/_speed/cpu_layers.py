@@ -119,7 +119,7 @@ def _patches(window: Sequence[int], strides: Sequence[int], x: Array) -> Array:
     patches = lax.gather(
         x.reshape(count, height, -1),
         (corners * [1, strides[0], strides[1] * channels]).astype(np.int32),
-        lax.GatherDimensionNumbers((1, 2), (0,), (0, 1, 2)),
+        lax.GatherDimensionNumbers((1, 2, 3), (), (0, 1, 2)),
         (1, window[0], window[1] * channels),
         mode="promise_in_bounds",
     )
