@@ -192,6 +192,7 @@ def search(cfg: Cfg, env: Env, params: Params, position: Position, key: Key) -> 
         num_simulations=cfg.policy.num_simulations,
         invalid_actions=None if position.mask is None else ~position.mask,
         max_num_considered_actions=cfg.policy.num_considered,
+        loop_fn=scanrl.fori_loop,
     )
     return SearchResult(action=output.action, action_weights=output.action_weights)
 

@@ -43,6 +43,7 @@ from scanrl._core.options.settings import RunConfig
 from scanrl._core.replay.buffer import BufferState, ReplayBuffer
 from scanrl._core.replay.episodes import EpisodeBuffer
 from scanrl._core.replay.sampling import minibatches
+from scanrl._speed.batched_loops import fori_loop
 from scanrl._speed.lanes import side_by_side
 from scanrl._speed.scan import gradient, scan
 
@@ -103,6 +104,7 @@ __all__ = [
     "device_mean",
     "discounted_sums",
     "flatten",
+    "fori_loop",
     "gradient",
     "load_algorithm",
     "load_metrics",
