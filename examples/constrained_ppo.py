@@ -201,6 +201,7 @@ class Rollout(NamedTuple):
     steps: Transition  # [T, N, ...]
     log_mu: Array  # [T, N]: each action's log-probability under μ, the policy that took it
     cost: Array  # NEW: [T, N]
+    value: Array | None = None  # [T, N]: V(s), if acting gave it
 
 
 class Batch(NamedTuple):
@@ -393,27 +394,30 @@ def collect(
     """Play T steps in each environment."""
     agent, worker = state
     length = cfg.train.max_rollout_steps
+    # A shared encoder has done the critic's work while acting, which saves a pass over the rollout.
+    shares_encoder = cfg.policy.model_cfg.encoder == "nature"
+    keeps_value = shares_encoder and scanrl.on_cpu() and not cfg.is_async
 
     def step(envs: scanrl.EnvState, inputs: tuple[Key, Array]) -> tuple[scanrl.EnvState, tuple]:
         key, time = inputs
         action_key, step_key = jax.random.split(key)
         obs = normalised(cfg, agent, envs.obs)
-        policy, _ = forward(cfg, env, agent.params, obs, envs.mask)
+        policy, value = forward(cfg, env, agent.params, obs, envs.mask)
         mu = behaviour(cfg, policy, envs.mask, time)
         action = mu.sample(action_key)
         envs, transition = env.step(envs, action, step_key)
         name = cfg.policy.cost  # NEW
         cost = env.info(envs)[name] if name else jnp.zeros(env.num_envs)  # NEW
-        return envs, (transition, mu, cost)  # NEW
+        return envs, (transition, mu, cost, value if keeps_value else None)  # NEW
 
     times = index + jnp.arange(length) / length  # in epochs
     keys = jax.random.split(key, length)
-    envs, (steps, mu, cost) = scanrl.scan(step, worker.envs, (keys, times))  # NEW
+    envs, (steps, mu, cost, value) = scanrl.scan(step, worker.envs, (keys, times))  # NEW
 
     envs, metrics = env.episode_metrics(envs)
     if uses_epsilon(cfg):
         metrics["epsilon"] = epsilon_at(cfg, index + 1)
-    rollout = Rollout(steps=steps, log_mu=mu.log_prob(steps.action), cost=cost)  # NEW
+    rollout = Rollout(steps=steps, log_mu=mu.log_prob(steps.action), cost=cost, value=value)  # NEW
     return State(agent, worker._replace(envs=envs)), rollout, metrics
 
 
@@ -431,7 +435,13 @@ def update_multiplier(cfg: Cfg, state: State, steps: Transition, cost: Array) ->
 
 
 def make_batch(
-    cfg: Cfg, env: Env, agent: Agent, steps: Transition, log_mu: Array, cost: Array
+    cfg: Cfg,
+    env: Env,
+    agent: Agent,
+    steps: Transition,
+    log_mu: Array,
+    cost: Array,  # NEW
+    value: Array | None = None,
 ) -> Batch:
     """Estimate the advantages of a rollout [T, N, ...], and lay it out as [T · N, ...]."""
     if cfg.policy.normalize_reward:
@@ -443,7 +453,8 @@ def make_batch(
         _, value = forward(cfg, env, agent.params, obs, mask=None)
         return value
 
-    (value,) = scanrl.map_rollout(critic, obs)
+    if value is None:
+        (value,) = scanrl.map_rollout(critic, obs)
     next_value = scanrl.next_values(critic, next_obs, value, steps.truncated)
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda)
     batch = Batch(
@@ -477,7 +488,7 @@ def learn(
     state = update_multiplier(cfg, state, rollout.steps, rollout.cost)  # NEW
     if cfg.policy.normalize_reward:
         state = track_returns(cfg, state, rollout.steps)
-    batch = make_batch(cfg, env, state.agent, rollout.steps, rollout.log_mu, rollout.cost)  # NEW
+    batch = make_batch(cfg, env, state.agent, *rollout)  # NEW
     explained_variance = 1 - (batch.target - batch.value).var() / (batch.target.var() + 1e-8)
 
     # Each row of `indices` lists the samples of one minibatch. By default, each pass shuffles the

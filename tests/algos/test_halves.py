@@ -127,7 +127,7 @@ def test_a_stale_rollout_is_replayed_with_the_learners_normaliser_and_memory(nam
         state = algorithm.init(cfg, env, KEY, KEY)
         state = algorithm.collect(cfg, env, state, KEY, 0)[0]  # to start within an episode
         rollout = algorithm.collect(cfg, env, state, KEY, 1)[1]
-        steps, log_mu = (rollout.steps, rollout.log_mu) if is_recurrent else rollout
+        steps, log_mu = rollout.steps, rollout.log_mu
         moments = state.agent.obs_moments.update(steps.obs)
         params = jax.tree.map(lambda x: 3 * x, state.agent.params)
         agent = state.agent._replace(params=params, obs_moments=moments)

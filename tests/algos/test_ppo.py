@@ -10,7 +10,7 @@ import pytest
 import rlax
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import PPO, TINY, edited, own, same
+from runs import PPO, ROOT, TINY, edited, own, same
 
 import scanrl
 
@@ -78,6 +78,22 @@ def test_the_bootstrap_uses_the_last_observation_normalised():
     last = rollout[0].obs[4].at[:, 0].add(1)
     expected = 1 + 0.99 * ppo.value(cfg, env, agent, last, None, None)
     np.testing.assert_allclose(target[4], expected, atol=1e-5)
+
+
+def test_a_shared_encoders_values_from_acting_give_the_same_batch(either_path):
+    screen = f"env.task={ROOT / 'tests' / 'algo_tasks.py'}:Screen"
+    cfg, env, state = build(screen, "env.max_episode_steps=3", "policy.model_cfg.encoder=nature")
+
+    @jax.jit
+    def batches(state):
+        rollout = ppo.collect(cfg, env, state, KEY, 0)[1]
+        assert (rollout.value is not None) == scanrl.on_cpu()
+        again = rollout._replace(value=None)
+        return [ppo.make_batch(cfg, env, state.agent, *x) for x in (rollout, again)]
+
+    kept, computed = batches(state)
+    np.testing.assert_allclose(kept.target, computed.target, atol=1e-5)
+    np.testing.assert_allclose(kept.value, computed.value, atol=1e-5)
 
 
 def test_the_objective_is_clipped_only_where_that_is_pessimistic():
