@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import pytest
 import steady
-from runs import QUIET, edited, rows, slow, train
+from runs import QUIET, arrays, assert_close, edited, rows, slow, train
 
 import scanrl
 from scanrl._runner import reuse
@@ -87,6 +87,13 @@ def test_a_new_budget_and_gravity_compile_nothing(more, compiled, tmp_path):
     words = "train.max_epochs=200", "env.init_params.gravity=9.8", "train.lr=0.01", more
     last = rows(train(tmp_path / "b", "ppo", *words, "train.eval_interval=0"))[-1]
     assert compiled == first and last["lr"] == pytest.approx(0.01 / 200, rel=1e-3)
+
+
+def test_parameters_train_as_they_do_as_constants(tmp_path, monkeypatch):
+    words = "train.max_epochs=3", "env.init_params.masspole=0.5", "env.init_params.gravity=20"
+    given = train(tmp_path / "given", "ppo", *words)
+    monkeypatch.setattr("scanrl._tasks.constants._lifted", lambda vector: {})
+    assert_close(arrays(given), arrays(train(tmp_path / "constant", "ppo", *words)))
 
 
 def test_a_file_may_use_the_budget_as_a_python_number_or_change_it(tmp_path):
