@@ -656,6 +656,7 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("continuous",),
     buffer="ReplayBuffer",
+    side_by_side=True,
     halves=True,
     default_config="flashsac/pendulum",
     check_overrides=(
@@ -674,7 +675,6 @@ def needs(cfg: Cfg) -> scanrl.Needs:
         width=2 * width if model.residual else width,
         images=None if model.encoder == "mlp" else "policy.model_cfg.encoder",
         history_as_channels=True,
-        updates=cfg.policy.updates_per_epoch,
         actor_obs=model.actor_obs,
         critic_obs=model.critic_obs,
     )

@@ -367,6 +367,7 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("discrete", "multi_discrete", "continuous"),
     buffer="Dataset",
+    side_by_side=True,
     default_config="offline/cartpole",
     check_overrides=(
         "policy={temperature: 10, expectile: 0.9, tau: 0.2}",
@@ -381,7 +382,6 @@ def needs(cfg: Cfg) -> scanrl.Needs:
         width=max((*model.hidden_sizes, *critic_sizes(model)), default=1),
         images=None if model.encoder == "mlp" else "policy.model_cfg.encoder",
         history_as_channels=True,
-        updates=cfg.steps_per_epoch,
         actor_obs=model.actor_obs,
         critic_obs=model.critic_obs,
     )

@@ -432,6 +432,7 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("continuous",),
     buffer="ReplayBuffer",
+    side_by_side=True,
     halves=True,
     default_config="sac/pendulum",
     check_overrides=lambda policy: (
@@ -448,7 +449,6 @@ def needs(cfg: Cfg) -> scanrl.Needs:
         width=max((*model.hidden_sizes, *critic_sizes(model)), default=1),
         images=None if model.encoder == "mlp" else "policy.model_cfg.encoder",
         history_as_channels=True,
-        updates=cfg.policy.updates_per_epoch,
         actor_obs=model.actor_obs,
         critic_obs=model.critic_obs,
     )

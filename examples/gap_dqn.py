@@ -371,6 +371,7 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("discrete",),
     buffer="ReplayBuffer",
+    side_by_side=True,
     halves=True,
     default_config="dqn/cartpole",
     check_overrides=(
@@ -387,7 +388,6 @@ def needs(cfg: Cfg) -> scanrl.Needs:
         width=max(model.hidden_sizes, default=1),
         images=None if model.encoder == "mlp" else "policy.model_cfg.encoder",
         history_as_channels=True,
-        updates=cfg.policy.updates_per_epoch,
     )
 
 

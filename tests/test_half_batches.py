@@ -1,7 +1,5 @@
 """Updates that two cores share give what one core gives."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,7 @@ from runs import TINY, arrays, assert_close, slow, summary, train
 import scanrl
 from scanrl._core.training.member import Member
 from scanrl._runner import devices
-from scanrl._speed import cpu, half_batches, lanes
+from scanrl._speed import half_batches, lanes
 
 KEY = jax.random.key(0)
 X = jax.random.normal(KEY, (2, 32, 6))  # two batches
@@ -115,15 +113,6 @@ def test_an_update_that_shares_its_own_work_is_left_to_it():
     assert_close(jax.jit(on_lanes(run))(), run())
 
 
-def test_work_for_one_lane_may_be_inside_side_by_side():
-    like = jax.ShapeDtypeStruct((), jnp.int32)
-
-    def run():
-        return scanrl.side_by_side(lambda: lanes.on_first(lambda: jnp.int32(3), like), ROWS.sum)
-
-    assert jax.jit(on_lanes(run))() == (3, 496)
-
-
 @pytest.mark.usefixtures("always_worth_it")
 @pytest.mark.parametrize("name", ["dqn", *slow("sac", "td3", "flashsac")])
 def test_a_shipped_update_is_halved_from_end_to_end(name):
@@ -153,12 +142,9 @@ def test_only_learning_from_replay_is_halved(name, always_worth_it):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["gymnax/cartpole", "gymnasium/cartpole"])
-def test_a_run_takes_a_spare_core_and_learns_the_same(task, tmp_path, monkeypatch):
-    for module in (cpu, devices):
-        monkeypatch.setattr(module, "usable_cores", lambda: 2)
-    monkeypatch.setenv("XLA_FLAGS", f"{os.environ['XLA_FLAGS']} --{cpu.PATIENCE}=40")
-    words = [f"env={task}", "policy.model_cfg.hidden_sizes=[256, 256]", "train.batch_size=128"]
+def test_a_run_takes_a_spare_core_and_learns_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "usable_cores", lambda: 2)
+    words = ["policy.model_cfg.hidden_sizes=[128, 128]", "train.batch_size=128"]
     words += ["buffer.sampler.type=prioritized", "policy.optim_cfg.eps=1e-3"]
     runs = [train(tmp_path / str(n), "dqn", *words, f"cluster.num_devices={n}") for n in (1, 2)]
     assert [len(summary(run)["devices"]) for run in runs] == [1, 2]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from scanrl._config.acting import placement_of
-from scanrl._config.checks import about, needs_of
+from scanrl._config.checks import needs_of
 from scanrl._config.experiment import Experiment
 from scanrl._config.sizes import sized
 from scanrl._core.algorithm.contract import DATA, MEMBER
@@ -78,10 +78,8 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
     cores, split, members = usable_cores(), cluster.train_worker_num, len(experiment.members())
     limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
     cfg = sized(settings, experiment.pbt, limit)
-    in_python = any(is_python_suite(env.backend) for env in settings.env)
-    is_paired = about(experiment.algorithm).side_by_side and not in_python
-    is_paired |= pairing.halves_batches(experiment, cfg, cores, in_python)
-    is_paired &= own_process and cpu.is_tuned()
+    is_paired = own_process and cpu.is_tuned() and pairing.may_pair(experiment, cfg)
+    is_paired &= not any(is_python_suite(env.backend) for env in settings.env)
     placement, least = placement_of(experiment), 1 if split == "auto" else split
     lanes = 2 if is_paired and not placement else 1
     busy = cores if split == "auto" else members * split
@@ -186,7 +184,7 @@ def make_mesh(
     """A (member, data) mesh in which `split` devices share each member.
 
     With `paired`, each member gets two lanes if there are cores to spare.
-    Python environments must take no step twice, so they get no spare slots.
+    Python environments must take no step twice, so they get no lanes and no spare slots.
     """
     several = len({device.process_index for device in devices}) > 1
     if split > len(devices) or (several and len(devices) % split):
@@ -196,7 +194,13 @@ def make_mesh(
             f"{len(devices)}. Use {' or '.join(map(str, fits[-2:]))}, or raise cluster.num_devices."
         )
     paired &= 2 * members <= min(len(devices), usable_cores())
-    if paired and cpu.use_cpu_path(devices[0].platform) and split == 1 and not several:
+    if (
+        paired
+        and cpu.use_cpu_path(devices[0].platform)
+        and split == 1
+        and not several
+        and not in_python
+    ):
         return Mesh(np.array(devices[: 2 * members]).reshape(members, 1, 2), (MEMBER, DATA, LANE))
     rows = len(devices) // split
     if in_python and several and members % rows:

@@ -21,7 +21,7 @@ from scanrl._speed import jax_internals
 log = logging.getLogger("scanrl")
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
-_POOL_WORTHY = 2**22  # multiplications in one matrix product
+POOL_WORTHY = 2**22  # multiplications in one matrix product
 PAIR_WORTHY = 256  # steps in an epoch; with fewer, two cores spend their gain on meeting
 _PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 _OPTIONS: dict[str, Any] = {
@@ -38,13 +38,6 @@ if jax.__version_info__ < (0, 11):  # it has the older emitters, which compile i
 # Its own limit, 1 KiB, leaves a rollout as thousands of operations, dispatched one by one.
 _ONE_KERNEL = f"xla_cpu_small_while_loop_byte_threshold={2**20}"
 _EXTRAS = "xla_backend_extra_options"  # which XLA takes only from the environment
-# XLA aborts when one device has waited 40 s for another, which may be in a slow Python environment.
-PATIENCE = "xla_cpu_collective_call_terminate_timeout_seconds"
-_FLAGS = {
-    _EXTRAS: _ONE_KERNEL,
-    PATIENCE: 2**30,
-    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 2**30,
-}
 _dropped: set[str] = set()
 _lock = threading.Lock()
 _LARGE = 2**16  # elements
@@ -97,7 +90,7 @@ def pool_size(cores: int, busy: int, largest_product: float) -> int:
 
     Handing a small product to a pool costs more than it saves, and so does a pool on full cores.
     """
-    return cores if busy < cores and largest_product >= _POOL_WORTHY else 1
+    return cores if busy < cores and largest_product >= POOL_WORTHY else 1
 
 
 def options(platform: str, once: bool = False) -> dict[str, Any]:
@@ -123,8 +116,9 @@ def compile(
 
 def flags(present: str) -> tuple[str, ...]:
     """What to add to the `present` XLA_FLAGS before a CPU backend starts."""
-    wanted = _FLAGS if is_tuned() else {}
-    return tuple(f"--{name}={value}" for name, value in wanted.items() if name not in present)
+    if not is_tuned() or _EXTRAS in present:
+        return ()
+    return (f"--{_EXTRAS}={_ONE_KERNEL}",)
 
 
 def _drop(name: str) -> None:

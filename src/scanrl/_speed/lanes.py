@@ -30,14 +30,6 @@ def are_used_by(program: ClosedJaxpr) -> bool:
     return any(getattr(effect, "name", None) == LANE for effect in program.effects)
 
 
-def on_first(function: Callable[[], jax.Array], like: jax.ShapeDtypeStruct) -> jax.Array:
-    """`function()`, which gives integers shaped `like`. Only one lane calls it."""
-    if axis_size(LANE) == 1:
-        return function()
-    is_first = jax.lax.axis_index(LANE) == 0
-    return jax.lax.psum(jax.lax.cond(is_first, function, lambda: jnp.zeros_like(like)), LANE)
-
-
 def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
     """`first(), second()`, computed on two cores at once if the member has a spare one."""
     if not has_spare():
@@ -69,6 +61,5 @@ def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[A
         return [part.view(x.dtype).reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
 
     at_once.defjvp(partial(jax.jvp, in_turn))  # bits have no gradient
-    needs_both = are_used_by(one) or are_used_by(other)
-    both = at_once if {x.dtype.itemsize for x in leaves} == {4} and not needs_both else in_turn
+    both = at_once if {x.dtype.itemsize for x in leaves} == {4} else in_turn
     return jax.tree.unflatten(structure, both([list(one.consts), list(other.consts)]))

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from scanrl._core.env.vector import PythonVectorEnv, Stepped
 from scanrl._core.errors import InputError
 from scanrl._core.options.settings import NO_LIMIT, REVISION
 from scanrl._core.trees import where
-from scanrl._speed import cpu, lanes
+from scanrl._speed import cpu
 from scanrl._speed.jax_internals import buffer_callback, keep_thread_state
 from scanrl._tasks.python import rows
 from scanrl._tasks.python.registry import EnvRegistry
@@ -191,10 +190,8 @@ class CallbackVectorEnv(PythonVectorEnv):
             return reply
 
         if buffer_callback and cpu.use_cpu_path():  # an accelerator's buffers are not the host's
-            call = buffer_callback(in_place, like, vmap_method="broadcast_all")
-        else:
-            call = partial(jax.pure_callback, by_copy, like, vmap_method="broadcast_all")
-        return lanes.on_first(lambda: call(*given), like)  # no step may be taken twice
+            return buffer_callback(in_place, like, vmap_method="broadcast_all")(*given)
+        return jax.pure_callback(by_copy, like, *given, vmap_method="broadcast_all")
 
 
 def _handle(reply: jax.Array) -> tuple[jax.Array, jax.Array]:
