@@ -375,7 +375,6 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("discrete",),
     buffer="ReplayBuffer",
-    side_by_side=True,
     halves=True,
     default_config="dqn/cartpole",
     check_overrides=(

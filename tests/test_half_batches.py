@@ -144,8 +144,8 @@ def test_only_learning_from_replay_is_halved(name, always_worth_it):
 @pytest.mark.slow
 def test_a_run_takes_a_spare_core_and_learns_the_same(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "usable_cores", lambda: 2)
-    words = ["policy.model_cfg.hidden_sizes=[128, 128]", "train.batch_size=128"]
+    words = ["policy.model_cfg.hidden_sizes=[64, 64]", "train.batch_size=256"]
     words += ["buffer.sampler.type=prioritized", "policy.optim_cfg.eps=1e-3"]
-    runs = [train(tmp_path / str(n), "dqn", *words, f"cluster.num_devices={n}") for n in (1, 2)]
+    runs = [train(tmp_path / str(n), "td3", *words, f"cluster.num_devices={n}") for n in (1, 2)]
     assert [len(summary(run)["devices"]) for run in runs] == [1, 2]
     assert_close(*map(arrays, runs))

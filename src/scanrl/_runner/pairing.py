@@ -13,7 +13,7 @@ from scanrl._core.replay.frames import size_of
 from scanrl._speed import cpu
 
 _FEW_ROWS = 64  # in a batch; with fewer, the work is mostly the optimiser's, which both lanes do
-_LEAST_PRODUCT = 400_000  # multiplications
+_LEAST_PRODUCT = 2**20  # multiplications; with fewer, a busy machine loses the gain in meeting
 _COPIED = 2**30  # bytes of replay or data, which each lane holds
 
 

@@ -3,7 +3,7 @@
 A matrix product is halved by its rows, and what follows from it stays halved for as long as
 `half_rules` knows how. The lanes meet only when nothing else is left to do, and then exchange all
 that is waited for, such as a network's gradients. So any function keeps its results, up to
-rounding, even one that mixes a batch's rows. SAC at 64×64 is 1.2 times as fast as on one core.
+rounding, even one that mixes a batch's rows. The `flashsac` benchmark gains 1.4 times.
 """
 
 import math
