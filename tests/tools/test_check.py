@@ -104,9 +104,7 @@ def check(*words):
 
 
 @pytest.mark.parametrize("name", ["dqn", *slow(*(name for name in SHIPPED if name != "dqn"))])
-def test_shipped_files_pass(name, request):
-    if name == "ppo_rnn":  # its probes take longer to train than to compile
-        request.getfixturevalue("optimised")
+def test_shipped_files_pass(name):
     status, out = check(ALGOS / f"{name}.py")
     assert status == 0, out
     assert out.endswith(" passed, 0 failed\n")
