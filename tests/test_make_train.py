@@ -294,6 +294,12 @@ def test_several_keys_or_agents_at_once_are_refused():
         tiny("ppo").policy(agents)
 
 
+def test_a_policy_takes_no_parameter_of_the_task():
+    agent, _ = tiny("ppo")(KEY)
+    with pytest.raises(scanrl.InputError, match="gravity has no effect on a policy"):
+        tiny("ppo").policy(agent, {"lr": 1e-3, "env.init_params.gravity": 5.0})
+
+
 def test_a_state_with_a_function_in_it_is_refused_by_that_leafs_name(tmp_path):
     with_function = """
 first_init = init

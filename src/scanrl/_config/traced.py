@@ -53,7 +53,7 @@ class TracedOptions:
         self._tunable = search.tunables_of(cfg.replace(dataset=None))
         self._tasks = functools.cache(self._traceable_tasks)
 
-    def read(self, options: Any) -> dict[str, jax.Array]:
+    def read(self, options: Any, has_task: bool = True) -> dict[str, jax.Array]:
         """The values as float32 arrays, under their full keys."""
         if not isinstance(options, Mapping | None):
             raise InputError(
@@ -63,6 +63,8 @@ class TracedOptions:
         for name, given in flatten_dict(options or {}).items():
             if (key := self._full_key(name)) in values:
                 raise InputError(f"options: {key} is given twice. Keep one.")
+            if not (has_task or key in self._tunable):
+                raise InputError(f"options: {name} has no effect on a policy. Remove it.")
             values[key] = _as_array(name, given)
             if key in self._tunable:
                 self._check_value(key, given)

@@ -108,8 +108,8 @@ class Train:
     def policy(self, agent: Any, options: Options = None) -> Policy:
         """The greedy policy of one agent, as `load_policy` gives it."""
         self._require_one(agent, "policy", "Take one, as in jax.tree.map(lambda x: x[0], agents)")
-        cfg = self._options.config(self._last_scheduled | self._options.read(options))
-        return Policy(self._actor, cfg, agent)
+        values = self._last_scheduled | self._options.read(options, has_task=False)
+        return Policy(self._actor, self._options.config(values), agent)
 
     def _train(self, key: jax.Array, values: dict[str, jax.Array]) -> tuple[Any, Columns]:
         key, values = _of_one_member(key, values)
