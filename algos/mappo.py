@@ -361,7 +361,8 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
         return critic(cfg, env, agent.params, as_rows(obs)).reshape(-1, env.num_agents)
 
     (value,) = scanrl.map_rollout(team_values, obs)
-    next_value = scanrl.next_values(team_values, next_obs, value, steps.truncated)
+    done = steps.terminated | steps.truncated
+    next_value = scanrl.next_values(team_values, next_obs, value, done)
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda)
     batch = Batch(
         obs=obs,

@@ -412,7 +412,8 @@ def make_batch(
 
     if value is None:
         (value,) = scanrl.map_rollout(critic, obs)
-    next_value = scanrl.next_values(critic, next_obs, value, steps.truncated)
+    done = steps.terminated | steps.truncated
+    next_value = scanrl.next_values(critic, next_obs, value, done)
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda)
     batch = Batch(
         obs=obs,

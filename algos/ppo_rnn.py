@@ -414,7 +414,7 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
         return next_value[0]
 
     next_obs = normalised(cfg, agent, steps.next_obs)
-    next_value = scanrl.next_values(critic_after, (memories, next_obs), value, steps.truncated)
+    next_value = scanrl.next_values(critic_after, (memories, next_obs), value, done)
     advantage = gae(steps, value, next_value, options.gamma, options.gae_lambda)
     error = advantage
     if weight is not None:  # the next action's weight cuts the critic's trace, but not the actor's

@@ -455,7 +455,8 @@ def make_batch(
 
     if value is None:
         (value,) = scanrl.map_rollout(critic, obs)
-    next_value = scanrl.next_values(critic, next_obs, value, steps.truncated)
+    done = steps.terminated | steps.truncated
+    next_value = scanrl.next_values(critic, next_obs, value, done)
     advantage = gae(steps, value, next_value, cfg.policy.gamma, cfg.policy.gae_lambda)
     batch = Batch(
         obs=obs,
@@ -474,7 +475,7 @@ def make_batch(
         return cost_value(cfg, env, agent.params, obs)
 
     (to_come,) = scanrl.map_rollout(cost_critic, obs)  # NEW
-    next_to_come = scanrl.next_values(cost_critic, next_obs, to_come, steps.truncated)  # NEW
+    next_to_come = scanrl.next_values(cost_critic, next_obs, to_come, done)  # NEW
     trace = cfg.policy.gae_lambda * jnp.roll(batch.weight, -1, axis=0)  # NEW
     error = gae(steps._replace(reward=cost), to_come, next_to_come, cfg.policy.gamma, trace)  # NEW
     batch = batch._replace(penalty=agent.multiplier * error, cost_target=to_come + error)  # NEW

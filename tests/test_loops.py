@@ -179,17 +179,17 @@ def test_map_rollout_keeps_each_step_in_its_place(length):
 @few
 @given(st.sampled_from([1, 6]), st.sampled_from([(), (2,)]), st.integers(0, 2**32 - 1))
 def test_next_values_are_the_critics_with_its_gradient(length, team, seed):
-    """For two members, whose environments are truncated never, sometimes and always."""
+    """For two members, whose environments end an episode never, sometimes and always."""
     rng = np.random.default_rng(seed)
     obs, next_obs = rng.normal(size=(2, 2, length, 3, *team)).astype(np.float32)
-    truncated = rng.random(obs.shape) < np.reshape([0, 0.3, 1], (3, *[1] * len(team)))
-    next_obs[:, :-1] = np.where(truncated[:, :-1], next_obs[:, :-1], obs[:, 1:])
+    done = rng.random(obs.shape) < np.reshape([0, 0.3, 1], (3, *[1] * len(team)))
+    next_obs[:, :-1] = np.where(done[:, :-1], next_obs[:, :-1], obs[:, 1:])
 
     def values(weight):
-        def one(obs, next_obs, truncated):
-            return scanrl.next_values(lambda x: weight * x, next_obs, weight * obs, truncated)
+        def one(obs, next_obs, done):
+            return scanrl.next_values(lambda x: weight * x, next_obs, weight * obs, done)
 
-        return jax.vmap(one)(*map(jnp.asarray, (obs, next_obs, truncated)))
+        return jax.vmap(one)(*map(jnp.asarray, (obs, next_obs, done)))
 
     assert_close(jax.jit(values)(2.0), 2 * next_obs)
     slope = jax.jit(jax.grad(lambda weight: values(weight).sum()))(2.0)

@@ -22,7 +22,7 @@ _CPU_ROWS = 1024  # a CPU loses time on a smaller piece
 
 
 def on_cpu() -> bool:
-    """Whether the program being traced is for a CPU, where a loop's step starts no kernels."""
+    """Whether the program being traced is tuned for a CPU, where a loop starts no kernels."""
     return cpu.use_cpu_path()
 
 
@@ -75,22 +75,20 @@ def map_rollout(function: Callable[[Any], Any], *rollouts: Any) -> tuple[Any, ..
     return tuple(map(apply, rollouts))
 
 
-def next_values(
-    critic: Callable[[Any], Array], next_obs: Any, value: Array, truncated: Array
-) -> Array:
-    """V(s') [T, N, ...] for each step of a rollout that did not terminate, given its V(s).
+def next_values(critic: Callable[[Any], Array], next_obs: Any, value: Array, done: Array) -> Array:
+    """V(s') [T, N, ...] for a rollout's steps, given V(s) and whether each step ended its episode.
 
     `critic` takes a batch of `next_obs`. Within an episode, V(s') is the next step's V(s), so a
-    CPU calls the critic only for truncated steps and the last step. An accelerator would have to
-    wait for the host to count those, so it calls the critic for every step.
+    CPU calls the critic only where an episode or the rollout ends. An accelerator would have to
+    wait for the host to count those steps, so it calls the critic for every step.
     """
-    length, count = truncated.shape[:2]
+    length, count = done.shape[:2]
 
     def everywhere() -> Array:
         return map_rollout(critic, next_obs)[0]
 
     def where_unknown() -> Array:
-        is_unknown = jnp.reshape(truncated, (length, count, -1)).any(axis=2)
+        is_unknown = jnp.reshape(done, (length, count, -1)).any(axis=2)
         steps = jnp.where(is_unknown, jnp.arange(length)[:, None], length - 1)
         upcoming = lax.cummin(steps, reverse=True)  # the first unknown step from each step on
         envs = jnp.arange(count)
