@@ -108,6 +108,9 @@ def _checks(is_trial: bool) -> Iterator[Job]:
         if config.startswith("pbt"):
             words = ["num_iters=2", "workflow_steps_per_iter=1", "pop_size=2"] if is_trial else []
         yield Job(f"train {config}", [*module, "trained", config, *words], {})
+    for config in () if is_trial else ("large/ant", "large/breakout"):
+        words = [*module, "trained", config, "num_seeds=3", "train.eval_interval=0"]
+        yield Job(f"train {config}", words, {}, is_long=True)
     for config, precision in (
         ("ppo/cartpole", "bfloat16"),
         ("quick/breakout", "float32"),
