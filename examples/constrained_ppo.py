@@ -395,8 +395,7 @@ def collect(
     agent, worker = state
     length = cfg.train.max_rollout_steps
     # A shared encoder has done the critic's work while acting, which saves a pass over the rollout.
-    shares_encoder = cfg.policy.model_cfg.encoder == "nature"
-    keeps_value = shares_encoder and scanrl.on_cpu() and not cfg.is_async
+    keeps_value = cfg.policy.model_cfg.encoder == "nature" and not cfg.is_async
 
     def step(envs: scanrl.EnvState, inputs: tuple[Key, Array]) -> tuple[scanrl.EnvState, tuple]:
         key, time = inputs

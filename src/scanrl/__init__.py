@@ -29,7 +29,6 @@ from scanrl._core.algorithm.loops import (
     map_ensemble,
     map_rollout,
     next_values,
-    on_cpu,
     run_updates,
 )
 from scanrl._core.algorithm.memory import GRU
@@ -116,7 +115,6 @@ __all__ = [
     "map_rollout",
     "minibatches",
     "next_values",
-    "on_cpu",
     "option",
     "precision",
     "run_epochs",

@@ -87,7 +87,7 @@ def test_a_shared_encoders_values_from_acting_give_the_same_batch(either_path):
     @jax.jit
     def batches(state):
         rollout = ppo.collect(cfg, env, state, KEY, 0)[1]
-        assert (rollout.value is not None) == scanrl.on_cpu()
+        assert rollout.value is not None
         again = rollout._replace(value=None)
         return [ppo.make_batch(cfg, env, state.agent, *x) for x in (rollout, again)]
 

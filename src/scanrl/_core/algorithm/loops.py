@@ -21,11 +21,6 @@ _PIECES = 4
 _CPU_ROWS = 1024  # a CPU loses time on a smaller piece
 
 
-def on_cpu() -> bool:
-    """Whether the program being traced is tuned for a CPU, where a loop starts no kernels."""
-    return cpu.use_cpu_path()
-
-
 def discounted_sums(values: Array, discounts: Array, reverse: bool = False) -> Array:
     """y[t] = values[t] + discounts[t] · y[t - 1], from 0; or with `reverse`, · y[t + 1].
 
