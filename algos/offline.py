@@ -367,7 +367,6 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("discrete", "multi_discrete", "continuous"),
     buffer="Dataset",
-    side_by_side=True,
     default_config="offline/cartpole",
     check_overrides=(
         "policy={temperature: 10, expectile: 0.9, tau: 0.2}",

@@ -432,7 +432,6 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("continuous",),
     buffer="ReplayBuffer",
-    side_by_side=True,
     halves=True,
     default_config="sac/pendulum",
     check_overrides=lambda policy: (

@@ -425,7 +425,6 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("continuous",),
     buffer="ReplayBuffer",
-    side_by_side=True,
     halves=True,
     default_config="td3/pendulum",
     check_overrides=(

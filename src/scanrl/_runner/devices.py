@@ -10,13 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 from scanrl._config.acting import placement_of
-from scanrl._config.checks import needs_of
+from scanrl._config.checks import about, needs_of
 from scanrl._config.experiment import Experiment
 from scanrl._config.sizes import sized
 from scanrl._core.algorithm.contract import DATA, MEMBER
 from scanrl._core.errors import InputError, log
 from scanrl._core.options.settings import Settings
-from scanrl._runner import backend, cache, hosts, memory, pairing, restart
+from scanrl._runner import backend, cache, hosts, memory, restart
 from scanrl._runner.backend import Plan
 from scanrl._speed import cpu
 from scanrl._speed.cpu import pool_size, usable_cores
@@ -76,9 +76,7 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
     if backend.platform() != "cpu":
         return Plan()
     cores, split, members = usable_cores(), cluster.train_worker_num, len(experiment.members())
-    limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
-    cfg = sized(settings, experiment.pbt, limit)
-    is_paired = own_process and cpu.is_tuned() and pairing.may_pair(experiment, cfg)
+    is_paired = own_process and cpu.is_tuned() and about(experiment.algorithm).side_by_side
     is_paired &= not any(is_python_suite(env.backend) for env in settings.env)
     placement, least = placement_of(experiment), 1 if split == "auto" else split
     lanes = 2 if is_paired and not placement else 1
@@ -96,7 +94,8 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
         count = max(useful, math.ceil(least / (cluster.num_processes or 1)))
     if not cpu.is_tuned():
         return Plan((), count)
-    needs = needs_of(experiment.algorithm, cfg)
+    limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
+    needs = needs_of(experiment.algorithm, sized(settings, experiment.pbt, limit))
     width = math.inf if needs.images else needs.width
     threads = pool_size(cores, busy * lanes, settings.train.batch_size * width**2)
     return Plan(_cpu_flags(), count, None if os.environ.get("PJRT_NPROC") else threads)

@@ -8,20 +8,21 @@ import numpy as np
 from jax.sharding import Mesh
 
 from scanrl._config.acting import Placement, placement_of
-from scanrl._config.checks import needs_of
+from scanrl._config.checks import about, needs_of
 from scanrl._config.experiment import Experiment
 from scanrl._config.sizes import split_problems
 from scanrl._core.algorithm.contract import DATA, MEMBER
 from scanrl._core.env.env import is_python
 from scanrl._core.errors import InputError, log
 from scanrl._core.options.settings import RunConfig
-from scanrl._runner import devices, pairing
+from scanrl._runner import devices
 from scanrl._runner.executor import ACTING, Executor
 from scanrl._runner.policy.envs import training_env
 from scanrl._runner.programs import Programs
 from scanrl._runner.staged import Staged
 from scanrl._runner.store import upgrade
 from scanrl._runner.store.dataset import load_dataset
+from scanrl._speed.cpu import PAIR_WORTHY
 
 
 def build_programs(experiment: Experiment, executor: Executor) -> Programs:
@@ -63,7 +64,7 @@ def build_executor(
         learners = Executor(experiment.algorithm, cfg, env, meshes[0], seeds, dataset=dataset)
         learners.actors = Executor(experiment.algorithm, cfg, env, meshes[1], seeds, learners.slots)
         return learners
-    paired = pairing.is_paired(experiment, cfg, env, dataset)
+    paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= PAIR_WORTHY
     mesh = devices.make_mesh(usable, len(seeds), split, paired, is_python(env))
     return Executor(experiment.algorithm, cfg, env, mesh, seeds, dataset=dataset)
 

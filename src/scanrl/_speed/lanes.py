@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-# Two cores that hold the same state, and part only to share some work. The name is one that a
+# Two cores that hold the same state, and part only inside `side_by_side`. The name is one that a
 # user's own mesh will not have.
 LANE = "scanrl_lane"
 _parted = jax.make_user_context(False)  # true while one lane's work is traced
@@ -23,11 +23,6 @@ def axis_size(name: str) -> int:
 
 def has_spare() -> bool:
     return axis_size(LANE) > 1 and not _parted.value
-
-
-def are_used_by(program: ClosedJaxpr) -> bool:
-    """Whether it already needs both lanes."""
-    return any(getattr(effect, "name", None) == LANE for effect in program.effects)
 
 
 def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:

@@ -38,7 +38,7 @@ class About:
     # One agent; a `team` that acts at once; or both players of a game, by `self_play`.
     agents: Literal["one", "team", "self_play"] = "one"
     units: tuple[Literal["transition", "episode"], ...] = ("transition",)  # of buffer.storage
-    side_by_side: bool = False  # whether a spare core can help, in `side_by_side` or `run_updates`
+    side_by_side: bool = False  # whether it calls `side_by_side`, and so can use a spare core
     halves: bool = False  # whether an epoch is `collect` and then `learn`, which can run at once
     # The agent's fields that hold an optimiser's state other than optax's, which `train.init_from`
     # starts afresh. None: those with a name like `opt_state` or `actor_optimizer`.

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from scanrl._core.algorithm.contract import Mean, Metrics, Scalar, Total
 from scanrl._core.replay.buffer import BufferState, with_sum_tree_of
-from scanrl._speed import cpu, half_batches, lanes, scan
+from scanrl._speed import cpu, lanes, scan
 from scanrl._speed.jax_internals import INLINE
 from scanrl._speed.loops import while_loop, with_derivative_of
 from scanrl._speed.scan import arranged
@@ -123,7 +123,7 @@ def run_updates(
 
     Unless `when` holds, as in a warm-up, the state stays as it is and the means have no weight.
     """
-    count, update = len(jax.tree.leaves(xs)[0]), half_batches.shared(update)
+    count = len(jax.tree.leaves(xs)[0])
     # A branch would make an accelerator wait for the host, so it does the work and discards it.
     skips = when is not True and cpu.use_cpu_path()
     discards = when is not True and not skips

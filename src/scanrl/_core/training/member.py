@@ -30,7 +30,7 @@ from scanrl._core.options.settings import MAX_INT32, RunConfig
 from scanrl._core.replay import padded
 from scanrl._core.replay.filling import filled
 from scanrl._core.trees import by_path, first_change, is_finite, is_key
-from scanrl._speed import half_batches, loops, scan
+from scanrl._speed import loops, scan
 from scanrl._speed.tracing import strong
 
 RETURN = "eval_return"
@@ -85,8 +85,7 @@ class Member:
         self.algorithm, self.env, self._with_constants = algorithm, env, with_constants
 
         def one_epoch(cfg: RunConfig, state: State, key: jax.Array, epoch: jax.Array) -> Any:
-            is_off_policy = cfg.buffer.type != "RolloutBuffer"
-            with precision(cfg.train.precision), half_batches.allowed(is_off_policy):
+            with precision(cfg.train.precision):
                 train = partial(algorithm.train, cfg, self.env_of(cfg), state, key)
                 state, metrics = train_one_epoch(train, epoch)
             return state, jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), metrics)
