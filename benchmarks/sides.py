@@ -101,12 +101,13 @@ def _run(
     """A run is timed by its rows of metrics.jsonl, but for the last, which is evaluated."""
     # Peers evaluate only at the end and log nothing. metrics.jsonl and the last save stay on.
     quiet = [] if is_pbt else ["train.eval_interval=0", "train.save_interval=0"]
-    words = (config, f"seed={seed}", "log.backend=none", *quiet)
-    env, again = {"XDG_CACHE_HOME": str(cache)}, {}
+    words = (f"seed={seed}", "log.backend=none", *quiet)
+    env = {"XDG_CACHE_HOME": str(cache)}
+    again: Result = {}
     while True:
         with tempfile.TemporaryDirectory() as folder:
             run = Path(folder, "run")
-            result = train_in(run, *words, env=env, deadline=deadline, interface=interface)
+            result = train_in(run, config, *words, env=env, deadline=deadline, interface=interface)
             summary = json.loads((run / "summary.json").read_text())
             settings = yaml.safe_load((run / "config.yaml").read_text())
             rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

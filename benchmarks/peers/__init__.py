@@ -31,7 +31,7 @@ def install(peer: str, folder: Path) -> Path:
             jax = f"jax{extra}=={importlib.metadata.version('jax')}"
             subprocess.run([sys.executable, "-m", "venv", folder / peer], check=True)
             pins = Path(__file__).with_name(f"{peer}.txt")
-            pip = [python, "-m", "pip", "install", "-q"]
+            pip = [str(python), "-m", "pip", "install", "-q"]
             subprocess.run([*pip, "-r", pins, jax], check=True)
             if package := _WITHOUT_DEPENDENCIES.get(peer):
                 subprocess.run([*pip, "--no-deps", package], check=True)

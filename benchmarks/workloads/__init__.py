@@ -28,7 +28,7 @@ def merged(base: Result, changes: Result) -> Result:
 
 def workloads(on_accelerator: bool) -> dict[str, Result]:
     """By name. Those that only an accelerator runs come last."""
-    found = {}
+    found: dict[str, Result] = {}
     for file in _FILES:
         base = yaml.safe_load(Path(__file__).with_name(f"{file}.yaml").read_text("utf-8"))
         variants = {file: {}} | base.pop("variants", {})

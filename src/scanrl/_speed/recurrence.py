@@ -72,7 +72,7 @@ def _loop_jvp(cell: Cell, primals: Any, tangents: Any) -> tuple[Array, Array]:
     _, direct = jax.jvp(
         partial(cell, before), (products, biases, inputs), (d_products, d_biases, d_inputs)
     )
-    slopes = jax.grad(lambda *xs: cell(*xs, biases, inputs).sum(), (0, 1))(before, products)
+    slopes = jax.grad(lambda x, y: cell(x, y, biases, inputs).sum(), (0, 1))(before, products)
     by_memory, by_products = jax.tree.map(lambda x: jnp.where(is_first, 0.0, x), slopes)
     # Reverse mode, which is the one that trains, is then left with a plain product.
     transposed = jnp.concatenate([kernel.T for kernel in kernels])

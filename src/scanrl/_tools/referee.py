@@ -76,8 +76,8 @@ class Referee:
         self._has_chance = has_chance(game)
         self.opening = int(not self._has_chance) if opening is None else opening
 
-        keys = jax.random.split(jax.random.key(np.uint32(seed)), max(4 * count, _FEWEST_OPENINGS))
-        keys = np.asarray(jax.random.key_data(keys))
+        drawn = jax.random.split(jax.random.key(np.uint32(seed)), max(4 * count, _FEWEST_OPENINGS))
+        keys = np.asarray(jax.random.key_data(drawn))
         if self.opening:  # a game that its opening decides says nothing of the players
             is_open = self._play([None, None], keys).had_choice
             if is_open.mean() >= 0.5:

@@ -89,7 +89,8 @@ class Caller:
     def _make(self, inputs: Any, rows: int) -> Call:
         function, read, joined, others = self._programs.get(self._weights, inputs)
         weights = list(itertools.compress(jax.tree.leaves(self._weights), read))
-        leaves, structure = jax.tree.flatten(inputs)
+        leaves = jax.tree.leaves(inputs)
+        structure: Any = jax.tree.structure(inputs)
         dtypes = {i: x.dtype for i, x in enumerate(leaves) if type(x) is np.ndarray}
         is_small = rows * sum(x.size for x in weights) <= _SMALL
         if is_small and 0 in dtypes and _are_concrete(weights) and (host := _spare_cpu()):
@@ -147,7 +148,8 @@ def form_of(tree: Any) -> tuple[Any, ...]:
 
 def only_converts(given: Any, inputs: Any) -> bool:
     """Whether `call_for(inputs)` can also take `given`, from which `inputs` were read."""
-    leaves, structure = jax.tree.flatten(inputs)
+    leaves = jax.tree.leaves(inputs)
+    structure: Any = jax.tree.structure(inputs)
     try:
         pairs = zip(structure.flatten_up_to(given), leaves, strict=True)
         return all(x is y or (type(y) is np.ndarray and np.shape(x) == y.shape) for x, y in pairs)
