@@ -54,6 +54,13 @@ def test_one_observation_or_a_batch(run):
     action, memory = policy.step(OBS[3].tolist())
     assert memory is None and np.allclose(action, policy(OBS)[3], atol=1e-5)
     assert policy.value(OBS[3]).shape == ()
+    assert policy(OBS[:0]).shape == (0, 2) and policy.value(OBS[:0]).shape == (0,)
+
+
+@pytest.mark.parametrize("obs", [[1.0, None, 2.0], [1.0, "a", 2.0], ["1", "2"], [[1.0, None]]])
+def test_an_item_that_is_no_number_is_not_skipped(run, obs):
+    with pytest.raises(scanrl.InputError, match="None or text"):
+        scanrl.load_policy(run)(obs)
 
 
 def test_a_form_that_was_seen_before_is_read_as_it_was_the_first_time(run):

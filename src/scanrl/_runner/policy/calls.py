@@ -114,7 +114,7 @@ class Caller:
         leaves, sizes = jax.tree.leaves(inputs), self._programs.sizes
         if len(sizes) < _EXACT_SIZES and count <= _piece(count):
             sizes.add(count)
-        is_even = count and all(x.shape[:1] == (count,) for x in leaves)
+        is_even = all(x.shape[:1] == (count,) for x in leaves)
         if count in sizes or self._is_traced or not (is_even and _are_concrete(leaves)):
             return True
         fetched = sum(x.nbytes for x in leaves if isinstance(x, jax.Array))
@@ -129,6 +129,11 @@ class Caller:
             if not _are_concrete(jax.tree.leaves(parts[0])):
                 return self.call_for(inputs, count)(inputs)
             return jax.device_put(jax.tree.map(lambda *xs: np.concatenate(xs)[:count], *parts))
+
+    def for_no_rows(self, inputs: Any, together: int) -> Any:
+        """The results of an empty batch, which networks cannot reshape."""
+        some = jax.tree.map(lambda x: np.zeros((together, *x.shape[1:]), x.dtype), inputs)
+        return jax.tree.map(lambda x: x[:0], self.call_for(some, together)(some))
 
     def _padded(self, inputs: Any, start: int, stop: int, together: int) -> Any:
         """The results of some rows, and of copies of the last that make up a power of two."""

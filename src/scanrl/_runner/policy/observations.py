@@ -85,8 +85,12 @@ def _as_is(given: Any, dtype: Any = None) -> Any:
 def _arrays(like: Any, given: Any) -> Any:
     """The parts of `given` that the policy was trained on. Others, such as text, are left out."""
     if isinstance(like, Leaf):
-        array = _as_is(given, like.dtype)
-        return jnp.asarray(plain(given), like.dtype) if array is None else array
+        if (array := _as_is(given, like.dtype)) is not None:
+            return array
+        parts = jax.tree.leaves(given, is_leaf=lambda x: x is None)
+        if any(x is None or isinstance(x, str) for x in parts):  # to skip one would shift the rest
+            raise InputError(f"obs holds None or text. Give numbers of shape {list(like.shape)}.")
+        return jnp.asarray(plain(given), like.dtype)
     if isinstance(like, dict):
         named = _by_name(given) if like else {}
         return {name: _arrays(part, named.get(name)) for name, part in like.items()}

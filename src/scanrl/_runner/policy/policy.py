@@ -220,8 +220,11 @@ class Policy:
         obs, lead = read_obs(self._spaces.observation, obs, self._needed[name], reader)
         inputs = obs, read_mask(self._spaces, mask, lead), jax.tree.map(as_jax, memory)
         caller, count = self._callers[name, bool(lead)], lead[0] if lead else 1
+        together = self._spaces.num_agents or 1
+        if not count:
+            return caller.for_no_rows(inputs, together)
         if lead and not caller.takes_whole(inputs, count):
-            return caller.in_pieces(inputs, count, self._spaces.num_agents or 1)
+            return caller.in_pieces(inputs, count, together)
         call = caller.call_for(inputs, count)
         if form and len(self._known) < _MOST_FORMS and only_converts(given, inputs):
             self._known[form] = call
