@@ -60,7 +60,7 @@ _ARMS: dict[str, tuple[dict[str, Any], tuple[str, ...]]] = {
     "loops as graphs": ({"flags": _GRAPHS}, ("ppo-brax", *_SMALL_AND_WIDE)),
     "without batch_last": ({"without": "batch_last"}, ("ppo-brax",)),
     "without the stock": ({"without": "stock"}, ("ppo-brax",)),
-    "without stages": ({"without": "stages"}, ("ppo-brax",)),
+    "without stages": ({"without": "stages"}, ("ant-50m",)),
     "bfloat16": ({"overrides": ["train.precision=bfloat16"]}, ("ppo-2048", "large/breakout")),
     "deterministic": ({"overrides": ["cluster.deterministic=true"]}, (*_SMALL_AND_WIDE, "dqn")),
     "unrolled graphs": (

@@ -29,6 +29,9 @@ from scanrl._tasks.project.loading import entry_of, shipped_algorithms
 # But the budget then chooses the programs, which is worth it only for a file that is being edited.
 _LONG = 200_000
 _NOT_TINY = 20_000
+# An accelerator needs so many times the work. On an H100, stages cost `ppo-brax`, whose epoch takes
+# 6 ms, 30% of its speed.
+_FASTER = 10
 
 
 class Staged(Programs):
@@ -76,6 +79,7 @@ class Staged(Programs):
         jax.eval_shape(partial(executor.over, trace), self.shapes.options, own)
         flow, is_brief = self._flow, cpu.use_cpu_path(platform) and epochs_per_row(cfg) == 1
         least = _NOT_TINY if is_brief and _is_edited(executor.algorithm) else _LONG
+        least *= 1 if platform == "cpu" else _FASTER
         if flow.has_effects or work_in(flow.operations).run < least:
             return []
         if not (cuts := cuts_of(flow, _observations(own))):
