@@ -123,13 +123,13 @@ def test_a_loop_of_unknown_length_is_counted_at_the_trips_of_a_run(own_names):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SCANRL_CPU_TUNING", "1")
         experiment = load(PPO, [*TINY["ppo"][1], *own("Clock")])
-        ((name, mean),) = trips.counted(experiment).items()
+        means = trips.counted(experiment)
         with trips.named_loops():
             env = make_env(experiment.settings.env)
             state = jax.eval_shape(env.reset, KEY)
             program = compiled(env.step, state, jnp.zeros(4, int), KEY)
     bodies = [x.called("body")[0] for x in program.operations() if x.kind == "while"]
-    assert mean == pytest.approx(0.2) and trips.name_of(program.computations[bodies[0]]) == name
+    assert means[trips.name_of(program.computations[bodies[0]])] == pytest.approx(0.2)
 
 
 def test_short_loops_in_an_environment_are_unrolled_and_give_the_same():
