@@ -135,7 +135,9 @@ def _timed(kit: Path, is_trial: bool) -> Iterator[Job]:
             "benchmarks.gpu.time_scanrl",
             json.dumps(given | {"seconds": 0.1 if is_trial else 0.3}),
         ]
-        return Job(f"{name}: {arm or 'scanrl'}", words, {"XLA_FLAGS": flags} if flags else {})
+        # A shared cache would hand it the kernels that were chosen without its flags.
+        env = {"XLA_FLAGS": flags, "XDG_CACHE_HOME": str(kit / arm)} if flags else {}
+        return Job(f"{name}: {arm or 'scanrl'}", words, env)
 
     for name, config in configs.items():
         yield ours(name)
