@@ -118,15 +118,6 @@ def test_padding_keeps_teams_whole():
         np.testing.assert_allclose(values, expected[:count].ravel(), rtol=1e-4, atol=1e-5)
 
 
-def test_beside_an_accelerator_a_small_policy_answers_numpy_on_the_cpu(run, monkeypatch):
-    expected, (default, *_, host) = scanrl.load_policy(run)(OBS[0]), jax.devices()
-    monkeypatch.setattr(calls, "_spare_cpu", lambda: host)  # the default one plays the accelerator
-    policy = scanrl.load_policy(run)
-    action = policy(OBS[0])
-    assert action.devices() == {host} and policy(jnp.asarray(OBS[0])).devices() == {default}
-    np.testing.assert_allclose(action - jax.device_put(expected, default), 0, atol=1e-5)
-
-
 def test_the_best_checkpoint_is_the_agent_at_its_highest_evaluation(run):
     best = max(reversed(rows(run)), key=lambda row: row["eval_return"])
     assert arrays(run, "best.epoch")["best.epoch"].item() == best["epoch"] < 12

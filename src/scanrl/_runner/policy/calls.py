@@ -5,7 +5,6 @@ A `Caller` of `Programs(function)` computes `jax.jit(function)(weights, inputs)`
 
 import itertools
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +20,6 @@ _JOINED = 4096  # bytes; NumPy's arrays up to this size are handed to JAX as one
 _EXACT_SIZES = 3  # batch sizes that get a program of their own, before others are padded
 _PIECE = 2048  # rows; a CPU takes a larger batch in pieces, which stay in its cache
 _FETCHED = 2**20  # bytes; a larger batch stays on its accelerator, and so is not padded
-_SMALL = 2**18  # weights times rows; a CPU is done with so few before an accelerator has begun
 
 
 class _Program(NamedTuple):
@@ -80,23 +78,18 @@ class Caller:
         self._is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(weights))
         self._calls: dict[Any, Call] = {}
 
-    def call_for(self, inputs: Any, rows: int) -> Call:
+    def call_for(self, inputs: Any) -> Call:
         """The function for inputs like these. It also converts lists, and NumPy's dtypes."""
         if (key := form_of(inputs)) not in self._calls:
-            self._calls[key] = self._make(inputs, rows)
+            self._calls[key] = self._make(inputs)
         return self._calls[key]
 
-    def _make(self, inputs: Any, rows: int) -> Call:
+    def _make(self, inputs: Any) -> Call:
         function, read, joined, others = self._programs.get(self._weights, inputs)
         weights = list(itertools.compress(jax.tree.leaves(self._weights), read))
         leaves = jax.tree.leaves(inputs)
         structure: Any = jax.tree.structure(inputs)
         dtypes = {i: x.dtype for i, x in enumerate(leaves) if type(x) is np.ndarray}
-        is_small = rows * sum(x.size for x in weights) <= _SMALL
-        if is_small and 0 in dtypes and _are_concrete(weights) and (host := _spare_cpu()):
-            with outside_any_trace(), jax.default_device(host):
-                weights = [jnp.asarray(np.asarray(x)) for x in weights]
-            function = partial(_on_device, host, function)
 
         def call(inputs: Any) -> Any:
             arrays = structure.flatten_up_to(inputs)
@@ -127,13 +120,13 @@ class Caller:
             starts = range(0, count, piece)
             parts = [self._padded(inputs, x, min(x + piece, count), together) for x in starts]
             if not _are_concrete(jax.tree.leaves(parts[0])):
-                return self.call_for(inputs, count)(inputs)
+                return self.call_for(inputs)(inputs)
             return jax.device_put(jax.tree.map(lambda *xs: np.concatenate(xs)[:count], *parts))
 
     def for_no_rows(self, inputs: Any, together: int) -> Any:
         """The results of an empty batch, which networks cannot reshape."""
         some = jax.tree.map(lambda x: np.zeros((together, *x.shape[1:]), x.dtype), inputs)
-        return jax.tree.map(lambda x: x[:0], self.call_for(some, together)(some))
+        return jax.tree.map(lambda x: x[:0], self.call_for(some)(some))
 
     def _padded(self, inputs: Any, start: int, stop: int, together: int) -> Any:
         """The results of some rows, and of copies of the last that make up a power of two."""
@@ -141,7 +134,7 @@ class Caller:
         size = together * _rounded_up(groups) + rest
         rows = np.minimum(np.arange(start, start + size), stop - 1)
         padded = jax.tree.map(lambda x: x.take(rows, axis=0), inputs)
-        return self.call_for(padded, size)(padded)
+        return self.call_for(padded)(padded)
 
 
 def form_of(tree: Any) -> tuple[Any, ...]:
@@ -172,21 +165,6 @@ def _rounded_up(count: int) -> int:
     return count and 2 ** (count - 1).bit_length()
 
 
-def _on_device(device: Any, function: Callable[..., Any], *arguments: Any) -> Any:
-    with jax.default_device(device):  # the results are not bound to it, and go where they are used
-        return function(*arguments)
-
-
 def _are_concrete(arrays: list[Any]) -> bool:
     """Whether NumPy can hold them."""
     return not any(isinstance(x, jax.core.Tracer) or is_key(x) for x in arrays)
-
-
-def _spare_cpu() -> Any:
-    """The CPU, if JAX has opened it beside an accelerator."""
-    if jax.default_backend() == "cpu":
-        return None
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        return None

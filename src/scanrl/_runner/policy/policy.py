@@ -225,7 +225,7 @@ class Policy:
             return caller.for_no_rows(inputs, together)
         if lead and not caller.takes_whole(inputs, count):
             return caller.in_pieces(inputs, count, together)
-        call = caller.call_for(inputs, count)
+        call = caller.call_for(inputs)
         if form and len(self._known) < _MOST_FORMS and only_converts(given, inputs):
             self._known[form] = call
         return call(inputs)
