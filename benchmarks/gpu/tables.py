@@ -1,9 +1,6 @@
-"""Rewrite the manual's GPU tables from saved reports.
+"""Rewrite the manual's GPU tables from benchmarks/results/gpu.json, a copy of a report's file.
 
 python -m benchmarks.gpu.tables
-
-It reads two copies of a report's `gpu.json` in benchmarks/results: `gpu.json` for speeds and
-returns, and `gpu-settings.json` for the jobs that change a setting.
 """
 
 from collections import defaultdict
@@ -48,7 +45,7 @@ def _settings(results: Results) -> None:
     for workload, sides in _rates(results.entries).items():
         for setting in sides.keys() - {"scanrl", *_PEERS}:
             ratios[setting].append(f"`{workload}` {sides[setting] / sides['scanrl']:.2f}")
-    rows = [[setting, ", ".join(found)] for setting, found in sorted(ratios.items())]
+    rows = [[setting, "; ".join(found)] for setting, found in sorted(ratios.items())]
     show("gpu settings", results.path, ["Setting", "Rate, as a share of the usual one"], rows)
 
 
@@ -56,4 +53,4 @@ if __name__ == "__main__":
     report = Results(HERE / "results" / "gpu.json")
     _speeds(report)
     _returns(report)
-    _settings(Results(HERE / "results" / "gpu-settings.json"))
+    _settings(report)

@@ -9,7 +9,7 @@ policy:
   normalize_reward: true
   model_cfg: {hidden_sizes: [256, 256, 256], activation: swish}
 train:
-  total_timesteps: 30_000_000
+  total_timesteps: 33_000_000
   max_rollout_steps: 80
   batch_size: 10_240
   lr: 6e-4

@@ -30,7 +30,7 @@ from scanrl._tasks.project.loading import entry_of, shipped_algorithms
 _LONG = 200_000
 _NOT_TINY = 20_000
 # An accelerator needs so many times the work. On an H100, stages cost `ppo-brax`, whose epoch takes
-# 6 ms, 30% of its speed.
+# 6 ms, up to 30% of its speed.
 _FASTER = 10
 
 
