@@ -317,7 +317,7 @@ def update(cfg: Cfg, env: Env, agent: Agent, key: Key, lr: Scalar) -> tuple[Agen
         critics=agent.critics.params,
         value=agent.value.params,
     )
-    grads, stats = jax.grad(loss, has_aux=True)(params, cfg, env, agent, batch)
+    grads, stats = scanrl.gradient(loss, params, cfg, env, agent, batch)
     grads = scanrl.device_mean(grads)
     agent = agent._replace(
         actor=gradient_step(agent.actor, grads.actor, lr),
@@ -367,6 +367,7 @@ def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) 
 ABOUT = scanrl.About(
     actions=("discrete", "multi_discrete", "continuous"),
     buffer="Dataset",
+    side_by_side=True,
     default_config="offline/cartpole",
     check_overrides=(
         "policy={temperature: 10, expectile: 0.9, tau: 0.2}",

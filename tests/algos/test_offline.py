@@ -46,6 +46,20 @@ def run(data):
     return train(data.parent / "run", data, "train.total_timesteps=600")
 
 
+@pytest.mark.slow
+def test_two_cores_a_member_learn_what_one_does(run, data):
+    alone = train(data.parent / "alone", data, "train.total_timesteps=600", "cluster.num_devices=2")
+    for member in (0, 1):
+        values = [scanrl.load_policy(x, member=member).value([0.0, 1.0]) for x in (run, alone)]
+        np.testing.assert_allclose(*values, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("width", "devices"), [(64, 2), (256, 1)])
+def test_only_small_networks_get_a_second_core_of_their_own(data, width, devices):
+    words = [*chosen("Meter"), f"train.dataset={data}", f"policy.model_cfg.hidden_sizes=[{width}]"]
+    assert build_executor(load("offline/cartpole", words)).mesh.size == devices
+
+
 @pytest.mark.parametrize("normalize_reward", [True, False])
 def test_without_normalised_advantages_the_actors_loss_is_the_papers(data, normalize_reward):
     words = [f"policy={{normalize_advantage: false, normalize_reward: {normalize_reward}}}"]

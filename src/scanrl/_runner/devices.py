@@ -71,12 +71,28 @@ def _is_count_preset() -> bool:
     return jax.config.values["jax_num_cpu_devices"] > 0 or backend.has_flag("platform_device_count")
 
 
+def _largest_product(experiment: Experiment) -> float:
+    """In multiplications."""
+    settings = experiment.settings
+    limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
+    needs = needs_of(experiment.algorithm, sized(settings, experiment.pbt, limit))
+    return math.inf if needs.images else settings.train.batch_size * needs.width**2
+
+
+def wants_lanes(experiment: Experiment) -> bool:
+    """With no rollout to slow down, XLA's threads share large products better than lanes do."""
+    if not about(experiment.algorithm).side_by_side:
+        return False
+    is_offline = experiment.settings.buffer.type == "Dataset"
+    return not is_offline or _largest_product(experiment) < cpu.POOL_WORTHY
+
+
 def _plan(experiment: Experiment, own_process: bool) -> Plan:
     settings, cluster = experiment.settings, experiment.settings.cluster
     if backend.platform() != "cpu":
         return Plan()
     cores, split, members = usable_cores(), cluster.train_worker_num, len(experiment.members())
-    is_paired = own_process and cpu.is_tuned() and about(experiment.algorithm).side_by_side
+    is_paired = own_process and cpu.is_tuned() and wants_lanes(experiment)
     is_paired &= not any(is_python_suite(env.backend) for env in settings.env)
     placement, least = placement_of(experiment), 1 if split == "auto" else split
     lanes = 2 if is_paired and not placement else 1
@@ -94,10 +110,7 @@ def _plan(experiment: Experiment, own_process: bool) -> Plan:
         count = max(useful, math.ceil(least / (cluster.num_processes or 1)))
     if not cpu.is_tuned():
         return Plan((), count)
-    limit = max(env.max_episode_steps or 1 for env in settings.env)  # the tasks are not built yet
-    needs = needs_of(experiment.algorithm, sized(settings, experiment.pbt, limit))
-    width = math.inf if needs.images else needs.width
-    threads = pool_size(cores, busy * lanes, settings.train.batch_size * width**2)
+    threads = pool_size(cores, busy * lanes, _largest_product(experiment))
     return Plan(_cpu_flags(), count, None if os.environ.get("PJRT_NPROC") else threads)
 
 

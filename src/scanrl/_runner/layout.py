@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from scanrl._config.acting import Placement, placement_of
-from scanrl._config.checks import about, needs_of
+from scanrl._config.checks import needs_of
 from scanrl._config.experiment import Experiment
 from scanrl._config.sizes import split_problems
 from scanrl._core.algorithm.contract import DATA, MEMBER
@@ -64,7 +64,8 @@ def build_executor(
         learners = Executor(experiment.algorithm, cfg, env, meshes[0], seeds, dataset=dataset)
         learners.actors = Executor(experiment.algorithm, cfg, env, meshes[1], seeds, learners.slots)
         return learners
-    paired = about(experiment.algorithm).side_by_side and cfg.steps_per_epoch >= PAIR_WORTHY
+    is_long = cfg.steps_per_epoch >= PAIR_WORTHY or cfg.buffer.type == "Dataset"  # of updates
+    paired = is_long and devices.wants_lanes(experiment)
     mesh = devices.make_mesh(usable, len(seeds), split, paired, is_python(env))
     return Executor(experiment.algorithm, cfg, env, mesh, seeds, dataset=dataset)
 

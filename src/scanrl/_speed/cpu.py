@@ -21,7 +21,7 @@ from scanrl._speed import jax_internals
 log = logging.getLogger("scanrl")
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
-_POOL_WORTHY = 2**22  # multiplications in one matrix product
+POOL_WORTHY = 2**22  # multiplications in one matrix product
 PAIR_WORTHY = 256  # steps in an epoch; with fewer, two cores spend their gain on meeting
 _PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
 _OPTIONS: dict[str, Any] = {
@@ -90,7 +90,7 @@ def pool_size(cores: int, busy: int, largest_product: float) -> int:
 
     Handing a small product to a pool costs more than it saves, and so does a pool on full cores.
     """
-    return cores if busy < cores and largest_product >= _POOL_WORTHY else 1
+    return cores if busy < cores and largest_product >= POOL_WORTHY else 1
 
 
 def options(platform: str, once: bool = False) -> dict[str, Any]:
