@@ -108,11 +108,13 @@ WAITS = {
 
 def _command(words: str, folder: Path) -> float:
     command = [sys.executable, "-m", "scanrl", *shlex.split(words)]
-    return run_process(command, {"XDG_CACHE_HOME": str(folder)}, cwd=folder)[1]["process_s"]
+    return run_process(command, {"XDG_CACHE_HOME": str(folder / "cache")}, cwd=folder)[1][
+        "process_s"
+    ]
 
 
 def _call(python: str | Path, words: list[str], folder: Path) -> list[float]:
-    env = {"XDG_CACHE_HOME": str(folder), "PYTHONPATH": str(HERE.parent)}
+    env = {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": str(HERE.parent)}
     out, _ = run_process([python, "-m", "benchmarks.calls", *words], env, cwd=folder)
     return json.loads(out.splitlines()[-1])
 
