@@ -29,8 +29,8 @@ from scanrl._tasks.project.loading import entry_of, shipped_algorithms
 # But the budget then chooses the programs, which is worth it only for a file that is being edited.
 _LONG = 200_000
 _NOT_TINY = 20_000
-# An accelerator needs so many times the work. On an H100, stages cost `ppo-brax`, whose epoch takes
-# 6 ms, up to 30% of its speed.
+# An accelerator needs so many times the work. On an H100, stages cost up to 30% of the speed of PPO
+# on a physics task whose epoch takes 6 ms.
 _FASTER = 10
 
 
