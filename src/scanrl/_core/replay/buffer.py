@@ -21,8 +21,12 @@ from scanrl._core.replay.sampling import (
     tree_set,
 )
 from scanrl._core.trees import where
+from scanrl._speed import cpu
 
 _MAX_SLOTS = 2**29  # so that every index, the sum tree's too, fits in an int32
+# Steps that a search for episodes' ends reads in each turn of its loop. An accelerator waits for
+# the host after every turn, so it reads more, unless it must fetch them from the host one by one.
+_FEW_STEPS, _MANY_STEPS = 32, 512
 
 
 class BufferState(NamedTuple):
@@ -63,7 +67,7 @@ class SharingState(BufferState):
 
 class Sample(NamedTuple):
     items: Any  # [B, ...]
-    index: Any  # [B], for `n_step` and `update_priorities`
+    index: Any  # [B], for `n_step`, `window`, `future` and `update_priorities`
     weight: jax.Array  # [B], for the loss: 1 unless prioritised, and 0 from an empty buffer
 
 
@@ -125,6 +129,11 @@ class Ring:
     def _devices(self) -> int:
         """How many devices write to this buffer."""
         return device_count() if self._unified else 1
+
+    @property
+    def _stride(self) -> int:
+        """How many environments write to this buffer. Each one's steps lie that far apart."""
+        return self._num_envs * self._devices
 
     def _shared(self, tree: Any, axis: int = 0) -> Any:
         return device_gather(tree, axis) if self._unified else tree
@@ -302,7 +311,7 @@ class ReplayBuffer(Ring):
 
     def _new(self, example: Any) -> BufferState:
         example, slots = jax.eval_shape(lambda x: x, example), self._slots
-        stride = self._num_envs * self._devices
+        stride = self._stride
         if not (self._compact and (names := frames.worth_sharing(example, slots, stride))):
             return self._empty(frames.stacked(example, slots), slots)
         state = self._empty(frames.plan(example, names, slots, stride, self._tree_bytes), slots)
@@ -344,9 +353,8 @@ class ReplayBuffer(Ring):
         Items need `reward`, `terminated` and `truncated`, as fields or keys.
         """
         require_count("n", n)
-        index, stride = self._held(state, jnp.asarray(index)), self._num_envs * self._devices
-        stored = state[0].rest if isinstance(state, SharingState) else state.items
-        reward, terminated, truncated = fields(stored, "reward", "terminated", "truncated")
+        index, stride = self._held(state, jnp.asarray(index)), self._stride
+        reward, terminated, truncated = _stored(state, "reward", "terminated", "truncated")
         if n == 1:  # XLA merges these reads with those of `sample`
             discount = jnp.where(take(terminated, index), 0.0, gamma)
             return NStep(take(reward, index), discount, _read(state, index))
@@ -359,6 +367,68 @@ class ReplayBuffer(Ring):
         last = (index + (count - 1) * stride) % self._slots
         discount = jnp.where(take(terminated, last), 0.0, gamma**count)
         return NStep(total, discount, _read(state, last))
+
+    def window(
+        self, state: BufferState, index: Any, length: int, *, before: int = 0
+    ) -> tuple[Any, jax.Array]:
+        """The `length` steps from each index on, [B, length, ...], and which of them are valid.
+
+        A step is valid if it is stored and is of that index's episode. The others are zeros.
+        With `before`, that many earlier steps come first. Items need `terminated` and `truncated`.
+        """
+        require_count("length", length)
+        require_count("before", before, least=0)
+        index, step = jnp.asarray(index)[..., None], jnp.arange(-before, length)
+        earlier, later = self._neighbours(state, index)
+        slot = self.shift(state, index, step)
+        ended = _has_ended(state, slot)
+        first = jnp.where(ended & (step < 0), step + 1, -earlier).max(axis=-1, keepdims=True)
+        last = jnp.where(ended & (step >= 0), step, later).min(axis=-1, keepdims=True)
+        valid = (step >= first) & (step <= last) & self._is_stored(state, index)
+        items = _read(state, slot)
+        return where(valid, items, jax.tree.map(jnp.zeros_like, items)), valid
+
+    def future(self, state: BufferState, index: Any, key: jax.Array) -> Any:
+        """For each index, an item that is drawn uniformly from it to its episode's last stored one.
+
+        The time that this takes follows the longest such stretch, and not the capacity. Items
+        need `terminated` and `truncated`.
+        """
+        index = self._held(state, jnp.asarray(index))
+        is_dear = cpu.use_cpu_path() or self._on_host
+        count = min(_FEW_STEPS if is_dear else _MANY_STEPS, self._slots // self._stride + 1)
+
+        def search(now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            """Lower `last` to the first of the next `count` steps that ends an episode."""
+            start, last = now
+            step = start + jnp.arange(count, dtype=jnp.int32)
+            ended = _has_ended(state, self.shift(state, index[..., None], step))
+            end = jnp.where(ended, step, self._slots).min(axis=-1)
+            return start + count, jnp.minimum(last, end)
+
+        first = jnp.int32(0), self._neighbours(state, index)[1]
+        _, last = jax.lax.while_loop(lambda now: (now[0] < now[1]).any(), search, first)
+        steps = jax.random.randint(key, index.shape, 0, last + 1, jnp.int32)
+        return _read(state, self.shift(state, index, steps))
+
+    def shift(self, state: BufferState, index: Any, steps: Any) -> jax.Array:
+        """The index of the item that the same environment added `steps` later, or earlier if < 0.
+
+        It stops at that environment's oldest and newest stored steps, but not at an episode's end.
+        """
+        index = jnp.asarray(index)
+        earlier, later = self._neighbours(state, index)
+        return (index + jnp.clip(jnp.asarray(steps), -earlier, later) * self._stride) % self._slots
+
+    def _is_stored(self, state: BufferState, index: jax.Array) -> jax.Array:
+        return (index >= 0) & (self._position(state, index) < state.size)
+
+    def _neighbours(self, state: BufferState, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """How many of its environment's steps are stored before each index, and how many after."""
+        newer, is_stored = (state.head - 1 - index) % self._slots, self._is_stored(state, index)
+        older = state.size - 1 - newer
+        earlier, later = (jnp.where(is_stored, x // self._stride, 0) for x in (older, newer))
+        return earlier, later
 
 
 def with_sum_tree_of(source: BufferState, state: BufferState) -> BufferState:
@@ -377,6 +447,17 @@ def _read(state: BufferState, index: jax.Array) -> Any:
     return (frames.read if isinstance(state, SharingState) else take)(state[0], index)
 
 
+def _stored(state: BufferState, *names: str) -> list[jax.Array]:
+    """Parts of all items, without their observations."""
+    return fields(state[0].rest if isinstance(state, SharingState) else state.items, *names)
+
+
+def _has_ended(state: BufferState, slot: jax.Array) -> jax.Array:
+    """Whether each item is its episode's last. A team's is, once all its agents have finished."""
+    ended = jnp.logical_or(*take(_stored(state, "terminated", "truncated"), slot))
+    return ended.all(axis=range(slot.ndim, ended.ndim))
+
+
 def _whole_items(state: BufferState) -> Any:
     state = jax.tree.map(jnp.asarray, state)
     slot = jnp.arange(len(state[0].before))
@@ -386,14 +467,19 @@ def _whole_items(state: BufferState) -> Any:
 
 
 def fields(items: Any, *names: str) -> list[jax.Array]:
-    """Parts of an item, whether it has keys or attributes."""
-    try:
-        return [items[x] if isinstance(items, Mapping) else getattr(items, x) for x in names]
-    except (KeyError, AttributeError):
+    """Parts of an item, or of the one record inside it that has them, as keys or attributes."""
+
+    def has_them(node: Any) -> bool:
+        return all(x in node if isinstance(node, Mapping) else hasattr(node, x) for x in names)
+
+    records = list(filter(has_them, jax.tree.leaves(items, is_leaf=has_them)))
+    if len(records) != 1:
         raise InputError(
             f"the buffer cannot find where episodes end. Give its items {', '.join(names)}, "
             "as fields or keys."
-        ) from None
+        )
+    (record,) = records
+    return [record[x] if isinstance(record, Mapping) else getattr(record, x) for x in names]
 
 
 def settings(config: BufferConfig, unit: str) -> dict[str, Any]:
@@ -415,10 +501,10 @@ def settings(config: BufferConfig, unit: str) -> dict[str, Any]:
     }
 
 
-def require_count(name: str, value: Any) -> None:
-    if not hasattr(value, "__index__") or value < 1:
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    if not hasattr(value, "__index__") or value < least:
         raise InputError(
-            f"the buffer's {name} is {value!r} on each device. Give an integer of at least 1."
+            f"the buffer's {name} is {value!r} on each device. Give an integer of at least {least}."
         )
 
 

@@ -150,11 +150,6 @@ class EpisodeBuffer(Ring):
         return state, EpisodeSample(items, index, weight, valid)
 
     @property
-    def _stride(self) -> int:
-        """How many environments write to this buffer."""
-        return self._num_envs * self._devices
-
-    @property
     def _rows(self) -> int:
         """Enough that no episode is overwritten while it is held.
 
