@@ -14,8 +14,8 @@ from scanrl._core.options.declare import option
 from scanrl._core.options.problems import AGENT_GROUPS, MOUNT
 
 # Of the rules by which tasks and logged data are read. A stored run keeps those that it began with:
-# 0 before release 0.3, 1 in that release, and 2 since.
-REVISION = 2
+# 0 before release 0.3, 1 in that release, 2 in release 0.4, and 3 since.
+REVISION = 3
 MAX_INT32 = 2**31 - 1
 NO_LIMIT = MAX_INT32  # as a task's time limit
 LONGEST_EVALUATED = 1_000_000  # steps of an episode, where an evaluation might never end
@@ -181,6 +181,9 @@ class TrainConfig(BaseConfig):
     eval_interval: int = option(10, "Epochs between evaluations. 0 or -1: only at the end.", ge=0)
     save_interval: int = option(50, "Epochs between checkpoints. 0 or -1: only at the end.", ge=0)
     eval_episodes: int = option(32, "Whole episodes in each evaluation.", ge=1, le=100_000)
+    rank_by: str | None = option(
+        None, "In a team: the role whose return chooses the best member and checkpoint."
+    )
     save_dir: str | None = option(
         None, "Folder for checkpoints. Default: `checkpoints/` in the run."
     )

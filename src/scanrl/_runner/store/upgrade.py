@@ -74,7 +74,11 @@ class _Revision1(EnvConfig):
     revision = 1
 
 
-_ENV_CONFIGS = (_Revision0, _Revision1, EnvConfig)
+class _Revision2(EnvConfig):
+    revision = 2
+
+
+_ENV_CONFIGS = (_Revision0, _Revision1, _Revision2, EnvConfig)
 
 
 def stored_env(
