@@ -13,7 +13,6 @@ from typing import Any
 import jax
 
 from scanrl._config.experiment import Experiment
-from scanrl._core.env.env import spaces_of
 from scanrl._core.errors import InputError, ScanrlError, log, set_level
 from scanrl._core.options.settings import InitFrom
 from scanrl._core.training.member import refuse_reserved
@@ -146,7 +145,7 @@ def _source(
     if origin is None:
         return None
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), programs.shapes.agent)
-    given = (executor.cfg, spaces_of(executor.env), like)
+    given = (executor.cfg, executor.env, like)
     return hosts.together(lambda: warm_start.load_source(origin, experiment, *given))
 
 

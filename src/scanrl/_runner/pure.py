@@ -76,7 +76,7 @@ class Train:
         self._algorithm = in_its_project(experiment.algorithm)
         self._timetable, self._source = Timetable(cfg), None
         if origin := warm_start.wanted(experiment):
-            given = cfg, spaces_of(env), self._agent_shapes
+            given = cfg, env, self._agent_shapes
             self._source = warm_start.load_source(origin, experiment, *given)
 
         self._whole_run = differentiable(jax.jit(self._train))

@@ -19,6 +19,7 @@ from scanrl._core.options.settings import REVISION, EnvConfig, Range
 from scanrl._speed.constants import Lifted
 from scanrl._tasks.parameters import check_effects
 from scanrl._tasks.ranges import is_float, spans_of
+from scanrl._tasks.shown import shown_task
 from scanrl._tasks.validation import Stored, Validated, validate
 from scanrl._tasks.wrappers import randomized, repeated
 
@@ -27,6 +28,8 @@ _NONE: Mapping[str, Any] = MappingProxyType({})
 
 class CheckedVectorEnv(VectorEnv):
     """Raises `InputError` for a task that cannot be trained on as it is written or configured."""
+
+    _given: Mapping[str, jax.Array] = _NONE  # to `with_parameters`
 
     def __init__(
         self,
@@ -82,7 +85,12 @@ class CheckedVectorEnv(VectorEnv):
                     f"init_params.{name} has shape {jnp.shape(value)}. Give one of shape "
                     f"{np.shape(present[name])}, and use jax.vmap for several values."
                 )
-        return self.with_dynamics(self._dynamics(self._varied(self.task, self._plain, values)))
+        changed = self.with_dynamics(self._dynamics(self._varied(self.task, self._plain, values)))
+        vars(changed)["_given"] = values
+        return changed
+
+    def shown_task(self) -> Any:
+        return shown_task(self.task, self._given, [x for x in self._spans if x not in self._given])
 
     def lifted(self, others: Mapping[str, Any]) -> dict[str, Lifted]:
         """Its functions by name, less the constants that these other parameters would change."""

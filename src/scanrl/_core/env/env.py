@@ -16,7 +16,7 @@ from scanrl._core.env.restarts import Stock, empty_stock, restarted
 from scanrl._core.env.spaces import Spaces
 from scanrl._core.env.team import TRUNCATED
 from scanrl._core.env.vector import PythonVectorEnv, VectorEnv, own_state
-from scanrl._core.errors import ScanrlError
+from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.options.settings import MAX_INT32
 from scanrl._core.trees import where
 
@@ -73,6 +73,7 @@ class Env:
         num_agents: For a team, the size of the axis after N in every array; else 0.
         history: With `env.history`, the size of the axis that it adds to an observation; else 0.
         info_names: The names that `info` gives: in a mix, those that every task has.
+        max_episode_steps: The time limit, in calls of `step`: in a mix, the longest.
     """
 
     def __init__(self, tasks: Sequence[VectorEnv], held_out: Sequence[VectorEnv] = ()) -> None:
@@ -82,6 +83,15 @@ class Env:
         self.choices, self.num_agents = spaces.choices, spaces.num_agents
         self.history = spaces.history
         self.info_names = tuple(x for x in tasks[0].info if all(x in each.info for each in tasks))
+        self.max_episode_steps = max(vector.task.max_episode_steps for vector in tasks)
+
+    @functools.cached_property
+    def task(self) -> Any:
+        """The user's `Task`, for its pure functions. None for any other kind of environment."""
+        first, *others = (vector.shown_task() for vector in self._tasks)
+        if others and any(x is not None for x in (first, *others)):
+            raise InputError("env.task: a mix has several tasks, so none is given. Train on one.")
+        return first
 
     @property
     def num_envs(self) -> int:
@@ -138,7 +148,7 @@ class Env:
         That step may have ended an episode. They are 0 after `reset`, and where not finite.
         """
         return {
-            name: jnp.concatenate([running.info.latest[name] for running in state.hidden])
+            name: jnp.concatenate([x.info.latest[name] for x in self._running(state)])
             for name in self.info_names
         }
 
@@ -159,7 +169,7 @@ class Env:
         )
         return Move(stepped.timestep, stepped.reward, stepped.terminated, before != after)
 
-    def _running(self, state: EnvState) -> Sequence[_Running]:
+    def _running(self, state: EnvState) -> Sequence[Any]:
         return state.hidden
 
     def episode_metrics(self, state: EnvState) -> tuple[EnvState, Metrics]:

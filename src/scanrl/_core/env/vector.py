@@ -96,6 +96,9 @@ class VectorEnv:
         """What a policy is evaluated on: itself, or in self-play, the game against random play."""
         return self._scored or self
 
+    def shown_task(self) -> Any:
+        """What an algorithm gets as `env.task`."""
+
     def begin(self, key: jax.Array, count: int) -> TimeStep:
         """Like `reset`, as an agent gets it."""
         return self.wrapper.begun(self.reset(key, count), key)

@@ -29,14 +29,15 @@ from scanrl._runner.policy.observations import (
     read_mask,
     read_obs,
 )
-from scanrl._runner.store import arrays
+from scanrl._runner.store import arrays, upgrade
 from scanrl._runner.store.directory import StoredAgents, Which
 from scanrl._runner.store.resume import load_experiment
 from scanrl._runner.store.stored_project import StoredProject
 from scanrl._tasks.checked import CheckedVectorEnv
 from scanrl._tasks.project.loading import entry_of
+from scanrl._tasks.shown import StubEnv
 from scanrl._tasks.suites import is_python_suite
-from scanrl._tasks.user_tasks import label
+from scanrl._tasks.user_tasks import is_own, label
 
 _MOST_FORMS = 64  # that a policy remembers, as lists can mix integers and floats in many ways
 
@@ -110,7 +111,9 @@ class SavedRun(StoredAgents, Actor):
             CheckedVectorEnv(label(e), StubTask(spaces, n, e.info), e.num_envs, info=e.info)
             for e, n in tasks
         ]
-        env = Env(stubs)
+        configs = experiment.settings.env
+        has_own = any(is_own(e.task) and not is_python_suite(e.backend) for e in configs)
+        env = StubEnv(stubs, lambda: upgrade.stored_env(configs, self.summary) if has_own else None)
         Actor.__init__(self, experiment, experiment.run_config(env), env, spaces)
 
         newest, _ = self.newest()

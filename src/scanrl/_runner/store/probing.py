@@ -15,7 +15,6 @@ from scanrl._config import dump
 from scanrl._core.env.adapter import StubTask
 from scanrl._core.env.env import Env, spaces_of
 from scanrl._core.env.evaluation import first_memory
-from scanrl._core.env.spaces import Spaces
 from scanrl._core.env.team import on_rows
 from scanrl._core.options.declare import default_of, options
 from scanrl._core.options.settings import RunConfig
@@ -23,6 +22,7 @@ from scanrl._core.trees import is_key
 from scanrl._runner.store import arrays
 from scanrl._speed.jax_internals import inputs_read
 from scanrl._tasks.checked import CheckedVectorEnv
+from scanrl._tasks.shown import StubEnv
 
 Role = Literal["act", "sample", "value"]  # `act` without a key and with one, and `value`
 _OBSERVATIONS = 256
@@ -43,10 +43,11 @@ class Probe:
     """An algorithm with an agent of the shapes `like`, whose arrays are near those of `stored`."""
 
     def __init__(
-        self, algorithm: Any, cfg: RunConfig, spaces: Spaces, like: Any, stored: Mapping[str, Any]
+        self, algorithm: Any, cfg: RunConfig, env: Env, like: Any, stored: Mapping[str, Any]
     ) -> None:
         self._algorithm, self._cfg = algorithm, cfg.replace(dataset=None)
-        self._env = Env([CheckedVectorEnv("", StubTask(spaces, 1), _OBSERVATIONS)])
+        stub = StubTask(spaces_of(env), env.max_episode_steps)
+        self._env = StubEnv([CheckedVectorEnv("", stub, _OBSERVATIONS)], lambda: env)
         first = jax.eval_shape(self._env.reset, jax.eval_shape(jax.random.key, 0))
         rng = np.random.default_rng(0)
         agent = jax.tree.map_with_path(

@@ -15,6 +15,7 @@ from scanrl._config import dump
 from scanrl._config.checks import about
 from scanrl._config.experiment import Experiment, ask
 from scanrl._core.algorithm.moments import Moments
+from scanrl._core.env.env import Env, spaces_of
 from scanrl._core.env.spaces import Spaces
 from scanrl._core.errors import InputError, log, suggest
 from scanrl._core.options.settings import MOUNT, InitFrom, RunConfig, keys_by_name, options_of
@@ -76,13 +77,13 @@ def check_source(experiment: Experiment) -> None:
 
 
 def load_source(
-    given: InitFrom, experiment: Experiment, cfg: RunConfig, spaces: Spaces, like: Any
+    given: InitFrom, experiment: Experiment, cfg: RunConfig, env: Env, like: Any
 ) -> Source:
     """`like` has the shapes of one agent of the new run."""
     try:
         saved = _Trained(given)
         return Source(
-            _Transfer(saved, experiment, cfg, spaces, like).checked(given.only), saved.record
+            _Transfer(saved, experiment, cfg, env, like).checked(given.only), saved.record
         )
     except InputError as error:
         raise InputError(f"{_key(experiment)}: {error}") from error
@@ -116,14 +117,14 @@ class _Trained(StoredAgents):
 
 class _Transfer:
     def __init__(
-        self, saved: _Trained, experiment: Experiment, cfg: RunConfig, spaces: Spaces, like: Any
+        self, saved: _Trained, experiment: Experiment, cfg: RunConfig, env: Env, like: Any
     ) -> None:
-        self.saved, self.experiment, self.cfg, self.spaces = saved, experiment, cfg, spaces
+        self.saved, self.experiment, self.cfg, self.spaces = saved, experiment, cfg, spaces_of(env)
         stored = {name: _as_stored(x) for name, x in _named(like).items()}
         empty = {name: np.zeros(x.shape, x.dtype) for name, x in stored.items() if not x.size}
         self.like, self.old, self.new = like, empty | saved.arrays, stored
         self.changes = list(changes(saved.policy, cfg.policy))
-        self.probe = Probe(experiment.algorithm, cfg, spaces, like, saved.arrays)
+        self.probe = Probe(experiment.algorithm, cfg, env, like, saved.arrays)
         self.optimisers = about(experiment.algorithm).optimisers
 
     def checked(self, only: tuple[str, ...] | None) -> dict[str, np.ndarray]:

@@ -14,7 +14,7 @@ import jax
 from scanrl._config import dump
 from scanrl._config.experiment import Experiment
 from scanrl._config.read import Override
-from scanrl._core.env.env import Env, spaces_of
+from scanrl._core.env.env import Env
 from scanrl._core.env.evaluation import with_random_data
 from scanrl._core.errors import InputError
 from scanrl._core.options.data import Text
@@ -285,7 +285,7 @@ def _check_origin(origin: InitFrom, experiment: Experiment, cfg: RunConfig, env:
         return experiment.algorithm.init(with_random_data(cfg, env, key), env, key, key)[0]
 
     like = jax.eval_shape(agent, jax.random.key(0))
-    warm_start.load_source(origin, experiment, cfg, spaces_of(env), like)
+    warm_start.load_source(origin, experiment, cfg, env, like)
 
 
 def _reseed(seeds: list[int], point: Point) -> list[str]:
