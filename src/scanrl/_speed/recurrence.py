@@ -85,3 +85,20 @@ def _loop_jvp(cell: Cell, primals: Any, tangents: Any) -> tuple[Array, Array]:
 
     _, d_memories = lax.scan(step, d_memory, (direct, by_memory, jnp.stack(by_products, axis=2)))
     return memories, d_memories
+
+
+def linear(kept: Array, added: Array, memory: Array, done: Array) -> Array:
+    """h[t] = kept[t] · h[t - 1] + added[t], for all of [T, N, H], from `memory` [N, H].
+
+    A step that is `done` [T, N] leaves zeros to the next.
+    """
+    if len(done) == 1:
+        return kept * memory + added
+    is_first = jnp.concatenate([jnp.zeros_like(done[:1]), done[:-1]])[..., None]
+
+    def step(memory: Array, now: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        kept, added, is_first = now
+        memory = kept * jnp.where(is_first, 0.0, memory) + added
+        return memory, memory
+
+    return lax.scan(step, memory, (kept, added, is_first))[1]
