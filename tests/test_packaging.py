@@ -16,7 +16,7 @@ PUBLIC = (
     "side_by_side train fori_loop "
     "Categorical Gaussian Key Mask Needs Obs Params RunConfig Scalar discounted_sums map_ensemble "
     "map_rollout run_updates scan NatureCNN Task load_metrics flatten precision "
-    "as_grids make_train next_values GRU gradient"
+    "as_grids make_train next_values GRU gradient Memory MinGRU Transformer"
 )
 
 

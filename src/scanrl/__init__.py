@@ -31,7 +31,7 @@ from scanrl._core.algorithm.loops import (
     next_values,
     run_updates,
 )
-from scanrl._core.algorithm.memory import GRU
+from scanrl._core.algorithm.memory import GRU, Memory, MinGRU, Transformer
 from scanrl._core.algorithm.moments import Moments
 from scanrl._core.algorithm.population import Population, Round
 from scanrl._core.env.adapter import Task
@@ -81,7 +81,9 @@ __all__ = [
     "Key",
     "Mask",
     "Mean",
+    "Memory",
     "Metrics",
+    "MinGRU",
     "Moments",
     "NatureCNN",
     "Needs",
@@ -97,6 +99,7 @@ __all__ = [
     "State",
     "Task",
     "Total",
+    "Transformer",
     "Transition",
     "as_grids",
     "build",
