@@ -29,6 +29,8 @@ _Policy = TypeVar("_Policy")
 HELD_OUT = "eval_env"
 GROUPS = (*AGENT_GROUPS, MOUNT, "env", "log", "cluster")
 MAX_MEMBERS = 100_000
+MAX_SIMULATIONS = 10_000
+Which = Literal["last", "best"] | int  # of a member's agents; a number is the epoch of a kept one
 Numbers = float | tuple[float, ...]
 Logger = Literal["tensorboard", "wandb", "swanlab", "none"]
 
@@ -48,6 +50,15 @@ class Steps(BaseConfig):
 @dataclass(kw_only=True)
 class Scaled(BaseConfig):
     scale: Range = option(help="The range of a factor on the task's own value.")
+
+
+@dataclass(kw_only=True)
+class RunPlayer(BaseConfig):
+    run: str = option(help="A run directory, one of whose agents plays.")
+    member: int | None = option(None, "Which of its members. Default: the best.", ge=0)
+    checkpoint: Which = option("last", "Which of that member's agents, or a kept epoch.", ge=1)
+    search: int = option(0, "Simulations for each move. 0: no search.", ge=0, le=MAX_SIMULATIONS)
+    sample: bool = option(False, "Sample its moves, in place of playing greedily.")
 
 
 @dataclass(kw_only=True)
@@ -143,7 +154,7 @@ class BufferConfig(BaseConfig):
 class InitFrom(BaseConfig):
     run: str = option(help="A run directory, whose weights and normalisers this run starts from.")
     member: int | None = option(None, "Which of its members. Default: the best.", ge=0)
-    checkpoint: Literal["last", "best"] = option("last", "Which of that member's agents.")
+    checkpoint: Which = option("last", "Which of that member's agents, or a kept epoch.", ge=1)
     only: tuple[str, ...] | None = option(
         None, "Take only the arrays under these names, such as `actor`. Default: all."
     )
@@ -180,6 +191,7 @@ class TrainConfig(BaseConfig):
     )
     eval_interval: int = option(10, "Epochs between evaluations. 0 or -1: only at the end.", ge=0)
     save_interval: int = option(50, "Epochs between checkpoints. 0 or -1: only at the end.", ge=0)
+    keep_interval: int = option(0, "Epochs between agents that are kept for good. 0: none.", ge=0)
     eval_episodes: int = option(32, "Whole episodes in each evaluation.", ge=1, le=100_000)
     rank_by: str | None = option(
         None, "In a team: the role whose return chooses the best member and checkpoint."
