@@ -1,5 +1,5 @@
-"""Recurrent PPO: PPO (Schulman et al., 2017, arXiv:1707.06347) with a GRU, for tasks that hide
-part of their state.
+"""Recurrent PPO: PPO (Schulman et al., 2017, arXiv:1707.06347) with a memory, for tasks that hide
+part of their state. The memory is a GRU, a minGRU or a transformer over a window.
 
     python algos/ppo_rnn.py --config configs/ppo_rnn/memory_chain.yaml [key=value ...]
 
@@ -8,8 +8,8 @@ environment's rollout, replayed from the memory that it began with. Memory is cl
 episode ends. It passes from one rollout to the next, but gradients do not.
 
 Where this departs from that code and the paper:
-- The actor and the critic each have a GRU, where the code shares one LSTM. Their heads read the
-  GRU's input as well as its output.
+- The actor and the critic each have a memory, where the code shares one LSTM. Their heads read the
+  memory's input as well as its output.
 - An episode that a time limit cuts is bootstrapped from its true last observation and its memory.
 - The value loss is not clipped, as it is in the code. `clip_eps` is not annealed, as it is in the
   paper's Atari runs.
@@ -24,7 +24,8 @@ Where this departs from that code and the paper:
 Unlike ppo.py, and like the authors' code, this clips the gradient's norm as a whole. So it has a
 `value_coeff`, which sets the critic's share of that norm.
 
-Shapes: T steps of a rollout, N environments, A actions (or dimensions), K choices, H GRU units.
+Shapes: T steps of a rollout, N environments, A actions (or dimensions), K choices, and M numbers
+in a memory.
 """
 
 from dataclasses import dataclass
@@ -45,9 +46,14 @@ from scanrl import BaseConfig, Env, Key, Mask, Metrics, Obs, Params, Scalar, Tra
 
 @dataclass
 class ModelConfig(BaseConfig):
-    hidden_sizes: tuple[int, ...] = option((64,), "Widths of the layers before the GRU.", ge=1)
+    hidden_sizes: tuple[int, ...] = option((64,), "Widths of the layers before the memory.", ge=1)
     critic_hidden_sizes: tuple[int, ...] | None = option(None, "null: `hidden_sizes`.", ge=1)
-    memory_size: int = option(64, "Width of the GRU.", ge=1)
+    memory: Literal["gru", "mingru", "transformer"] = option("gru", "The kind of memory.")
+    memory_size: int = option(64, "Width of the memory.", ge=1)
+    memory_layers: int = option(1, "Layers of the memory.", ge=1)
+    memory_window: int = option(
+        16, "Steps attended to, with the present one.", ge=2, needs={"memory": ("transformer",)}
+    )
     activation: Literal["tanh", "relu", "swish", "elu", "gelu"] = option("tanh", "Nonlinearity.")
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
     actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
@@ -86,18 +92,26 @@ Cfg = scanrl.RunConfig[Config]  # `cfg.policy` is the Config above
 
 Distribution = scanrl.Categorical | scanrl.Gaussian
 HIDDEN_INIT = orthogonal(2**0.5)
-ACTOR, CRITIC = 0, 1  # the rows of an environment's memory, [2, H]
+ACTOR, CRITIC = 0, 1  # the rows of an environment's memory, [2, M]
+
+
+def memory_layer(model: ModelConfig) -> scanrl.Memory:
+    if model.memory == "mingru":
+        return scanrl.MinGRU(model.memory_size, model.memory_layers)
+    if model.memory == "transformer":
+        return scanrl.Transformer(model.memory_size, model.memory_layers, model.memory_window)
+    return scanrl.GRU(model.memory_size, model.memory_layers, name="GRUCell_0")  # as in checkpoints
 
 
 def forget(memory: Array, done: Array) -> Array:
-    """Clear the memory [N, H] of each environment whose episode has ended."""
+    """Clear the memory [N, M] of each environment whose episode has ended."""
     return jnp.where(done[:, None], 0.0, memory)
 
 
 class Network(nn.Module):
-    """The actor or the critic: dense layers, a GRU and a head.
+    """The actor or the critic: dense layers, a memory and a head.
 
-    `scanrl.Dense`, `scanrl.Conv` and `scanrl.GRU` are flax's layers, arranged to run faster.
+    `scanrl.Dense` and `scanrl.Conv` are flax's layers, arranged to run faster.
     """
 
     model: ModelConfig
@@ -108,15 +122,34 @@ class Network(nn.Module):
     gain: float  # of the head's initial weights
 
     @nn.compact
-    def __call__(self, memory: Array, obs: Obs, done: Array) -> tuple[Array, Array]:
-        """From memory [N, H], obs [T, N, ...] and whether each step ended its episode [T, N].
+    def __call__(
+        self, memory: Array, obs: Obs, done: Array, next_obs: Obs | None = None
+    ) -> tuple[Array, Array]:
+        """From memory [N, M], obs [T, N, ...] and whether each step ended its episode [T, N].
 
-        Returns the outputs, and the memory after each observation, not yet cleared [T, N, H].
+        Returns the outputs and the last memory. With `next_obs`, T more outputs follow: one for
+        each of those, with the memory of the episode that led to it, even if that has ended.
         """
+        if next_obs is not None:
+            obs = jax.tree.map(lambda *xs: jnp.concatenate(xs), obs, next_obs)
+        length, count = done.shape
+        x = self.encode(obs)
+        steps = x.reshape(-1, count, x.shape[1])
+        next_steps = None if next_obs is None else steps[length:]
+        layer = memory_layer(self.model)
+        y, memory, next_y = layer.unroll(memory, steps[:length], done, next_steps)
+        if next_y is not None:
+            y = jnp.concatenate([y, next_y])
+        x = jnp.concatenate([x, y.reshape(x.shape[0], -1)], axis=1)
+        out = scanrl.Dense(self.outputs, kernel_init=orthogonal(self.gain))(x)
+        return out.reshape(-1, count, self.outputs), memory
+
+    def encode(self, obs: Obs) -> Array:
+        """From [T, N, ...] to [T · N, features]."""
         activation = getattr(nn, self.model.activation)
         if self.keys:
             obs = {key: obs[key] for key in self.keys}
-        obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), obs)  # [T · N, ...]
+        obs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), obs)
         if self.model.encoder == "nature":
             obs = scanrl.NatureCNN(HIDDEN_INIT, history=self.history)(obs)
         if self.model.encoder == "cnn":
@@ -129,12 +162,7 @@ class Network(nn.Module):
         x = jnp.concatenate(parts, axis=1)
         for width in self.sizes:
             x = activation(scanrl.Dense(width, kernel_init=HIDDEN_INIT)(x))
-
-        gru = scanrl.GRU(self.model.memory_size, name="GRUCell_0")  # as checkpoints name it
-        memories = gru(memory, x.reshape(*done.shape, -1), done)
-        x = jnp.concatenate([x, memories.reshape(done.size, -1)], axis=1)
-        out = scanrl.Dense(self.outputs, kernel_init=orthogonal(self.gain))(x)
-        return out.reshape(*done.shape, -1), memories
+        return x
 
 
 def critic_sizes(model: ModelConfig) -> tuple[int, ...]:
@@ -168,22 +196,22 @@ def critic_network(cfg: Cfg, env: Env) -> Network:
 def actor(
     cfg: Cfg, env: Env, params: Params, memory: Array, obs: Obs, done: Array, mask: Mask
 ) -> tuple[Distribution, Array]:
-    """The policy [T, N], and the memories [T, N, H]."""
+    """The policy [T, N], and the last memory [N, M]."""
     network = actor_network(cfg, env)
-    out, memories = cast(tuple[Array, Array], network.apply(params["actor"], memory, obs, done))
+    out, memory = cast(tuple[Array, Array], network.apply(params["actor"], memory, obs, done))
     if env.discrete:
-        return scanrl.Categorical.masked(out, mask, env.choices), memories
+        return scanrl.Categorical.masked(out, mask, env.choices), memory
     log_std = jnp.broadcast_to(params["log_std"], out.shape)
-    return scanrl.Gaussian(mean=out, log_std=log_std), memories
+    return scanrl.Gaussian(mean=out, log_std=log_std), memory
 
 
 def critic(
-    cfg: Cfg, env: Env, params: Params, memory: Array, obs: Obs, done: Array
+    cfg: Cfg, env: Env, params: Params, memory: Array, obs: Obs, done: Array, next_obs: Obs = None
 ) -> tuple[Array, Array]:
-    """The values [T, N], and the memories [T, N, H]."""
-    network = critic_network(cfg, env)
-    out, memories = cast(tuple[Array, Array], network.apply(params["critic"], memory, obs, done))
-    return out[..., 0], memories
+    """The values [T, N], then any `next_obs`' values [T, N]; and the last memory [N, M]."""
+    result = critic_network(cfg, env).apply(params["critic"], memory, obs, done, next_obs)
+    out, memory = cast(tuple[Array, Array], result)
+    return out[..., 0], memory
 
 
 def one_step(obs: Obs) -> tuple[Obs, Array]:
@@ -208,7 +236,7 @@ class Worker(NamedTuple):
     """The episodes in progress."""
 
     envs: scanrl.EnvState
-    memory: Array  # [N, 2, H], before `envs.obs`
+    memory: Array  # [N, 2, M], before `envs.obs`
     discounted_return: Array  # [N]
 
 
@@ -219,10 +247,10 @@ class Rollout(NamedTuple):
     """Besides the steps, what the weights that acted made of them."""
 
     steps: Transition  # [T, N, ...]
-    memory: Array  # [N, 2, H], before the first step
+    memory: Array  # [N, 2, M], before the first step
     log_mu: Array  # [T, N]: each action's log-probability under μ, the policy that took it
     value: Array  # [T, N]
-    memories: Array  # [T, N, H]: the critic's, after each observation
+    next_value: Array  # [T, N], of the true next observation, even if the episode was cut
 
 
 class Batch(NamedTuple):
@@ -259,7 +287,7 @@ def clipped_objective(ratio: Array, advantage: Array, clip_eps: Scalar) -> Array
 def loss(
     params: Params, cfg: Cfg, env: Env, memory: Array, batch: Batch, weight: Array
 ) -> tuple[Array, Metrics]:
-    """`memory` [N, 2, H] is what each sequence began with, and `weight` [N] its importance."""
+    """`memory` [N, 2, M] is what each sequence began with, and `weight` [N] its importance."""
     options = cfg.policy
     advantage = batch.advantage
     if options.normalize_advantage:  # over the whole minibatch, which devices may share
@@ -329,7 +357,7 @@ def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
 
 
 def initial_memory(cfg: Cfg) -> Array:
-    return jnp.zeros((2, cfg.policy.model_cfg.memory_size))
+    return jnp.zeros((2, memory_layer(cfg.policy.model_cfg).size))
 
 
 def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
@@ -354,6 +382,17 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     return State(agent, worker)
 
 
+def values(
+    cfg: Cfg, env: Env, agent: Agent, memory: Array, steps: Transition
+) -> tuple[Array, Array, Array]:
+    """V(s) and V(s') for a rollout, and the critic's memory after it."""
+    obs, next_obs = normalised(cfg, agent, steps.obs), normalised(cfg, agent, steps.next_obs)
+    done = steps.terminated | steps.truncated
+    both, memory = critic(cfg, env, agent.params, memory, obs, done, next_obs)
+    value, next_value = jnp.split(both, 2)
+    return value, next_value, memory
+
+
 def collect(
     cfg: Cfg, env: Env, state: State, key: Key, index: Array
 ) -> tuple[State, Rollout, Metrics]:
@@ -365,10 +404,10 @@ def collect(
         envs, memory = carry
         action_key, step_key = keys
         obs, done = one_step(normalised(cfg, agent, envs.obs))
-        policy, memories = actor(cfg, env, agent.params, memory, obs, done, envs.mask)
+        policy, memory = actor(cfg, env, agent.params, memory, obs, done, envs.mask)
         action = policy.sample(action_key)  # [1, N]: a sequence of one step
         envs, transition = env.step(envs, action[0], step_key)
-        memory = forget(memories[0], transition.terminated | transition.truncated)
+        memory = forget(memory, transition.terminated | transition.truncated)
         log_mu = policy.log_prob(action)[0]
         return (envs, memory), (transition, log_mu)
 
@@ -377,15 +416,12 @@ def collect(
     (envs, actor_memory), (steps, log_mu) = scanrl.scan(step, first, keys)
 
     # The critic has no part in acting, so it reads the whole rollout afterwards.
-    obs = normalised(cfg, agent, steps.obs)
-    done = steps.terminated | steps.truncated
-    value, memories = critic(cfg, env, agent.params, worker.memory[:, CRITIC], obs, done)
-    critic_memory = forget(memories[-1], done[-1])
+    value, next_value, critic_memory = values(cfg, env, agent, worker.memory[:, CRITIC], steps)
     memory = jnp.stack([actor_memory, critic_memory], axis=1)
 
     envs, metrics = env.episode_metrics(envs)
     rollout = Rollout(
-        steps=steps, memory=worker.memory, log_mu=log_mu, value=value, memories=memories
+        steps=steps, memory=worker.memory, log_mu=log_mu, value=value, next_value=next_value
     )
     return State(agent, worker._replace(envs=envs, memory=memory)), rollout, metrics
 
@@ -393,7 +429,7 @@ def collect(
 def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
     """Estimate the advantages of a rollout."""
     options = cfg.policy
-    steps, memory, log_mu, value, memories = rollout
+    steps, memory, log_mu, value, next_value = rollout
     if options.normalize_reward:
         steps = steps._replace(reward=steps.reward / reward_scale(agent))
     obs = normalised(cfg, agent, steps.obs)
@@ -403,18 +439,10 @@ def make_batch(cfg: Cfg, env: Env, agent: Agent, rollout: Rollout) -> Batch:
     weight = None
     if cfg.is_async:  # older weights acted, so replay with those that this update starts from
         policy, _ = actor(cfg, env, agent.params, memory[:, ACTOR], obs, done, steps.mask)
-        value, memories = critic(cfg, env, agent.params, memory[:, CRITIC], obs, done)
+        value, next_value, _ = values(cfg, env, agent, memory[:, CRITIC], steps)
         log_prob = policy.log_prob(steps.action)
         weight = jnp.exp(jnp.minimum(log_prob - log_mu, 0.0))
 
-    def critic_after(inputs: tuple[Array, Obs]) -> Array:
-        """V(s'), with the memory of the episode that led to s', even if that was cut."""
-        memory, next_obs = inputs
-        next_value, _ = critic(cfg, env, agent.params, memory, *one_step(next_obs))
-        return next_value[0]
-
-    next_obs = normalised(cfg, agent, steps.next_obs)
-    next_value = scanrl.next_values(critic_after, (memories, next_obs), value, done)
     advantage = gae(steps, value, next_value, options.gamma, options.gae_lambda)
     error = advantage
     if weight is not None:  # the next action's weight cuts the critic's trace, but not the actor's
@@ -516,14 +544,14 @@ def act(
     policy, actor_memory = actor(cfg, env, agent.params, memory[:, ACTOR], obs, done, mask)
     _, critic_memory = critic(cfg, env, agent.params, memory[:, CRITIC], obs, done)
     action = policy.mode() if key is None else policy.sample(key)
-    return action[0], jnp.stack([actor_memory[0], critic_memory[0]], axis=1)
+    return action[0], jnp.stack([actor_memory, critic_memory], axis=1)
 
 
 def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: Array) -> Array:
     """V, in the environment's own reward. `memory` is from before `obs`, as for `act`."""
     obs, done = one_step(normalised(cfg, agent, obs))
-    values, _ = critic(cfg, env, agent.params, memory[:, CRITIC], obs, done)
-    return values[0] * reward_scale(agent)
+    out, _ = critic(cfg, env, agent.params, memory[:, CRITIC], obs, done)
+    return out[0] * reward_scale(agent)
 
 
 # ---- Harness hooks ----
