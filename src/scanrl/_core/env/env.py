@@ -160,10 +160,14 @@ class Env:
         """For self-play: where each game stands, to `simulate` from. It has `obs` and `mask`."""
         return TimeStep(self._running(state)[0].state, state.obs, state.mask)
 
-    def simulate(self, position: TimeStep, action: jax.Array) -> Move:
-        """Try a move in each game, which has no time limit here and does not restart."""
+    def simulate(self, position: TimeStep, action: jax.Array, key: jax.Array | None = None) -> Move:
+        """Try a move in each game, which has no time limit here and does not restart.
+
+        With a key, chance falls as it does in `step` with that key.
+        """
         vector = self._tasks[0]
-        stepped = vector.step(position, action, jax.random.key(0))
+        step_key = jax.random.key(0) if key is None else jax.random.fold_in(key, 0)
+        stepped = vector.step(position, action, step_key)
         before, after = (
             jax.vmap(vector.task.player)(x.state) for x in (position, stepped.timestep)
         )
