@@ -63,7 +63,7 @@ REFUSED_KEYS = {
         "enable_jit": "set JAX_DISABLE_JIT=1 in the environment to step through the code",
         "output_dir": "use log.log_dir and log.name",
         "checkpoint": "use train.save_interval, which counts epochs",
-        "checkpoint.max_to_keep": "older checkpoints are always removed",
+        "checkpoint.max_to_keep": "older ones are always removed; use train.keep_interval",
         "num_eval_envs": "all of train.eval_episodes run at once",
         "rollout_length": "use train.max_rollout_steps",
         "minibatch_size": "use train.batch_size",

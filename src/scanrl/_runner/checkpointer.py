@@ -28,6 +28,7 @@ class Checkpointer:
     def __init__(self, folder: Path, executor: Executor, recorder: Recorder) -> None:
         self._folder, self._writer, self._recorder = folder, checkpoints.Writer(folder), recorder
         self._is_split, self._last = executor.mesh.shape[DATA] > 1, executor.cfg.epochs
+        self._steps_per_epoch = executor.cfg.steps_per_epoch
         self.epoch: int = recorder.summary["epoch"]  # of the newest checkpoint
         self.is_unevaluated: bool = recorder.summary.pop(_UNEVALUATED, False)
 
@@ -45,6 +46,13 @@ class Checkpointer:
             self.wait()
             hosts.together(lambda: checkpoints.set_aside(self._folder, epoch))
         self._write(epoch, carry, envs, unlogged)
+
+    def keep(self, epoch: int, carry: Carry) -> None:
+        """Save the agents for good: a checkpoint that has only what their policies need."""
+        notes = {"summary": {"epoch": epoch, "steps": epoch * self._steps_per_epoch}}
+        with self._recorder.timed("save_s"):
+            tree = {"agent": carry.agent, "options": carry.options}
+            self._writer.save(f"{checkpoints.KEPT}/{epoch}", tree, notes)
 
     def wait(self) -> None:
         """Until the newest checkpoint is on the disk."""

@@ -32,6 +32,7 @@ from scanrl._runner.store.directory import (
     RunDirectory,
     checkpoint_folder,
     own_checkpoints,
+    own_kept,
     shares_checkpoints,
 )
 from scanrl._runner.store.files import new_folder, writing
@@ -210,11 +211,13 @@ def _copied_checkpoints(run: Path, earlier: dict[str, Any], wanted: Path) -> Pat
     with writing(folder):
         if newest:
             shutil.copytree(newest, folder / newest.name)
+        for kept in own_kept(run, earlier).values():
+            shutil.copytree(kept, folder / checkpoints.KEPT / kept.name)
     return folder
 
 
 def _check_unused(folder: Path) -> None:
-    if checkpoints.numbered(folder):
+    if checkpoints.numbered(folder) or checkpoints.numbered(folder / checkpoints.KEPT):
         raise InputError(
             f"{folder} holds another run's checkpoints, or folders numbered like them. "
             "Choose another train.save_dir."

@@ -114,7 +114,8 @@ class Runner:
             columns = self._play_round()
         else:
             self._follow_schedule(start)
-            stop = min(start + chunk, self._timetable.next_row(start), next_save)
+            next_row, next_keep = self._timetable.next_row(start), self._timetable.next_keep(start)
+            stop = min(start + chunk, next_row, next_save, next_keep)
             self._train(stop, brief=10 * (stop - start) < chunk)
         self._end_step(self._epoch >= next_save, columns)
 
@@ -181,10 +182,16 @@ class Runner:
             pace = (time.perf_counter() - began) / (stop - start)
             self._chunk = max(1, min(int(CHUNK_S / pace), 2**30))
         self._flags = flags
+        self._keep(start)
         if ends_row:
             is_due = self._timetable.evaluates(stop)
             evaluation = self._evaluate(Stream.EVALUATE, metrics) if is_due else None
             self._unwritten = _Row(stop, metrics, flags, evaluation)
+
+    def _keep(self, start: int) -> None:
+        """After training from `start`, and before any checkpoint, from which a resume goes on."""
+        if self._epoch >= self._timetable.next_keep(start):
+            self._checkpointer.keep(self._epoch, self._carry)
 
     def _guarded(
         self,
@@ -240,6 +247,7 @@ class Runner:
             self._stop_at_nan(
                 before, self._carry.metrics, ~np.isnan(scores), range(start, self._epoch)
             )
+        self._keep(start)
         by = self._programs.scored_by
         columns = columns or self._columns_after(parent, by == RETURN)
         given = metrics, scores, parent, used, options, columns, by

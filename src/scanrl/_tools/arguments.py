@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from scanrl._config.envs import with_changed_envs
 from scanrl._config.experiment import Experiment
 from scanrl._core.env.env import Env, spaces_of, vector_envs_of
 from scanrl._core.errors import InputError
-from scanrl._core.options.settings import EnvConfig, RunConfig, Settings
+from scanrl._core.options.settings import EnvConfig, RunConfig, Settings, Which
 from scanrl._runner import cache
 from scanrl._runner.policy.envs import env_of
 from scanrl._runner.policy.policy import SavedRun
@@ -26,14 +26,19 @@ def add_policy_arguments(parser: argparse.ArgumentParser, allow_all: bool = Fals
     def index(text: str) -> int | str:
         return text if allow_all and text == "all" else int(text)
 
+    def checkpoint(text: str) -> Which:
+        if text in ("last", "best") or text.isdecimal():
+            return int(text) if text.isdecimal() else cast(Which, text)
+        raise argparse.ArgumentTypeError(f"invalid choice: {text!r}. Give last, best or an epoch.")
+
     parser.add_argument("run", type=Path, metavar="RUN", help="a run directory")
     parser.add_argument(
         "--member", type=index, metavar="I",
         help=f"a member's index{', or all' if allow_all else ''} (default: the best)",
     )  # fmt: skip
     parser.add_argument(
-        "--checkpoint", choices=("last", "best"), default="last",
-        help="the member's last agent, or the one with its highest evaluation (default: last)",
+        "--checkpoint", type=checkpoint, default="last", metavar="{last,best,EPOCH}",
+        help="the member's last agent (default), its best evaluated, or one that was kept",
     )  # fmt: skip
 
 
@@ -58,7 +63,7 @@ def open_run(args: argparse.Namespace) -> SavedRun:
     return SavedRun(args.run, args.checkpoint)
 
 
-def sound_member(saved: SavedRun, index: int, checkpoint: str) -> tuple[RunConfig, Any]:
+def sound_member(saved: SavedRun, index: int, checkpoint: Which) -> tuple[RunConfig, Any]:
     """A member's `cfg` and `agent`, unless it diverged and its last are asked for."""
     return saved.member(index, or_earlier=checkpoint != "last")
 

@@ -1,4 +1,4 @@
-"""The epochs at which a run logs, evaluates, saves and follows `train.schedule`.
+"""The epochs at which a run logs, evaluates, saves, keeps its agents and follows `train.schedule`.
 
 They follow from the config alone, so the runner and `make_train` log the same rows.
 """
@@ -23,6 +23,7 @@ class Timetable:
         self.last = cfg.epochs
         self._row_interval = epochs_per_row(cfg)
         self._eval_interval, self._save_interval = cfg.train.eval_interval, cfg.train.save_interval
+        self._keep_interval = cfg.train.keep_interval
         self._scheduled: dict[str, tuple[float, ...]] = {}
         self._changes: list[int] = []  # the epochs at which a stretch of the schedule begins
         if isinstance(schedule := cfg.train.schedule, Schedule):
@@ -41,6 +42,11 @@ class Timetable:
 
     def next_save(self, epoch: int) -> int:
         return self._next_multiple(epoch, self._save_interval)
+
+    def next_keep(self, epoch: int) -> int:
+        """The first epoch after this one whose agents are kept. It may lie past the end."""
+        interval = self._keep_interval or self.last + 1
+        return (epoch // interval + 1) * interval
 
     def rows(self) -> list[int]:
         """Every logging point."""

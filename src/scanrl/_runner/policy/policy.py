@@ -1,5 +1,6 @@
 """Trained policies, loaded from a run directory without building its environment."""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection
 from functools import partial
@@ -18,7 +19,8 @@ from scanrl._core.env.env import Env
 from scanrl._core.env.evaluation import first_memory, with_random_data
 from scanrl._core.env.spaces import MASK_KEY, Spaces
 from scanrl._core.errors import InputError, describe
-from scanrl._core.options.settings import RunConfig, options_of, with_options
+from scanrl._core.options.settings import RunConfig, Which, options_of, with_options
+from scanrl._core.trees import is_key
 from scanrl._runner.policy.calls import Call, Caller, Programs, form_of, only_converts
 from scanrl._runner.policy.history import with_history
 from scanrl._runner.policy.observations import (
@@ -30,9 +32,10 @@ from scanrl._runner.policy.observations import (
     read_obs,
 )
 from scanrl._runner.store import arrays, upgrade
-from scanrl._runner.store.directory import StoredAgents, Which
+from scanrl._runner.store.directory import StoredAgents
 from scanrl._runner.store.resume import load_experiment
 from scanrl._runner.store.stored_project import StoredProject
+from scanrl._speed.jax_internals import inputs_read
 from scanrl._tasks.checked import CheckedVectorEnv
 from scanrl._tasks.project.loading import entry_of
 from scanrl._tasks.shown import StubEnv
@@ -51,6 +54,15 @@ def in_its_project(algorithm: Any) -> Any:
     return SimpleNamespace(**vars(algorithm) | {k: project.entered()(f) for k, f in functions})
 
 
+def require_sampling(algorithm: Any, act: Callable[[jax.Array], Any], key: jax.Array) -> None:
+    """Refuse to sample from a file whose actions, `act(key)`, do not depend on the key."""
+    if not inputs_read(jax.make_jaxpr(act)(key).jaxpr)[-1]:
+        raise InputError(
+            f"{algorithm.__file__} makes no use of a key when it acts, so this policy cannot be "
+            "sampled. Let it play greedily."
+        )
+
+
 class Actor:
     """What an algorithm needs to act on a task's own observations, apart from an agent."""
 
@@ -67,21 +79,29 @@ class Actor:
         }
 
     def _answer(self, method: Callable[..., Any], is_batch: bool, weights: Any, inputs: Any) -> Any:
-        """`act` or `value`, of what `read_obs` and `read_mask` give, and a memory or None."""
+        """`act` or `value`, of what `read_obs` and `read_mask` give, a memory and a key."""
         options, agent = weights
         cfg = with_options(self._cfg, options)
-        obs, mask, memory = inputs if is_batch else jax.tree.map(lambda x: x[None], inputs)
+        *rows, key = inputs
+        obs, mask, memory = rows if is_batch else jax.tree.map(lambda x: x[None], rows)
+        method = method if key is None else partial(method, key=key)
         count = len(jax.tree.leaves(obs)[0])
         if memory is None:
             memory = first_memory(self.standalone, cfg, count)
         result = method(cfg, agent, obs, legal_actions(self.spaces, mask, count), memory)
         return result if is_batch else jax.tree.map(lambda x: x[0], result)
 
-    def act(self, cfg: RunConfig, agent: Any, obs: Any, mask: Any, memory: Any) -> tuple[Any, Any]:
-        """The greedy actions for a batch and the next memory, from and to the task's own form."""
-        action, memory = self.standalone.act(
-            cfg, self.env, agent, *self.seen(obs, mask), memory, None
-        )
+    def act(
+        self, cfg: RunConfig, agent: Any, obs: Any, mask: Any, memory: Any, key: Any = None
+    ) -> tuple[Any, Any]:
+        """A batch's actions and the next memory, from and to the task's own form.
+
+        They are greedy without a key.
+        """
+        act = partial(self.standalone.act, cfg, self.env, agent, *self.seen(obs, mask), memory)
+        if key is not None:
+            require_sampling(self.algorithm, lambda key: act(key)[0], key)
+        action, memory = act(key)
         return self.spaces.scale(action), memory
 
     def value(self, cfg: RunConfig, agent: Any, obs: Any, mask: Any, memory: Any) -> jax.Array:
@@ -116,7 +136,7 @@ class SavedRun(StoredAgents, Actor):
         env = StubEnv(stubs, lambda: upgrade.stored_env(configs, self.summary) if has_own else None)
         Actor.__init__(self, experiment, experiment.run_config(env), env, spaces)
 
-        newest, _ = self.newest()
+        holder, _ = self.holder_of(checkpoint)
         try:
             self._like = self._agent_shapes()
         except (ImportError, OSError) as error:
@@ -124,12 +144,20 @@ class SavedRun(StoredAgents, Actor):
             raise self.explained(
                 f"{file}: init() failed. {describe(error, file)}", error
             ) from error
+        self._stored = self._read(holder, checkpoint)
+
+    def at(self, checkpoint: Which) -> "SavedRun":
+        """The run with the agents of another checkpoint. Its code is not loaded again."""
+        other = copy.copy(self)
+        other._stored = self._read(self.holder_of(checkpoint)[0], checkpoint)
+        return other
+
+    def _read(self, holder: Path, checkpoint: Which) -> dict[str, Any]:
         options = {name: np.zeros_like(x, np.float32) for name, x in options_of(self._cfg).items()}
         like = {"agent": self._like, "options": options}
-        if checkpoint == "last":
-            self._stored = arrays.read(newest, like)
-        else:
-            self._stored = arrays.read(newest, {"best": like | {"score": np.float32(0)}})["best"]
+        if checkpoint == "best":
+            return arrays.read(holder, {"best": like | {"score": np.float32(0)}})["best"]
+        return arrays.read(holder, like)
 
     def explained(self, failure: str, error: BaseException) -> InputError:
         """A failure of the run's own code, with what the run lacks."""
@@ -167,7 +195,10 @@ class SavedRun(StoredAgents, Actor):
 
 
 class Policy:
-    """A greedy policy. Its methods take one observation or a batch, in the environment's units."""
+    """Its methods take one observation or a batch, in the environment's units.
+
+    Actions are greedy, unless a JAX `key` is given to sample them with.
+    """
 
     def __init__(self, actor: Actor, cfg: RunConfig, agent: Any) -> None:
         self._spaces, self._agent = actor.spaces, agent
@@ -186,25 +217,27 @@ class Policy:
         """The algorithm's `Agent` for this member: its weights and normalisers."""
         return self._agent
 
-    def __call__(self, obs: Any, mask: Any = None) -> Any:
-        """The greedy action. Without a mask, every action is legal that `obs` allows."""
+    def __call__(self, obs: Any, mask: Any = None, *, key: Any = None) -> Any:
+        """The action. Without a mask, every action is legal that `obs` allows."""
         if self._recurrent:
             raise InputError(
                 f"this policy {'keeps a history' if self._spaces.history else 'is recurrent'}. "
                 "Use: action, memory = policy.step(obs, mask, memory)"
             )
-        return self.step(obs, mask)[0]
+        return self.step(obs, mask, key=key)[0]
 
-    def step(self, obs: Any, mask: Any = None, memory: Any = None) -> tuple[Any, Any]:
-        """The greedy action and the next memory. Start each episode with `memory=None`."""
-        action, memory = self._apply("act", obs, mask, memory)
+    def step(
+        self, obs: Any, mask: Any = None, memory: Any = None, *, key: Any = None
+    ) -> tuple[Any, Any]:
+        """The action and the next memory. Start each episode with `memory=None`."""
+        action, memory = self._apply("act", obs, mask, memory, key)
         if self._is_python:
             action = _for_python(action, self._spaces.box_dtype)
         return action, memory
 
     def value(self, obs: Any, mask: Any = None, memory: Any = None) -> jax.Array:
         """The critic's estimate of the discounted return, in the environment's reward."""
-        return self._apply("value", obs, mask, memory)
+        return self._apply("value", obs, mask, memory, None)
 
     def _apply(self, name: str, *given: Any) -> Any:
         """What the checks find depends on no value, so a form that has passed is not read again."""
@@ -218,20 +251,31 @@ class Policy:
             except (OverflowError, ValueError):  # a number that its dtype cannot hold
                 pass
 
-        obs, mask, memory = given
+        obs, mask, memory, key = given
         reader = "value()" if name == "value" else "the policy"
         obs, lead = read_obs(self._spaces.observation, obs, self._needed[name], reader)
-        inputs = obs, read_mask(self._spaces, mask, lead), jax.tree.map(as_jax, memory)
+        rows = obs, read_mask(self._spaces, mask, lead), jax.tree.map(as_jax, memory)
+        inputs = *rows, _read_key(key)
         caller, count = self._callers[name, bool(lead)], lead[0] if lead else 1
         together = self._spaces.num_agents or 1
         if not count:
-            return caller.for_no_rows(inputs, together)
+            return caller.for_no_rows((*rows, None), together)
         if lead and not caller.takes_whole(inputs, count):
             return caller.in_pieces(inputs, count, together)
         call = caller.call_for(inputs)
         if form and len(self._known) < _MOST_FORMS and only_converts(given, inputs):
             self._known[form] = call
         return call(inputs)
+
+
+def _read_key(key: Any) -> jax.Array | None:
+    """One of `jax.random.key`'s, also from one of `PRNGKey`'s."""
+    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
+        return jax.random.wrap_key_data(key)
+    if key is None or (is_key(key) and not key.shape):
+        return key
+    given = f"{key.dtype}{list(key.shape)}" if hasattr(key, "shape") else f"a {type(key).__name__}"
+    raise InputError(f"key is {given}. Give one key, also for a batch, as in jax.random.key(0).")
 
 
 def _for_python(action: Any, dtype: str | None) -> Any:
@@ -244,11 +288,12 @@ def _for_python(action: Any, dtype: str | None) -> Any:
 def load_policy(
     run: str | Path, member: int | None = None, *, checkpoint: Which = "last"
 ) -> Policy:
-    """Load a run's greedy policy. This runs Python files in the run directory.
+    """Load a run's policy. This runs Python files in the run directory.
 
     Args:
         member: Which member; None for the best.
-        checkpoint: `last`, or `best` for the agent with the member's highest evaluation.
+        checkpoint: `last`; `best`, for the agent with the member's highest evaluation; or an epoch
+            that `train.keep_interval` kept.
     """
     saved = SavedRun(run, checkpoint)
     return Policy(saved, *saved.member(member))

@@ -2,6 +2,7 @@
 
 A checkpoint is a folder named for its epoch. It counts only once it holds its seal, which is
 written after every array has been found there, and lists a checksum for every other file.
+Kept agents are checkpoints with fewer arrays, in a folder of their own beside the others.
 """
 
 import contextlib
@@ -31,6 +32,7 @@ from scanrl._runner.store.arrays import SEAL, cause_of, name_of, reading
 from scanrl._runner.store.files import write_atomically, writing
 
 KEEP = 3
+KEPT = "kept"
 _ENVS = "environments.json.gz"
 _PARTIAL = "*.orbax-checkpoint-tmp*"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
@@ -85,13 +87,13 @@ class Writer:
         self._pending: Future[None] | None = None
         self._link = contextlib.ExitStack()  # to the folder, for as long as a save takes
 
-    def save(self, epoch: int, tree: Any, notes: dict[str, Any], envs: Any = None) -> None:
+    def save(self, name: int | str, tree: Any, notes: dict[str, Any], envs: Any = None) -> None:
         """Start saving. `tree` is copied before this returns, so it may then be donated.
 
-        `envs` is what Python environments remember, as JSON.
+        `name` is its path in the folder. `envs` is what Python environments remember, as JSON.
         """
         self.wait()
-        ocp, path = _orbax(), self._folder / str(epoch)
+        ocp, path = _orbax(), self._folder / str(name)
         self._saver = self._saver or _new_saver()
         named = {
             name_of(where): jax.random.key_data(x) if is_key(x) else x
@@ -101,7 +103,7 @@ class Writer:
         pieces = dict.fromkeys(named, ocp.SaveArgs(chunk_byte_size=_CHUNK))
         with self._reported():
             plain = self._link.enter_context(arrays.plainly_named(self._folder))
-            self._saver.save(plain / path.name, args=ocp.args.PyTreeSave(named, pieces))
+            self._saver.save(plain / str(name), args=ocp.args.PyTreeSave(named, pieces))
         self._pending = self._background.submit(
             self._seal, path, set(named), copy.deepcopy(notes), envs
         )
@@ -134,7 +136,7 @@ class Writer:
         try:
             yield
         except (OSError, ValueError) as error:  # tensorstore raises ValueError for any I/O fault
-            for partial in self._folder.glob(_PARTIAL):
+            for partial in _partial(self._folder):
                 shutil.rmtree(partial, ignore_errors=True)
             raise ScanrlError(
                 f"{self._folder}: a checkpoint cannot be written ({cause_of(error)}). Earlier ones "
@@ -190,16 +192,25 @@ def whole_ones(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     A file that is there but cannot be read is an error, not damage: the fault may pass.
     """
     for path in numbered(folder):
-        with reading(path):
-            try:
-                notes = json.loads((path / SEAL).read_bytes())
-                whole = all(_crc(path / name) == value for name, value in notes["files"].items())
-            except (*_ABSENT, ValueError, KeyError, TypeError, AttributeError):
-                whole = False
-        if whole:
+        if notes := notes_if_whole(path):
             yield path, notes
         else:
             log.warning(f"checkpoint {path} is damaged or unfinished; trying the one before.")
+
+
+def notes_if_whole(checkpoint: Path) -> dict[str, Any] | None:
+    with reading(checkpoint):
+        try:
+            notes = json.loads((checkpoint / SEAL).read_bytes())
+            whole = all(_crc(checkpoint / name) == value for name, value in notes["files"].items())
+        except (*_ABSENT, ValueError, KeyError, TypeError, AttributeError):
+            return None
+    return notes if whole else None
+
+
+def kept_in(folder: Path) -> dict[int, Path]:
+    """The kept agents beside a folder's checkpoints, by epoch, oldest first."""
+    return {int(path.name): path for path in reversed(_sealed(folder / KEPT))}
 
 
 def envs_of(checkpoint: Path) -> Any:
@@ -228,10 +239,15 @@ def set_aside(folder: Path, epoch: int) -> None:
 
 def remove_after(folder: Path, epoch: int) -> None:
     """Clear away what a killed process left, and damaged checkpoints that will be made again."""
-    kept = [path for path in _sealed(folder) if int(path.name) <= epoch][:KEEP]
-    for path in [*numbered(folder), *folder.glob(_PARTIAL)]:
-        if path not in kept:
+    staying = {path for number, path in kept_in(folder).items() if number <= epoch}
+    staying.update([path for path in _sealed(folder) if int(path.name) <= epoch][:KEEP])
+    for path in [*numbered(folder), *numbered(folder / KEPT), *_partial(folder)]:
+        if path not in staying:
             _remove(path)
+
+
+def _partial(folder: Path) -> list[Path]:
+    return [*folder.glob(_PARTIAL), *(folder / KEPT).glob(_PARTIAL)]
 
 
 def _remove(checkpoint: Path) -> None:

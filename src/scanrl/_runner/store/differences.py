@@ -24,7 +24,7 @@ from scanrl._tasks.project.assets import digest
 # Keys that a resume may change, as they leave the weights alone. The budget has its own check.
 _FREE = re.compile(
     r"debug|verbose|num_iters|log\..*|cluster\..*|"
-    r"(target_workflow\.)?train\.(total_timesteps|max_epochs|(eval|save)_interval|parallel)|"
+    r"(target_workflow\.)?train\.(total_timesteps|max_epochs|(eval|save|keep)_interval|parallel)|"
     r"(target_workflow\.)?buffer\.storage\.device|train\.eval_episodes|"
     r"(eval_)?env\.(\d+\.)?num_workers|(target_workflow\.)?policy\.weight_buffer\..*"
 )

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import filelock
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from scanrl._config.experiment import Experiment
 from scanrl._config.read import check_readable
 from scanrl._core.errors import InputError, log
+from scanrl._core.options.settings import Which
 from scanrl._runner.store import checkpoints, hashes, provenance, records
 from scanrl._runner.store.differences import differences, given_dataset, stored_dataset
 from scanrl._runner.store.files import new_folder, write_atomically, writing
@@ -25,7 +26,7 @@ from scanrl._tasks.user_tasks import label
 
 JOURNALS = ("metrics.jsonl", "lineage.jsonl")
 _OURS = ("summary.json", "config.yaml", "algorithm.py", "checkpoints", MANIFEST, *JOURNALS)
-Which = Literal["last", "best"]
+_MOST_LISTED = 12  # epochs in a message
 
 
 def task_label(experiment: Experiment) -> str:
@@ -43,6 +44,14 @@ def own_checkpoints(run: Path, summary: Mapping[str, Any]) -> Iterator[tuple[Pat
         sizes = notes.get("journals", {}).items() if is_shared else ()
         if all((run / x).is_file() and size <= (run / x).stat().st_size for x, size in sizes):
             yield path, notes
+
+
+def own_kept(run: Path, summary: Mapping[str, Any]) -> dict[int, Path]:
+    """Its kept agents by epoch, likewise."""
+    kept = checkpoints.kept_in(checkpoint_folder(run, summary))
+    if shares_checkpoints(run, summary):
+        return {epoch: path for epoch, path in kept.items() if epoch <= summary["epoch"]}
+    return kept
 
 
 def shares_checkpoints(run: Path, summary: Mapping[str, Any]) -> bool:
@@ -224,10 +233,14 @@ def _locked(path: Path) -> Any:
     return lock
 
 
+def _is_integer(x: Any) -> bool:
+    return isinstance(x, int | np.integer) and not isinstance(x, bool)
+
+
 class StoredAgents:
     def __init__(self, run: str | Path, checkpoint: Which = "last") -> None:
-        if checkpoint not in ("last", "best"):
-            raise InputError(f"checkpoint is {checkpoint!r}. Use 'last' or 'best'.")
+        if not (_is_integer(checkpoint) or checkpoint in ("last", "best")):
+            raise InputError(f"checkpoint is {checkpoint!r}. Use 'last', 'best' or a kept epoch.")
         self.path = Path(run).expanduser().resolve()
         self.summary = records.read_summary(self.path)
 
@@ -240,16 +253,32 @@ class StoredAgents:
             "Train, or resume, until one is saved."
         )
 
+    def holder_of(self, checkpoint: Which) -> tuple[Path, dict]:
+        """The checkpoint that holds those agents, and its notes."""
+        if isinstance(checkpoint, str):
+            return self.newest()
+        kept = own_kept(self.path, self.summary)
+        if path := kept.get(checkpoint):
+            if notes := checkpoints.notes_if_whole(path):
+                return path, notes
+            raise InputError(f"{path} is damaged. Restore it from a copy, or choose another epoch.")
+        newest = next(own_checkpoints(self.path, self.summary), None)
+        if newest and newest[1]["summary"]["epoch"] == checkpoint:
+            return newest
+        epochs = [*map(str, kept)]
+        if len(epochs) > _MOST_LISTED:
+            epochs[_MOST_LISTED - 1 : -1] = ["..."]
+        fix = f"Choose from {', '.join(epochs)}" if kept else "Train with train.keep_interval"
+        raise InputError(
+            f"{self.path} has kept no agent of epoch {checkpoint}. {fix}, or use last or best."
+        )
+
     def index(self, member: int | None) -> int:
         """`member`, checked; or for None, the best one."""
         count = len(self.summary["members"])
         if member is None:
             return records.winner_of(self.summary) or 0
-        if (
-            isinstance(member, bool)
-            or not isinstance(member, int | np.integer)
-            or not 0 <= member < count
-        ):
+        if not (_is_integer(member) and 0 <= member < count):
             raise InputError(f"{self.path} has no member {member!r}. Choose from 0 to {count - 1}.")
         return int(member)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from scanrl._core.errors import InputError
 from scanrl._runner.store import records
+from scanrl._runner.store.checkpoints import KEPT
 from scanrl._runner.store.differences import stored_dataset
 from scanrl._runner.store.directory import JOURNALS
 from scanrl._runner.store.stored_project import StoredProject
@@ -43,6 +44,7 @@ def _inputs_of(run: Path) -> Iterator[Path]:
     yield from run.glob("opponents/*")
     if folder := records.read_summary(run).get("checkpoint_dir"):
         yield from (run / folder).glob("[0-9]*")
+        yield run / folder / KEPT
     if dataset := stored_dataset(run):
         yield Path(dataset)
     manifest = StoredProject(run).manifest

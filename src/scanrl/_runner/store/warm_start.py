@@ -98,7 +98,7 @@ class _Trained(StoredAgents):
 
     def __init__(self, given: InitFrom) -> None:
         super().__init__(given.run, given.checkpoint)
-        index, (newest, notes) = self.index(given.member), self.newest()
+        index, (newest, notes) = self.index(given.member), self.holder_of(given.checkpoint)
         prefix = "best." if given.checkpoint == "best" else ""
         self.arrays, self.options, score, epoch = (
             arrays.read_member(newest, name, index)

@@ -23,7 +23,7 @@ _FILE_KEYS = ("config", "agent", "policy.type", "workflow_cls")
 _FREE = re.compile(
     r"seed|num_seeds|sweep(\..*)?|debug|verbose|log\..*|"
     r"cluster\.(num_devices|coordinator_address|num_processes|process_id|timeout_s|deterministic)|"
-    r"(target_workflow\.)?(train\.(save_interval|save_dir)|buffer\.storage\.device)"
+    r"(target_workflow\.)?(train\.((save|keep)_interval|save_dir)|buffer\.storage\.device)"
 )
 _OPTIONS = re.compile(r"policy|train(?!\.schedule)|buffer")
 _OF_TASK = (
