@@ -18,6 +18,7 @@ from scanrl.suite import (
     InputError,
     Outcome,
     Scene,
+    Spaces,
     Task,
     TimeStep,
     as_mask,
@@ -56,6 +57,7 @@ def make(config: EnvConfig, user_class: type) -> Adapter:
 
 class CustomTask(DeclaringAdapter):
     is_own = True
+    _role: str | None = None  # in a copy that reads one role's spaces
 
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self._config = env, config
@@ -66,6 +68,8 @@ class CustomTask(DeclaringAdapter):
             if not (isinstance(agents, numbers.Integral) and int(agents) >= 1):
                 raise InputError(f"its num_agents is {agents!r}. Give a whole number from 1.")
             self.num_agents = int(agents)
+        if config.revision >= 3 and env.roles is not None:
+            self._read_roles(env.roles)
         asked = next((x for x in ("init_params", "randomize", "schedule") if config[x]), None)
         if asked and not fields_of(env.params):
             raise InputError(
@@ -86,6 +90,35 @@ class CustomTask(DeclaringAdapter):
         if not (isinstance(limit, numbers.Real) and 1 <= float(limit) == np.floor(float(limit))):
             raise InputError(f"its max_episode_steps is {limit!r}. Give a whole number from 1.")
         self.max_episode_steps = int(min(float(limit), MAX_INT32))
+
+    def _read_roles(self, roles: Any) -> None:
+        if not (isinstance(roles, list | tuple) and roles and all(map(_is_name, roles))):
+            raise InputError(
+                f"its roles are {roles!r:.80}. Give a name without a slash for each agent, as in "
+                "('hunter', 'hunter', 'prey')."
+            )
+        if self.num_agents not in (0, len(roles)):
+            raise InputError(
+                f"it has {self.num_agents} agents, and {len(roles)} roles. Give each agent's role, "
+                "as in ('hunter', 'hunter', 'prey')."
+            )
+        self.roles, self.num_agents, self.declares_roles = tuple(roles), len(roles), True
+        self.by_role = isinstance(self._space("action_space"), dict)
+
+    def find_role_spaces(self, role: str, first: TimeStep) -> Spaces:
+        view = copy.copy(self)
+        view._role = role
+        spaces = view.find_spaces(first)
+        self.warnings = view.warnings
+        return spaces
+
+    def _space(self, name: str) -> Any:
+        space = super()._space(name)
+        if self._role is None or not isinstance(space, dict):
+            return space
+        if self._role not in space:
+            raise InputError(f"its {name} has no '{self._role}'. Give a space for each role.")
+        return space[self._role]
 
     def _check_arguments(self) -> None:
         """Other suites put the key first, which would otherwise fail far from its cause."""
@@ -169,6 +202,10 @@ class CustomTask(DeclaringAdapter):
         if self.num_agents and self._config.revision < 2:  # one agent's truncation cut them all
             truncated = jnp.asarray(truncated).any()
         return Outcome(self._snapshot(state, obs), reward, terminated, truncated, info)
+
+
+def _is_name(role: Any) -> bool:
+    return isinstance(role, str) and role != "" and "/" not in role
 
 
 def _require_attribute(env: Any) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from scanrl.suite import (
     import_extra,
     kind_of,
     leaves_of,
+    plain,
     spaces_for,
     suggest,
     unpacked,
@@ -42,10 +44,6 @@ _TASKS = (
     "MPE_simple_reference_v3 MPE_simple_speaker_listener_v4 MPE_simple_spread_v3 MPE_simple_tag_v3 "
     "MPE_simple_v3 MPE_simple_world_comm_v3 SMAX hanabi jaxnav overcooked overcooked_v2 "
     "switch_riddle"
-)
-_UNLIKE = (  # their agents' spaces differ
-    "MPE_simple_adversary_v3 MPE_simple_crypto_v3 MPE_simple_push_v3 "
-    "MPE_simple_speaker_listener_v4 MPE_simple_tag_v3 MPE_simple_world_comm_v3"
 )
 _RESTARTING = (
     "ant_4x2 halfcheetah_6x1 hopper_3x1 humanoid_9|8 walker2d_2x3 coin_game storm storm_2p storm_np"
@@ -66,10 +64,6 @@ def _jaxmarl(module: str = "") -> Any:
 
 def tasks() -> list[str]:
     return _TASKS.split()
-
-
-def needs(task: str) -> str | None:
-    return "a subclass that pads its agents' spaces to one" if task in _UNLIKE.split() else None
 
 
 def base_class() -> type:
@@ -113,7 +107,7 @@ def _named_env(config: EnvConfig) -> Any:
 def _maps(kind: type, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """SMAX's `scenario` or Overcooked's `layout`, where the config gives it by name."""
     library = _jaxmarl("environments")
-    if issubclass(kind, library.SMAX | library.smax.heuristic_enemy_smax_env.EnemySMAX):
+    if _is_smax(kind):
         argument, by_name = "scenario", library.smax.smax_env.MAP_NAME_TO_SCENARIO
     elif issubclass(kind, library.Overcooked):
         argument, by_name = "layout", library.overcooked_layouts
@@ -124,6 +118,18 @@ def _maps(kind: type, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     if name not in by_name:
         raise InputError(f"env_kwargs.{argument}: there is no '{name}'. {suggest(name, by_name)}")
     return {argument: by_name[name]}
+
+
+def _is_smax(kind: type) -> bool:
+    library = _jaxmarl("environments")
+    return issubclass(kind, library.SMAX | library.smax.heuristic_enemy_smax_env.EnemySMAX)
+
+
+def _has_won(env: Any, state: Any) -> jax.Array:
+    """In SMAX: whether the allies have destroyed every enemy. If none is left, it is a draw."""
+    while not hasattr(state, "unit_alive"):  # a scripted enemy's state holds the battle's
+        state = state.state
+    return state.unit_alive[: env.num_allies].any() & ~state.unit_alive[env.num_allies :].any()
 
 
 def _wrapped(env: Any) -> dict[str, Any]:
@@ -156,17 +162,39 @@ class JaxMarlTask(Adapter):
     def __init__(self, env: Any, config: EnvConfig) -> None:
         self.env, self.is_own = env, not type(env).__module__.startswith("jaxmarl.")
         self.methods, self.num_agents = {"step": "step_env"}, len(env.agents)
-        self._require_alike("actions", [_described(env.action_space(x)) for x in env.agents])
-        space = env.action_space(env.agents[0])
-        if kind_of(space) == "MultiDiscrete" and not hasattr(space, "nvec"):
-            space = importlib.import_module("gymnasium.spaces").MultiDiscrete(space.num_categories)
-        self._action_space, self._actions = space, spaces_for(None, space)
+        self._actions = {x: spaces_for(None, _action_space(env, x)) for x in env.agents}
+        if config.revision >= 3:
+            self._find_roles()
+        self._gives_wins = "won" in config.info and _is_smax(type(env))
         self._later: Any = None  # the same task with a later limit, which shows its real ends
         self._limit: int | None = None  # or else, the step from which an end is the time limit
         self.max_episode_steps = config.max_episode_steps or _TIME_LIMIT
         if max_steps := getattr(env, "max_steps", None):
             self._set_limit(int(max_steps), config.max_episode_steps)
-        self._has_mask = self._actions.discrete and not self._has_stub_mask()
+        self._has_mask = self._actions[env.agents[0]].discrete and not self._has_stub_mask()
+
+    def _find_roles(self) -> None:
+        """An agent's name without the final `_N`; or with it, if those agents' spaces differ."""
+        agents = self.env.agents
+        try:
+            obs, _ = jax.eval_shape(self.env.reset, jax.random.PRNGKey(0))
+            shapes = {x: jax.tree.map(jnp.shape, plain(obs[x])) for x in agents}
+        except Exception:  # a fault that validation explains
+            shapes = dict.fromkeys(agents)
+        names = {x: re.sub(r"(?<=.)_\d+$", "", str(x)) for x in agents}
+
+        def are_alike(some: list[Any]) -> bool:
+            spaces = [(self._actions[x], shapes[x]) for x in some]
+            return all(x == spaces[0] for x in spaces)
+
+        self.by_role = not are_alike(agents)
+        self.roles = tuple(
+            names[x] if are_alike([y for y in agents if names[y] == names[x]]) else str(x)
+            for x in agents
+        )
+
+    def _agents(self, role: str) -> list[Any]:
+        return [x for x, own in zip(self.env.agents, self.roles, strict=True) if own == role]
 
     def _set_limit(self, max_steps: int, asked: int | None) -> None:
         clock = self._clock(max_steps)
@@ -184,7 +212,7 @@ class JaxMarlTask(Adapter):
         short, later = _with_limit(self.env, 1), _with_limit(self.env, max_steps + 2)
 
         def step(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
-            action = self._random_action(jax.random.fold_in(key, 1))
+            action = self._random_actions(jax.random.fold_in(key, 1))
             *_, short_dones, _ = self._step_env(short, key, state, action)
             _, state, _, later_dones, _ = self._step_env(later, key, state, action)
             return state, jnp.array([short_dones["__all__"], later_dones["__all__"]], bool)
@@ -207,24 +235,31 @@ class JaxMarlTask(Adapter):
             return _Clock(extra_steps=0, reads_limit=True)
         return _Clock(extra_steps=int(cuts_second), reads_limit=bool(cuts_second))
 
-    def _random_action(self, key: jax.Array) -> Any:
-        spaces, count = self._actions, self.num_agents
-        if not spaces.discrete:
-            shape = (count, spaces.num_actions)
-            return spaces.scale(jax.random.uniform(key, shape, minval=-1, maxval=1))
-        options = np.array(spaces.choices or spaces.num_actions)
-        return spaces.scale(jax.random.randint(key, (count, *options.shape), 0, options))
+    def _random_actions(self, key: jax.Array) -> Any:
+        def draw(spaces: Spaces, count: int) -> Any:
+            if not spaces.discrete:
+                shape = (count, spaces.num_actions)
+                return spaces.scale(jax.random.uniform(key, shape, minval=-1, maxval=1))
+            options = np.array(spaces.choices or spaces.num_actions)
+            return spaces.scale(jax.random.randint(key, (count, *options.shape), 0, options))
 
-    def _require_alike(self, what: str, each: list[str]) -> None:
-        if (other := next((i for i, x in enumerate(each) if x != each[0]), None)) is not None:
-            raise InputError(
-                f"its agents share one policy, but their {what} differ: {self.env.agents[0]} has "
-                f"{each[0]}, and {self.env.agents[other]} has {each[other]}. Pad them to one "
-                "space, in a subclass."
-            )
+        if not self.by_role:
+            return draw(self._actions[self.env.agents[0]], self.num_agents)
+        groups = {role: self._agents(role) for role in self.roles}
+        return {role: draw(self._actions[x[0]], len(x)) for role, x in groups.items()}
 
     def _rows(self, by_agent: Any) -> Any:
-        return jax.tree.map(lambda *xs: jnp.stack(xs), *(by_agent[x] for x in self.env.agents))
+        """Observations or masks, from JaxMARL's dict."""
+        if self.by_role:
+            return {role: _stacked(by_agent, self._agents(role)) for role in self.roles}
+        return _stacked(by_agent, self.env.agents)
+
+    def _by_agent(self, action: Any) -> dict[Any, Any]:
+        """JaxMARL's dict of actions."""
+        if self.by_role:
+            parts = [_unstacked(rows, self._agents(role)) for role, rows in action.items()]
+            return {x: next(part[x] for part in parts if x in part) for x in self.env.agents}
+        return _unstacked(action, self.env.agents)
 
     def _mask(self, state: Any) -> Any:
         for name in _MASK_METHODS:
@@ -241,26 +276,32 @@ class JaxMarlTask(Adapter):
             allowed = np.concatenate([x[0].ravel() for x in jax.tree.leaves(self._mask(None))])
         except Exception:  # it reads the state, or there is none
             return False
-        return bool(allowed.all()) and allowed.size != self._actions.num_actions
+        firsts = {self._agents(x)[0] for x in self.roles} if self.by_role else self.env.agents[:1]
+        actions = sum(self._actions[x].num_actions for x in firsts)
+        return bool(allowed.all()) and allowed.size != actions
 
     def _snapshot(self, state: Any, obs: Any, time: Any) -> TimeStep:
-        shapes = [str(jax.tree.map(jnp.shape, obs[x])) for x in self.env.agents]
-        self._require_alike("observations", shapes)
         mask = self._mask(state) if self._has_mask else None
         return TimeStep((state, time), self._rows(obs), mask)
 
     def find_spaces(self, first: TimeStep) -> Spaces:
-        return spaces_for(leaves_of(first.obs), self._action_space, first.mask is not None)
+        return self._spaces_of(self.env.agents[0], first)
+
+    def find_role_spaces(self, role: str, first: TimeStep) -> Spaces:
+        return self._spaces_of(self._agents(role)[0], first)
+
+    def _spaces_of(self, agent: Any, first: TimeStep) -> Spaces:
+        space = _action_space(self.env, agent)
+        return spaces_for(leaves_of(first.obs), space, first.mask is not None)
 
     def reset(self, key: jax.Array) -> TimeStep:
         obs, state = unpacked(self.env.reset(key), self.origin("reset"), "obs", "state")
         return self._snapshot(state, obs, 0)
 
     def _step_env(self, env: Any, key: jax.Array, state: Any, action: Any) -> Any:
-        actions = {x: jax.tree.map(lambda y, i=i: y[i], action) for i, x in enumerate(env.agents)}
         state = jax.tree.map(lambda x: x, state)  # a step may change the state it is given
         with contextlib.redirect_stdout(sys.stdout if self.is_own else None):  # JaxNav prints
-            result = env.step_env(key, state, actions)
+            result = env.step_env(key, state, self._by_agent(action))
         return unpacked(result, self.origin("step"), "obs", "state", "rewards", "dones", "info")
 
     def step(self, state: Any, action: Any, key: jax.Array) -> Outcome:
@@ -274,7 +315,10 @@ class JaxMarlTask(Adapter):
         else:
             terminated = done if self._limit is None else done & (time < self._limit)
         timestep = self._snapshot(after, obs, time)
-        return Outcome(timestep, self._rows(rewards), terminated, done & ~terminated, info)
+        if self._gives_wins:
+            info = {"won": _has_won(self.env, after), **info}
+        rewards = _stacked(rewards, self.env.agents)
+        return Outcome(timestep, rewards, terminated, done & ~terminated, info)
 
 
 class _Revision1Task(JaxMarlTask):
@@ -286,7 +330,7 @@ class _Revision1Task(JaxMarlTask):
         getattr(self.env, "_env", self.env).max_steps = self._limit
 
     def _mask(self, state: Any) -> Any:
-        if kind_of(self._action_space) == "Discrete":
+        if kind_of(self.env.action_space(self.env.agents[0])) == "Discrete":
             with contextlib.suppress(NotImplementedError):
                 return self._rows(self.env.get_avail_actions(state)) != 0
         return None
@@ -301,10 +345,19 @@ class _Revision1Task(JaxMarlTask):
         return Outcome(timestep, self._rows(rewards), done & ~is_up, is_up, info)
 
 
-def _described(space: Any) -> str:
-    names = ("n", "num_categories", "shape", "low", "high")
-    known = (f"{x}={np.asarray(vars(space)[x]).tolist()}" for x in names if x in vars(space))
-    return f"{type(space).__name__}({', '.join(known)})"
+def _action_space(env: Any, agent: Any) -> Any:
+    space = env.action_space(agent)
+    if kind_of(space) == "MultiDiscrete" and not hasattr(space, "nvec"):
+        return importlib.import_module("gymnasium.spaces").MultiDiscrete(space.num_categories)
+    return space
+
+
+def _stacked(by_agent: Any, agents: list[Any]) -> Any:
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *(by_agent[x] for x in agents))
+
+
+def _unstacked(rows: Any, agents: list[Any]) -> dict[Any, Any]:
+    return {x: jax.tree.map(lambda y, i=i: y[i], rows) for i, x in enumerate(agents)}
 
 
 def view(config: EnvConfig) -> Scene | None:
@@ -315,5 +368,6 @@ def _particles(canvas: Any, timestep: TimeStep, task: JaxMarlTask) -> None:
     canvas.frame((-1.5, -1.5), (1.5, 1.5), 260)
     places = np.asarray(timestep.state[0].p_pos)
     for index in reversed(range(len(places))):
-        colour = "blue" if index < task.num_agents else "grey"
+        is_first_role = task.roles[index : index + 1] == task.roles[:1]
+        colour = "grey" if index >= task.num_agents else "blue" if is_first_role else "orange"
         canvas.disc(tuple(places[index]), float(task.env.rad[index]), colour)

@@ -12,7 +12,7 @@ import numpy as np
 
 from scanrl._core.env.adapter import Adapter
 from scanrl._core.env.info import Rules
-from scanrl._core.env.team import Team
+from scanrl._core.env.team import as_team
 from scanrl._core.env.vector import Dynamics, VectorEnv
 from scanrl._core.errors import InputError, suggest
 from scanrl._core.options.settings import REVISION, EnvConfig, Range
@@ -42,7 +42,7 @@ class CheckedVectorEnv(VectorEnv):
         config: EnvConfig | None = None,
     ) -> None:
         revision = stored.spaces.revision if stored else REVISION
-        self.task = task = Team(task, revision) if task.num_agents else task
+        self.task = task = as_team(task, revision) if task.num_agents else task
         scored = None
         if task.scored:
             scored = CheckedVectorEnv(name, task.scored, num_envs, stored, info=info)

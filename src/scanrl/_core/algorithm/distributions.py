@@ -1,6 +1,7 @@
 """Distributions over actions. A is the number of choices, or of an action's dimensions."""
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -66,6 +67,13 @@ class Gaussian(NamedTuple):
     mean: Array  # [..., A]
     log_std: Array  # [..., A]
 
+    @staticmethod
+    def masked(mean: Array, log_std: Array, mask: Mask) -> "Gaussian":
+        """Over the dimensions where `mask` is true. The others are padding, and always 0."""
+        if mask is None:
+            return Gaussian(mean, log_std)
+        return _Padded(jnp.where(mask, mean, 0.0), jnp.where(mask, log_std, -jnp.inf))
+
     def mode(self) -> Array:
         return self.mean
 
@@ -77,3 +85,18 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Array:
         return (self.log_std + 0.5 * jnp.log(2 * jnp.pi * jnp.e)).sum(axis=-1)
+
+
+class _Padded(Gaussian):
+    """A dimension whose deviation is 0 takes no part in log-probabilities or entropy."""
+
+    def log_prob(self, action: Array) -> Array:
+        return self._summed(lambda each: each.log_prob(action[..., None]))
+
+    def entropy(self) -> Array:
+        return self._summed(Gaussian.entropy)
+
+    def _summed(self, function: Callable[[Gaussian], Array]) -> Array:
+        is_real = ~jnp.isneginf(self.log_std)
+        each = Gaussian(self.mean[..., None], jnp.where(is_real, self.log_std, 0.0)[..., None])
+        return function(each).sum(axis=-1, where=is_real)

@@ -34,6 +34,9 @@ class Task:
         num_agents: Optional. With it, the observation, mask, action and reward lead with an axis
             of agents. The spaces are one agent's. `terminated` and `truncated` are each one flag,
             or one for each agent.
+        roles: Optional. Each agent's role, as in `("hunter", "hunter", "prey")`. If their spaces
+            differ, make `action_space` a plain dict by role. The observation, its space, the mask
+            and the action are then dicts by role too, with a row for each of a role's agents.
         params: Numbers for `env.init_params`, `env.randomize` and `env.schedule`. Read them as
             `self.params[name]` inside `reset` and `step`.
     """
@@ -42,6 +45,7 @@ class Task:
     observation_space: Any = None
     max_episode_steps: int | None = None
     num_agents: int | None = None
+    roles: Any = None
     params: Any = MappingProxyType({})
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
@@ -91,6 +95,9 @@ class Adapter(ABC):
     short_limit_refusal: str | None = None  # its refusal, unless all its episodes take one step
     unchecked_limit: int | None = None  # its time limit in runs whose spaces are not `checked`
     num_agents = 0  # above 0, it has an axis of agents, as a `Task` does
+    roles: tuple[str, ...] = ()  # each agent's
+    declares_roles = False  # or else they are only names, unless it is `by_role`
+    by_role = False  # whether its observation, mask and action are dicts by role, of any spaces
     # For a game whose `spaces` are `self_play`: the same against random play, on which it is
     # scored; and why it cannot be searched, if it has chance or hidden information.
     scored: "Adapter | None" = None
@@ -126,6 +133,10 @@ class Adapter(ABC):
     def find_spaces(self, first: TimeStep) -> Spaces:
         """Its spaces, given the shapes that `reset` returns."""
         return self.spaces
+
+    def find_role_spaces(self, role: str, first: TimeStep) -> Spaces:
+        """If it is `by_role`: one role's spaces, given the shapes of one of its agents."""
+        raise NotImplementedError
 
     def kept_info(self, info: Any, names: Collection[str]) -> dict[str, jax.Array]:
         """What the harness keeps of a step's info, given the names in `env.info`."""
@@ -173,6 +184,7 @@ class StubTask(Adapter):
         self.spaces, self.max_episode_steps = spaces, max_episode_steps
         self._info, self.num_agents = dict.fromkeys(info, 0.0), spaces.num_agents
         self._lead = (self.num_agents,) if self.num_agents else ()
+        self.roles, self.declares_roles = spaces.roles, bool(spaces.distinct_roles)
 
     def reset(self, key: jax.Array) -> TimeStep:
         spaces, lead = self.spaces, self._lead

@@ -13,9 +13,10 @@ from scanrl._core.algorithm.contract import Mean, Metrics, Total, device_count
 from scanrl._core.env.adapter import TimeStep
 from scanrl._core.env.info import Log
 from scanrl._core.env.restarts import Stock, empty_stock, restarted
+from scanrl._core.env.roles import Roles
 from scanrl._core.env.spaces import Spaces
 from scanrl._core.env.team import TRUNCATED
-from scanrl._core.env.vector import PythonVectorEnv, VectorEnv, own_state
+from scanrl._core.env.vector import PythonVectorEnv, Stepped, VectorEnv, own_state
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.options.settings import MAX_INT32
 from scanrl._core.trees import where
@@ -59,6 +60,8 @@ class _Running(NamedTuple):
     info: Log | None = None
     clock: jax.Array | None = None  # with a schedule: the steps that each environment has taken
     overflows: jax.Array | None = None  # [N], if the simulator can run out of room
+    role_return: jax.Array | None = None  # [N, roles], if there are several: as `episode_return`
+    role_tally: jax.Array | None = None  # [N, roles]: the returns of the episodes that have ended
 
 
 class Env:
@@ -71,6 +74,7 @@ class Env:
         num_actions: The number of choices, or the size of a continuous action.
         choices: Where an action is several choices at once, [N, K], the count of each; else ().
         num_agents: For a team, the size of the axis after N in every array; else 0.
+        roles: For a team, its `Roles`. Agents without any all have the role `agent`.
         history: With `env.history`, the size of the axis that it adds to an observation; else 0.
         info_names: The names that `info` gives: in a mix, those that every task has.
         max_episode_steps: The time limit, in calls of `step`: in a mix, the longest.
@@ -82,6 +86,7 @@ class Env:
         self.discrete, self.num_actions = spaces.discrete, spaces.num_actions
         self.choices, self.num_agents = spaces.choices, spaces.num_agents
         self.history = spaces.history
+        self.roles = _roles_of([vector.spaces for vector in (*tasks, *held_out)])
         self.info_names = tuple(x for x in tasks[0].info if all(x in each.info for each in tasks))
         self.max_episode_steps = max(vector.task.max_episode_steps for vector in tasks)
 
@@ -122,6 +127,8 @@ class Env:
                 info=Log.empty(vector.info, count) if vector.info else None,
                 clock=clock,
                 overflows=jnp.zeros(count, jnp.float32) if vector.task.overflow else None,
+                role_return=no_role_returns(self, count),
+                role_tally=no_role_returns(self, count),
             )
             parts.append(((first.obs, first.mask), running))
         seen, hidden = zip(*parts, strict=True)
@@ -190,6 +197,9 @@ class Env:
         if len(tallies) > 1:
             for vector, tally in zip(self._tasks, tallies, strict=True):
                 metrics[f"episode_return/{vector.name}"] = Mean(tally[1], tally[0])
+        for i, role in enumerate(logged_roles(self)):
+            total = sum(running.role_tally[:, i].sum() for running in state.hidden)
+            metrics[f"episode_return/{role}"] = Mean(total, episodes)
         if overflows := [x.overflows.sum() for x in state.hidden if x.overflows is not None]:
             metrics[OVERFLOWS] = Total(functools.reduce(jnp.add, overflows))
         metrics |= _info_metrics(self._tasks, state.hidden) | self._schedule_metrics(state.hidden)
@@ -197,6 +207,7 @@ class Env:
             x._replace(
                 tally=jnp.zeros_like(x.tally),
                 strays=jax.tree.map(jnp.zeros_like, x.strays),
+                role_tally=jax.tree.map(jnp.zeros_like, x.role_tally),
                 info=x.info and x.info.taken(),
             )
             for x in state.hidden
@@ -271,13 +282,44 @@ class Env:
         )
         if self.num_agents:
             before, after = own_state(inner.state), own_state(ended.state)
-            reward = where(broken, jnp.zeros_like(after.reward), after.reward)
+            reward = agents_rewards(stepped)
             terminated = where(broken, before.finished, after.finished & ~info[TRUNCATED])
             truncated = (truncated[:, None] | info[TRUNCATED]) & ~terminated
+        if running.role_return is not None:
+            so_far = running.role_return + self.roles.means(reward)
+            running = running._replace(
+                role_return=jnp.where(done[:, None], 0.0, so_far),
+                role_tally=running.role_tally + jnp.where(counts[:, None], so_far, 0.0),
+            )
         transition = Transition(
             obs, mask, action, reward, terminated, truncated, timestep.obs, timestep.mask
         )
         return (following.obs, following.mask), running, transition
+
+
+def _roles_of(each: Sequence[Spaces]) -> Roles:
+    """Tasks that name their agents differently have no roles in common."""
+    first = each[0]
+    is_shared = first.roles and all(spaces.roles == first.roles for spaces in each)
+    of_agents = first.roles if is_shared else ("agent",) * first.num_agents
+    sizes = () if first.discrete else tuple(own.num_actions for own in first.role_spaces)
+    return Roles(tuple(dict.fromkeys(of_agents)), of_agents, bool(first.distinct_roles), sizes)
+
+
+def logged_roles(env: Env) -> tuple[str, ...]:
+    """The roles whose returns are logged. A lone role's return is the team's."""
+    return env.roles.names if len(env.roles.names) > 1 else ()
+
+
+def no_role_returns(env: Env, count: int) -> jax.Array | None:
+    roles = logged_roles(env)
+    return jnp.zeros((count, len(roles)), jnp.float32) if roles else None
+
+
+def agents_rewards(stepped: Stepped) -> jax.Array:
+    """For a team: each agent's reward, [N, agents]."""
+    reward = own_state(stepped.timestep.state).reward
+    return where(stepped.broken, jnp.zeros_like(reward), reward)
 
 
 def _info_metrics(tasks: Sequence[VectorEnv], hidden: Sequence[_Running]) -> Metrics:

@@ -12,8 +12,11 @@ from scanrl._core.env.adapter import TimeStep
 from scanrl._core.env.env import (
     OVERFLOWS,
     Env,
+    agents_rewards,
     has_stray_index,
     held_out_of,
+    logged_roles,
+    no_role_returns,
     spaces_of,
     vector_envs_of,
 )
@@ -39,6 +42,7 @@ class Episodes(NamedTuple):
     playing: jax.Array
     nan: jax.Array  # whether it was cut short by a value that is not finite
     strays: jax.Array  # how many of its observations had an index out of range
+    role_returns: jax.Array | None = None  # with a last axis of roles, if a team has several
 
 
 class Turn(NamedTuple):
@@ -121,12 +125,18 @@ def episodes_of(plays: Plays) -> Episodes:
 
 
 def extras(env: Env, plays: Plays) -> dict[str, jax.Array]:
-    """An evaluation's further columns, by name: `eval_info/...`, and held-out tasks' returns."""
+    """An evaluation's further columns, by name: roles' and held-out tasks' returns, and info."""
     columns, shared, skipped = {}, defaultdict(list), []
     for index, play in enumerate((*plays.trained, *plays.held_out)):
         vector, is_held_out = _all_tasks(env)[index], index >= len(plays.trained)
         if is_held_out:
             columns[f"eval_return/{vector.name}"] = play.episodes.returns.mean()
+        for i, role in enumerate(logged_roles(env)):
+            mean = play.episodes.role_returns[:, i].mean()  # type: ignore[index]
+            if is_held_out or len(plays.trained) > 1:
+                columns[f"eval_return/{role}/{vector.name}"] = mean
+            if not is_held_out:
+                shared[f"eval_return/{role}"].append(mean)
         if play.info is None:
             continue
         skipped.append(play.info.skipped.sum())
@@ -169,19 +179,25 @@ def begin(
             turn = Turn(one, its_memory, jnp.int32(count))
         alike = jnp.array(count > 1) if compare else None
         rest: Any = alike, turn, jnp.float32(0) if vector.task.overflow else None
-        plays.append(Play(timestep, memory, jnp.int32(0), *_unplayed(vector, count), *rest))
+        plays.append(Play(timestep, memory, jnp.int32(0), *_unplayed(env, vector, count), *rest))
     return _split(env, plays)
 
 
-def _unplayed(vector: VectorEnv, count: int) -> tuple[Episodes, EpisodeInfo | None]:
+def _unplayed(env: Env, vector: VectorEnv, count: int) -> tuple[Episodes, EpisodeInfo | None]:
     zeros, no = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
-    episodes = Episodes(jnp.zeros(count, jnp.float32), zeros, ~no, no, zeros)
+    episodes = Episodes(
+        jnp.zeros(count, jnp.float32), zeros, ~no, no, zeros, no_role_returns(env, count)
+    )
     return episodes, EpisodeInfo.empty(vector.info, count) if vector.info else None
 
 
-def _counted(vector: VectorEnv, so_far: Any, obs: Any, stepped: Stepped) -> tuple[Episodes, Any]:
+def _counted(
+    env: Env, vector: VectorEnv, so_far: Any, obs: Any, stepped: Stepped
+) -> tuple[Episodes, Any]:
     """Some episodes and their info, with one more step of those that are playing."""
-    (returns, lengths, playing, nan, strays), info = so_far
+    (returns, lengths, playing, nan, strays, role_returns), info = so_far
+    if role_returns is not None:
+        role_returns += jnp.where(playing[:, None], env.roles.means(agents_rewards(stepped)), 0.0)
     is_stray = has_stray_index(vector, obs)
     has_ended = stepped.terminated | stepped.truncated
     episodes = Episodes(
@@ -190,6 +206,7 @@ def _counted(vector: VectorEnv, so_far: Any, obs: Any, stepped: Stepped) -> tupl
         playing & ~has_ended & (lengths + 1 < vector.task.max_episode_steps),
         nan | (playing & stepped.broken),
         strays if is_stray is None else strays + (playing & is_stray),
+        role_returns,
     )
     return episodes, info and info.add(vector.info, stepped.info, playing & ~stepped.broken)
 
@@ -217,7 +234,7 @@ def proceed(
             act_key, step_key = jax.random.split(key)
             action, memory = act(now.timestep, now.memory, act_key)
             stepped, obs = vector.play(now.timestep, action, step_key), now.timestep.obs
-            episodes, info = _counted(vector, (now.episodes, now.info), obs, stepped)
+            episodes, info = _counted(env, vector, (now.episodes, now.info), obs, stepped)
             alike, turn = now.alike, now.turn
             if alike is not None:
                 seen = obs, action, stepped.reward, episodes.playing
@@ -252,7 +269,8 @@ def proceed(
             stepped, following = vector.step_in_turn(*given, index, ~has_turn(carry))
             stepped = wrapper.after(timestep, action, stepped, step_key)
             place = jnp.where(index < 0, count, index)[None]  # past the end, nothing is written
-            own = _counted(vector, jax.tree.map(lambda x: x[place], every), timestep.obs, stepped)
+            own = jax.tree.map(lambda x: x[place], every)
+            own = _counted(env, vector, own, timestep.obs, stepped)
             every = jax.tree.map(lambda x, new: x.at[place].set(new, mode="drop"), every, own)
             has_ended = stepped.terminated | stepped.truncated
             memory = where(has_ended, first_memory(algorithm, cfg, 1), memory)
@@ -266,7 +284,7 @@ def proceed(
         if together.turn is None:
             return together
         is_void, so_far = together.turn.episode < 0, (together.episodes, together.info)
-        so_far = jax.tree.map(partial(jnp.where, is_void), _unplayed(vector, count), so_far)
+        so_far = jax.tree.map(partial(jnp.where, is_void), _unplayed(env, vector, count), so_far)
         carry = together.turn, together.time, so_far
         turn, time, (episodes, info) = jax.lax.while_loop(has_turn, step_in_turn, carry)
         alike = None if together.alike is None else together.alike & ~is_void

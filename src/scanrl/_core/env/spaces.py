@@ -92,6 +92,9 @@ class Spaces:
     self_play: bool = field(
         default=False, compare=False
     )  # whether the agent makes both sides' moves
+    roles: tuple[str, ...] = field(default=(), compare=False)  # each agent's, if they have any
+    distinct_roles: tuple[str, ...] = ()  # the same, if the task declares them or they are padded
+    role_spaces: tuple["Spaces", ...] = ()  # if these are padded: each role's own, in their order
 
     @property
     def discrete(self) -> bool:
@@ -165,18 +168,23 @@ class Spaces:
 
     def difference(self, other: "Spaces") -> str:
         """The first part in which they differ, with both values."""
-        part = next(name for name, x in vars(self).items() if x != getattr(other, name))
+        compared = (x.name for x in dataclasses.fields(self) if x.compare)
+        part = next(name for name in compared if getattr(self, name) != getattr(other, name))
         ours, theirs = getattr(self, part), getattr(other, part)
         if part == "observation":
             ours, theirs = jax.tree.map(str, (ours, theirs))
         return f"{part}: {ours} and {theirs}"
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "observation": _observation_to_json(self.observation)}
+        observation = _observation_to_json(self.observation)
+        own = [spaces.to_json() for spaces in self.role_spaces]
+        return {**vars(self), "observation": observation, "role_spaces": own}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spaces":
-        return cls(**{**_tuples(data), "observation": _observation_from_json(data["observation"])})
+        observation = _observation_from_json(data["observation"])
+        own = tuple(map(cls.from_json, data.get("role_spaces", ())))
+        return cls(**{**_tuples(data), "observation": observation, "role_spaces": own})
 
 
 def legal(mask: Any) -> Any:
