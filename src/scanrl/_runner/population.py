@@ -12,7 +12,7 @@ from scanrl._core.env.env import Env, held_out_of, is_python, vector_envs_of, wi
 from scanrl._core.errors import InputError, suggest
 from scanrl._core.options.settings import LONGEST_EVALUATED, MAX_INT32, RunConfig
 from scanrl._core.replay.buffer import BufferState
-from scanrl._core.training.member import RETURN, over_devices, return_columns
+from scanrl._core.training.member import RETURN, over_devices, ranked_role, return_columns
 from scanrl._runner.executor import Executor
 from scanrl._runner.memory import take_members, where_members
 from scanrl._speed.jax_internals import trace_state
@@ -52,6 +52,9 @@ class MeshPopulation(Population):
         by: str = RETURN,
         metrics: Metrics | None = None,
     ) -> jax.Array:
+        role = ranked_role(self._executor.cfg, self._executor.env)
+        if role and by.removeprefix("-") in (RETURN, "episode_return"):
+            by = f"{by}/{role}"
         name, metrics, options = by.removeprefix("-"), metrics or {}, self._all(options)
         is_finite = self._own(self._executor.finite(state.agent, options)).all(axis=1)
         if name in metrics:

@@ -18,7 +18,7 @@ from scanrl._core.errors import InputError
 from scanrl._core.options.settings import RunConfig, options_of
 from scanrl._core.replay import offload
 from scanrl._core.replay.frames import size_of
-from scanrl._core.training.member import RETURN, Evaluation, Stream, cleared, key_for
+from scanrl._core.training.member import RETURN, Evaluation, Stream, cleared, key_for, ranked_return
 from scanrl._core.trees import where
 from scanrl._runner import reuse
 from scanrl._runner.executor import Executor
@@ -335,7 +335,7 @@ class Programs:
         own, executor = (carry.agent, plays), self._evaluating(executor)
         later, outcome = executor.over(play, carry.options, own, stream, epoch, until)
         counts = (stream == Stream.EVALUATE) & ~outcome.playing
-        scores = jnp.where(counts, outcome.returns.mean(axis=-1), jnp.nan)
+        scores = jnp.where(counts, ranked_return(executor.cfg, executor.env, outcome), jnp.nan)
         return _keep_best(executor, carry, scores, epoch), later, outcome
 
 

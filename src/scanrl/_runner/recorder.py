@@ -13,13 +13,14 @@ import numpy as np
 
 from scanrl._config.experiment import Experiment
 from scanrl._core.algorithm.contract import Metrics, Total
-from scanrl._core.env.env import OVERFLOWS, refuse_overflow, spaces_of, vector_envs_of
-from scanrl._core.errors import log
+from scanrl._core.env.env import OVERFLOWS, logged_roles, refuse_overflow, spaces_of, vector_envs_of
+from scanrl._core.errors import InputError, log
 from scanrl._core.options.settings import options_of
 from scanrl._core.training.member import (
     RETURN,
     is_reserved,
     over_devices,
+    ranked_role,
     require_scalar,
     return_columns,
 )
@@ -62,6 +63,7 @@ def new_summary(
         "budget": cfg.train.total_timesteps,
         "best": None,
         "best_eval_return": None,
+        **({"rank_by": role} if (role := ranked_role(cfg, executor.env)) else {}),
         "varied": list(pbt["search_space"] if pbt else settings.sweep),
         "pbt": pbt
         and {"epochs_per_round": epochs, "steps_per_round": epochs * cfg.steps_per_epoch},
@@ -211,6 +213,8 @@ class Recorder:
         else:
             self._take_scores(scores, scored_by)
         written = self._write_rows(epoch, columns, ~np.isnan(scores))
+        if scored_by in (RETURN, "episode_return") and records.has_opposed_roles(self.summary):
+            raise InputError(records.no_ranking(self.summary))
         iteration, copies = epoch // self.summary["pbt"]["epochs_per_round"], []
         values = {name: numbers(options[name]) for name in self._members[0]["hyper"]}
         for index, member in enumerate(self._members):
@@ -240,7 +244,7 @@ class Recorder:
         winners = records.winners_of(self.summary)
         for population, best in zip(self.summary["populations"], winners, strict=True):
             population.update(best=best, best_eval_return=None if best is None else fresh[best])
-        for member, score in zip(self._members, fresh, strict=True):
+        for member, score in zip(self._members, numbers(outcome.returns.mean(axis=1)), strict=True):
             member[RETURN] = score
         self.take_extras(outcome.extras, np.isfinite(outcome.returns).all(axis=1))
         self.summary["same_episodes"] = bool(outcome.alike[self.summary["best"]])
@@ -294,6 +298,7 @@ class Recorder:
         returns = np.concatenate([columns[x] for x in ("episode_return", RETURN) if x in columns])
         if (lowest := number(returns[np.isfinite(returns)].min(initial=np.inf))) is not None:
             self.summary["lowest_return"] = min(lowest, self.summary.get("lowest_return", lowest))
+        self._compare_roles(columns)
         self._mark_diverged(np.flatnonzero(~finite[:size]).tolist(), step)
         when = {"epoch": epoch, "step": step, "time": seconds}
         place = {"member": np.arange(size)} | {k: np.full(size, x) for k, x in when.items()}
@@ -304,6 +309,14 @@ class Recorder:
             if time.monotonic() > self._summary_due:
                 self.write_summary()
         return place | columns
+
+    def _compare_roles(self, columns: Columns) -> None:
+        """Note whether the roles' returns have ever differed."""
+        for prefix in ("episode_return", RETURN):
+            names = [f"{prefix}/{role}" for role in logged_roles(self._env)]
+            each = [columns[name] for name in names if name in columns]
+            if not all(np.allclose(x, each[0], rtol=1e-4, equal_nan=True) for x in each):
+                self.summary["role_returns_differ"] = True
 
     def _mark_diverged(self, indices: list[int], step: int) -> None:
         new = [index for index in indices if self._members[index]["status"] != "diverged"]

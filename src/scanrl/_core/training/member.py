@@ -23,7 +23,7 @@ from scanrl._core.algorithm.contract import (
 )
 from scanrl._core.algorithm.layers import precision
 from scanrl._core.env import evaluation
-from scanrl._core.env.env import Env, spaces_of, vector_envs_of
+from scanrl._core.env.env import Env, logged_roles, spaces_of, vector_envs_of
 from scanrl._core.env.evaluation import Plays
 from scanrl._core.errors import InputError
 from scanrl._core.options.settings import MAX_INT32, RunConfig
@@ -207,6 +207,17 @@ def return_columns(env: Env, returns: Any) -> dict[str, Any]:
     if len(tasks) > 1:
         columns |= {f"{RETURN}/{task.name}": returns[..., i] for i, task in enumerate(tasks)}
     return columns
+
+
+def ranked_role(cfg: RunConfig, env: Env) -> str | None:
+    """The role whose return chooses the best member and checkpoint, where a team has several."""
+    return cfg.train.rank_by if logged_roles(env) else None
+
+
+def ranked_return(cfg: RunConfig, env: Env, outcome: Evaluation) -> Any:
+    """What an evaluation scores, in JAX or in numpy."""
+    role = ranked_role(cfg, env)
+    return outcome.extras[f"{RETURN}/{role}"] if role else outcome.returns.mean(axis=-1)
 
 
 def is_reserved(name: object) -> bool:

@@ -238,8 +238,39 @@ def merit(members: list[Row], floor: float | None) -> tuple[bool, float, int]:
     return 2 * diverged < len(members), fmean(scores_of(members, floor)), -diverged
 
 
+def as_ranked(summary: Summary) -> Summary:
+    """The summary, with the return of the role that `train.rank_by` names as each member's."""
+    if not (role := summary.get("rank_by")):
+        return summary
+    members = [x | {"eval_return": x.get(f"eval_return/{role}")} for x in summary["members"]]
+    return summary | {"members": members, "lowest_return": None}
+
+
+def has_opposed_roles(summary: Summary) -> bool:
+    """Whether its return is a mean of roles' returns that differ, and no role is chosen to rank.
+
+    Agents who are alike but for their names are ranked by that mean.
+    """
+    is_mixed = summary.get("role_returns_differ") and summary["spaces"].get("distinct_roles")
+    return bool(is_mixed and not summary.get("rank_by"))
+
+
+def is_unranked(summary: Summary) -> bool:
+    """Whether nothing says which member or checkpoint is the best. PBT may have its own score."""
+    return has_opposed_roles(summary) and not any("score" in x for x in summary["members"])
+
+
+def no_ranking(summary: Summary) -> str:
+    roles = ", ".join(dict.fromkeys(summary["spaces"]["roles"]))
+    return (
+        f"the returns of its roles ({roles}) differ, so their mean does not show which is best. "
+        "Train with train.rank_by=ROLE."
+    )
+
+
 def ranked_settings(summary: Summary) -> list[list[int]]:
     """The settings, best first, with a diverged seed counted as the run's lowest return."""
+    summary = as_ranked(summary)
     members, floor = summary["members"], floor_of(summary)
     return sorted(
         settings_of(summary),
@@ -249,10 +280,13 @@ def ranked_settings(summary: Summary) -> list[list[int]]:
 
 
 def best_member(summary: Summary, among: Iterable[int] | None = None) -> int | None:
-    """The best member of the best setting, or None if no member has a score.
+    """The best member of the best setting, or None if no member has a score that ranks it.
 
     Where PBT ranked them by another `score`, that comes before the evaluation return.
     """
+    if is_unranked(summary) and len(summary["members"]) > 1:
+        return None
+    summary = as_ranked(summary)
     members = {index: summary["members"][index] for index in among or ranked_settings(summary)[0]}
     ranked = {index: member.get("score") for index, member in members.items()}
     for scores in (ranked, {index: score_of(member) for index, member in members.items()}):
@@ -311,13 +345,14 @@ def used_value(row: Row, name: str) -> float | None:
 
 def schedule_of(run: Path, summary: Summary) -> Iterator[Row]:
     """A row per PBT round: the winner's ancestor, its return and the options it trained with."""
+    whose = f"/{summary['rank_by']}" if "rank_by" in summary else ""
     for row in filter(ancestry(run, summary, [winner_of(summary)]), iter_metrics(run, summary)):
         yield {
             "round": round_of(row, summary),
             "step": row["step"],
             "member": row["member"],
-            "eval_return": row.get("eval_return"),
-            "episode_return": row.get("episode_return"),
+            "eval_return": row.get(f"eval_return{whose}"),
+            "episode_return": row.get(f"episode_return{whose}"),
             "hyper": {name: row.get(f"hyper/{name}") for name in summary["varied"]},
             "used": {name: used_value(row, name) for name in summary["varied"]},
         }

@@ -50,7 +50,8 @@ class Run:
                 return first | {"status": "diverged" if is_lost else summary["status"]}
             winner = members[best] | {"seed": first["seed"]}
             fresh = population.get("best_eval_return")
-            return winner if fresh is None else winner | {"eval_return": fresh}
+            is_kept = fresh is None or "rank_by" in summary  # then `fresh` is one role's
+            return winner if is_kept else winner | {"eval_return": fresh}
 
         indices, winners = records.populations_of(summary), records.winners_of(summary)
         return list(map(sample, indices, winners, summary.get("populations", [summary])))

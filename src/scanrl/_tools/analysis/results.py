@@ -22,10 +22,15 @@ def print_results(run: Path) -> None:
         printable(f"{summary['algorithm']} on {summary['task']}: {summary['status']}, ")
         + f"{members}{summary['steps']:,} {records.unit_of(summary)}{' each' if members else ''}."
     ]
+    ranked = records.as_ranked(summary)
+    if count > 1 and "rank_by" in summary:
+        lines.append(printable(f"Members are ranked by the return of {summary['rank_by']}."))
     if summary.get("pbt"):
-        lines += [*_populations(summary), _winner(summary), *_schedule(run, summary)]
+        lines += [*_populations(ranked), _winner(ranked), *_schedule(run, summary)]
+    elif count > 1 and records.is_unranked(summary):
+        lines += _unranked(summary)
     elif count > 1:
-        lines += [*_settings(summary), _winner(summary)]
+        lines += [*_settings(ranked), _winner(ranked)]
     elif (score := records.score_of(summary["members"][0])) is not None:
         lines.append(f"Evaluation return: {show(score)}")
     lines += _further_scores(summary)
@@ -36,14 +41,28 @@ def print_results(run: Path) -> None:
 
 
 def _further_scores(summary: Summary) -> list[str]:
-    """Held-out tasks' returns, and the numbers that `env.info` names."""
+    """Roles' and held-out tasks' returns, and the numbers that `env.info` names."""
     member = summary["members"][records.winner_of(summary) or 0]
     whose = " (best member)" if len(summary["members"]) > 1 else ""
+    if whose and records.is_unranked(summary):
+        return []
     return [
         printable(f"{name}{whose}: {show(value)}")
         for name, value in member.items()
         if name.startswith(("eval_return/", "eval_info/")) and value is not None
     ]
+
+
+def _unranked(summary: Summary) -> Iterator[str]:
+    roles, varied = list(dict.fromkeys(summary["spaces"]["roles"])), summary["varied"]
+
+    def cells(index: int, member: Row) -> list[Cell]:
+        returns = (member.get(f"eval_return/{role}") for role in roles)
+        return [index, member["seed"], *(member["hyper"][name] for name in varied), *returns]
+
+    rows = [cells(*pair) for pair in enumerate(summary["members"][:MAX_ROWS])]
+    yield "\n" + as_text(Table("Evaluation return", ["member", "seed", *varied, *roles], rows))
+    yield printable(f"\nNo member is the best: {records.no_ranking(summary)} Or use --member.")
 
 
 def _populations(summary: Summary) -> Iterator[str]:
