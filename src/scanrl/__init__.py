@@ -36,6 +36,7 @@ from scanrl._core.algorithm.moments import Moments
 from scanrl._core.algorithm.population import Population, Round
 from scanrl._core.env.adapter import Task
 from scanrl._core.env.env import Env, EnvState, Transition
+from scanrl._core.env.roles import Roles
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.options.base import BaseConfig
 from scanrl._core.options.declare import option
@@ -92,6 +93,7 @@ __all__ = [
     "Policy",
     "Population",
     "ReplayBuffer",
+    "Roles",
     "Round",
     "RunConfig",
     "Scalar",
