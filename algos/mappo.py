@@ -2,8 +2,9 @@
 
     python algos/mappo.py --config configs/mappo/simple_spread.yaml [key=value ...]
 
-All agents share one actor, which sees only an agent's own observation, and one critic. A central
-critic also sees the whole team's. Without that, this is IPPO (de Witt et al., arXiv:2011.09533).
+An actor sees only an agent's own observation. A central critic also sees the whole team's. Without
+that, this is IPPO (de Witt et al., arXiv:2011.09533). All agents share one actor and one critic,
+or with `share_weights=false`, those of each role do.
 
 Each epoch, `collect` plays a rollout, `make_batch` estimates its advantages, and `learn` takes a
 gradient step on `loss` for each minibatch.
@@ -16,7 +17,10 @@ Where this departs from the authors' code (marlbenchmark/on-policy) and JaxMARL'
 - Rewards are scaled on request, where the authors normalise the critic's targets.
 - The networks have no memory, where both default to a GRU, and none of the authors' LayerNorms.
   Observations can be standardised with running moments instead.
-- Advantages are standardised in each minibatch, as in JaxMARL. The authors do so in each rollout.
+- Advantages are standardised in each minibatch, as in JaxMARL, and for each role apart. The
+  authors do so in each rollout.
+- Networks that distinct roles share are told an agent's role, where both tell them its number.
+  The normalisers are always shared.
 - A minibatch holds whole teams, where both shuffle the agents apart.
 - Only an agent that `env.active` reports as finished is left out of the losses and normalisers.
   A dead unit of SMAX still counts, as in JaxMARL. The authors leave dead units out.
@@ -62,9 +66,16 @@ class OptimConfig(BaseConfig):
     anneal_lr: bool = option(True, "Lower the learning rate linearly to 0 over the budget.")
 
 
+@dataclass(kw_only=True)
+class ShapingConfig(BaseConfig):
+    info: tuple[str, ...] = option(help="Its name in `env.info`, or a name for each agent.")
+    fraction: float = option(0.5, "Share of the budget in which its weight falls to 0.", gt=0, le=1)
+
+
 @dataclass
 class Config(BaseConfig):
     central_critic: bool = option(True, "Show the critic every agent's observation. false: IPPO.")
+    share_weights: bool = option(True, "One actor and one critic. false: those for each role.")
     gamma: float = option(0.99, "Discount.", ge=0, le=1)
     gae_lambda: float = option(0.95, "GAE's trade of bias (0) against variance (1).", ge=0, le=1)
     clip_eps: float = option(0.2, "How far the probability ratio may usefully move from 1.", gt=0)
@@ -72,6 +83,7 @@ class Config(BaseConfig):
     update_epochs: int = option(4, "Passes over each rollout.", ge=1)
     normalize_obs: bool = option(False, "Standardise observations with running moments.")
     normalize_reward: bool = option(False, "Divide rewards by the discounted return's deviation.")
+    shaping: ShapingConfig | None = option(None, "A further reward, in training only.")
     model_cfg: ModelConfig = option(ModelConfig)
     optim_cfg: OptimConfig = option(OptimConfig)
 
@@ -103,10 +115,12 @@ class Network(nn.Module):
     sizes: tuple[int, ...]
     outputs: int
     gain: float  # of the last layer's initial weights
+    roles: scanrl.Roles
     team_size: int = 0  # above 0, so many consecutive rows are a team, and each sees them all
 
     @nn.compact
-    def __call__(self, obs: Obs) -> Array:
+    def __call__(self, obs: Obs, role: str | None = None) -> Array:
+        """The outputs for the rows of one role, or for all rows."""
         activation = getattr(nn, self.model.activation)
         if self.keys:
             obs = {key: obs[key] for key in self.keys}
@@ -121,6 +135,10 @@ class Network(nn.Module):
         if self.team_size:
             team = x.reshape(-1, self.team_size * x.shape[1])
             x = jnp.concatenate([x, team.repeat(self.team_size, axis=0)], axis=1)
+        if role:
+            x = self.roles.take(role, x)
+        elif self.roles.are_distinct:
+            x = jnp.concatenate([x, self.roles.one_hot(x.shape[0])], axis=1)
         for width in self.sizes:
             x = activation(scanrl.Dense(width, kernel_init=HIDDEN_INIT)(x))
         return scanrl.Dense(self.outputs, kernel_init=orthogonal(self.gain))(x)
@@ -139,6 +157,7 @@ def actor_network(cfg: Cfg, env: Env) -> Network:
         sizes=model.hidden_sizes,
         outputs=env.num_actions,
         gain=0.01,
+        roles=env.roles,
     )
 
 
@@ -151,29 +170,53 @@ def critic_network(cfg: Cfg, env: Env) -> Network:
         sizes=critic_sizes(model),
         outputs=1,
         gain=1.0,
+        roles=env.roles,
         team_size=env.num_agents if cfg.policy.central_critic else 0,
     )
 
 
+def first_weights(cfg: Cfg, network: Network, key: Key, obs: Obs) -> Params:
+    if cfg.policy.share_weights:
+        return network.init(key, obs)
+    roles = enumerate(network.roles.names)
+    return {role: network.init(jax.random.fold_in(key, i), obs, role) for i, role in roles}
+
+
+def outputs(cfg: Cfg, network: Network, weights: Params, obs: Obs) -> Array:
+    """For each row: from the shared weights, or from those of its role."""
+    if cfg.policy.share_weights:
+        return cast(Array, network.apply(weights, obs))
+    roles = network.roles
+    return roles.join({role: network.apply(weights[role], obs, role) for role in roles.present})
+
+
+def log_std(cfg: Cfg, env: Env, params: Params, rows: int) -> Array:
+    """Of the continuous action of each row: [rows, A]."""
+    if cfg.policy.share_weights:
+        return jnp.broadcast_to(params["log_std"], (rows, env.num_actions))
+    by_role = jnp.stack([params["log_std"][role] for role in env.roles.names])
+    return (env.roles.one_hot(rows)[:, :, None] * by_role).sum(axis=1)
+
+
 def actor(cfg: Cfg, env: Env, params: Params, obs: Obs, mask: Mask) -> Distribution:
     """The policy π for each row."""
-    out = cast(Array, actor_network(cfg, env).apply(params["actor"], obs))
+    out = outputs(cfg, actor_network(cfg, env), params["actor"], obs)
     if env.discrete:
         return scanrl.Categorical.masked(out, mask, env.choices)
-    return scanrl.Gaussian(mean=out, log_std=jnp.broadcast_to(params["log_std"], out.shape))
+    rows = out.shape[0]
+    return scanrl.Gaussian.masked(out, log_std(cfg, env, params, rows), env.roles.action_mask(rows))
 
 
 def critic(cfg: Cfg, env: Env, params: Params, obs: Obs) -> Array:
     """The value V for each row."""
-    out = cast(Array, critic_network(cfg, env).apply(params["critic"], obs))
-    return out[:, 0]
+    return outputs(cfg, critic_network(cfg, env), params["critic"], obs)[:, 0]
 
 
 # ---- State ----
 
 
 class Agent(NamedTuple):
-    """What is learned, which the whole team shares."""
+    """What the whole team has learned."""
 
     params: Params
     opt_state: optax.OptState
@@ -226,6 +269,14 @@ def clipped_objective(ratio: Array, advantage: Array, clip_eps: Scalar) -> Array
     return jnp.minimum(ratio * advantage, ratio.clip(1 - clip_eps, 1 + clip_eps) * advantage)
 
 
+def standardised(advantage: Array, weight: Array) -> Array:
+    """To a weighted mean of 0 and deviation of 1, over a minibatch that devices may share."""
+    weight /= jnp.maximum(scanrl.device_mean(weight.mean()), 1e-8)
+    advantage -= scanrl.device_mean((weight * advantage).mean())
+    variance = scanrl.device_mean((weight * advantage**2).mean())
+    return advantage / (jnp.sqrt(variance) + 1e-8)
+
+
 def loss(params: Params, cfg: Cfg, env: Env, batch: Batch) -> tuple[Array, Metrics]:
     """PPO's loss over the agents that act, and statistics to log."""
     options = cfg.policy
@@ -235,10 +286,7 @@ def loss(params: Params, cfg: Cfg, env: Env, batch: Batch) -> tuple[Array, Metri
     def weighted_mean(x: Array) -> Array:
         return (weight * x).mean()
 
-    # Over the whole minibatch, which devices may share
-    advantage = batch.advantage - scanrl.device_mean(weighted_mean(batch.advantage))
-    advantage /= jnp.sqrt(scanrl.device_mean(weighted_mean(advantage**2))) + 1e-8
-
+    advantage = env.roles.apart(standardised, batch.advantage, batch.weight)
     policy = actor(cfg, env, params, batch.obs, batch.mask)
     value = critic(cfg, env, params, batch.obs)
     log_ratio = policy.log_prob(batch.action) - batch.log_prob
@@ -291,14 +339,24 @@ def learning_rate(cfg: Cfg, index: Array) -> Scalar:
     return cfg.train.lr * jnp.maximum(1 - cfg.progress(index), 0.0)
 
 
-def optimiser(cfg: Cfg, lr: Scalar) -> optax.GradientTransformation:
-    """Adam. The critic's gradient has the scale of the rewards, so it is clipped on its own."""
+def shaped_reward(shaping: ShapingConfig, info: dict[str, Array], progress: Scalar) -> Array:
+    """What is added to a step's rewards, [N, K] or [N, 1], at some share of the budget."""
+    weight = jnp.maximum(1 - progress / shaping.fraction, 0.0)
+    return weight * jnp.stack([info[name] for name in shaping.info], axis=1)
 
-    def labels(params: Params) -> dict[str, str]:
-        return {name: "critic" if name == "critic" else "actor" for name in params}
 
+def optimiser(cfg: Cfg, lr: Scalar, params: Params) -> optax.GradientTransformation:
+    """Adam. A critic's gradient has the scale of the rewards, so each network has its own clip."""
+
+    def label(name: str) -> str | dict[str, str]:
+        network = "critic" if name == "critic" else "actor"
+        if cfg.policy.share_weights:
+            return network
+        return {role: f"{network}/{role}" for role in params[name]}
+
+    labels = {name: label(name) for name in params}
     clip = optax.flatten(optax.clip_by_global_norm(cfg.policy.optim_cfg.max_grad_norm))
-    clip_separately = optax.partition({"critic": clip, "actor": clip}, labels)
+    clip_separately = optax.partition(dict.fromkeys(jax.tree.leaves(labels), clip), labels)
     # `eps_root` is too small to change an update. It keeps a meta-gradient finite.
     adam = optax.adam(lr, eps=1e-5, eps_root=1e-30)
     return optax.chain(clip_separately, adam)
@@ -310,14 +368,15 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
     obs = as_rows(envs.obs)
     actor_key, critic_key = jax.random.split(agent_key)
     params: Params = {
-        "actor": actor_network(cfg, env).init(actor_key, obs),
-        "critic": critic_network(cfg, env).init(critic_key, obs),
+        "actor": first_weights(cfg, actor_network(cfg, env), actor_key, obs),
+        "critic": first_weights(cfg, critic_network(cfg, env), critic_key, obs),
     }
     if not env.discrete:
-        params["log_std"] = jnp.zeros(env.num_actions)
+        by_role = {role: jnp.zeros(env.num_actions) for role in env.roles.names}
+        params["log_std"] = jnp.zeros(env.num_actions) if cfg.policy.share_weights else by_role
     agent = Agent(
         params=params,
-        opt_state=optimiser(cfg, cfg.train.lr).init(params),
+        opt_state=optimiser(cfg, cfg.train.lr, params).init(params),
         obs_moments=scanrl.Moments.like(obs),
         return_moments=scanrl.Moments.like(as_rows(worker.discounted_return)),
     )
@@ -341,6 +400,9 @@ def collect(
         log_prob = by_team(policy.log_prob(action))
         active = env.active(envs)
         envs, transition = env.step(envs, by_team(action), step_key)
+        if cfg.policy.shaping:  # logged returns do not have it
+            bonus = shaped_reward(cfg.policy.shaping, env.info(envs), cfg.progress(index))
+            transition = transition._replace(reward=transition.reward + active * bonus)
         return envs, Rollout(steps=transition, log_prob=log_prob, active=active)
 
     keys = jax.random.split(key, (cfg.train.max_rollout_steps, 2))
@@ -395,6 +457,7 @@ def learn(
         passes=cfg.policy.update_epochs,
     )
     lr = learning_rate(cfg, index)
+    adam = optimiser(cfg, lr, state.agent.params)
 
     def update(agent: Agent, row: tuple[Array, Array]) -> tuple[Agent, Metrics]:
         samples, weight = row
@@ -402,7 +465,7 @@ def learn(
         minibatch = minibatch._replace(weight=minibatch.weight * weight[:, None])
         grads, stats = jax.grad(loss, has_aux=True)(agent.params, cfg, env, minibatch)
         grads = scanrl.device_mean(grads)
-        updates, opt_state = optimiser(cfg, lr).update(grads, agent.opt_state, agent.params)
+        updates, opt_state = adam.update(grads, agent.opt_state, agent.params)
         params = optax.apply_updates(agent.params, updates)
         return agent._replace(params=params, opt_state=opt_state), stats
 
@@ -445,7 +508,8 @@ def act(
 def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) -> Array:
     """V for each row, in the environment's own reward."""
     rows = len(jax.tree.leaves(obs)[0])
-    if cfg.policy.central_critic and rows % env.num_agents:
+    is_whole = len(env.roles.of_agents) == env.num_agents and rows % env.num_agents == 0
+    if cfg.policy.central_critic and not is_whole:
         raise scanrl.InputError(
             f"a central critic needs a row for each of {env.num_agents} agents."
         )
@@ -473,6 +537,18 @@ def needs(cfg: Cfg) -> scanrl.Needs:
         actor_obs=model.actor_obs,
         critic_obs=model.critic_obs,
     )
+
+
+def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
+    """Settings that cannot work together, by key. `env` is None until it has been built."""
+    if not (cfg.policy.shaping and env and env.num_agents):
+        return {}
+    names = cfg.policy.shaping.info
+    if unknown := [name for name in names if name not in env.info_names]:
+        return {"policy.shaping.info": f"env.info has no '{unknown[0]}'. Add it there, as a sum."}
+    if len(names) not in (1, env.num_agents):
+        return {"policy.shaping.info": f"has {len(names)} names. Give one, or {env.num_agents}."}
+    return {}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,2 @@
+backend: jaxmarl
+task: hanabi

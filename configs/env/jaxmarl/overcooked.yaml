@@ -1,0 +1,3 @@
+backend: jaxmarl
+task: overcooked
+env_kwargs: {layout: cramped_room}

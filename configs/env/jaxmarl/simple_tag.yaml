@@ -1,0 +1,2 @@
+backend: jaxmarl
+task: MPE_simple_tag_v3

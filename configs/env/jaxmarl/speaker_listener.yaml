@@ -1,0 +1,2 @@
+backend: jaxmarl
+task: MPE_simple_speaker_listener_v4
