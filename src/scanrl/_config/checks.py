@@ -11,7 +11,14 @@ import numpy as np
 from scanrl._config.sizes import split_problems
 from scanrl._core.algorithm.contract import About, Needs
 from scanrl._core.algorithm.layers import LEAST_SIDE, grid_parts, height_axis, is_frame
-from scanrl._core.env.env import Env, is_python, spaces_of, vector_envs_of
+from scanrl._core.env.env import (
+    Env,
+    held_out_of,
+    is_python,
+    logged_roles,
+    spaces_of,
+    vector_envs_of,
+)
 from scanrl._core.env.spaces import Leaf, Spaces
 from scanrl._core.errors import InputError, brief, log
 from scanrl._core.options.problems import Problems
@@ -106,6 +113,7 @@ def space_problems(cfg: RunConfig, env: Env, algorithm: Any, name: str) -> dict[
     if found := _agent_problems(about(algorithm).agents, env, name):
         return found
     found = _key_problems(needs, spaces_of(env).observation) or image_problems(needs, cfg, env)
+    found |= _role_problems(cfg.train.rank_by, env)
     choices = spaces_of(env).choices
     kind = "multi_discrete" if choices else "discrete" if env.discrete else "continuous"
     if kind not in handled:
@@ -141,6 +149,17 @@ def _agent_problems(handled: str, env: Env, name: str) -> dict[str, str]:
         "env.task": f"{name} plays both sides of a game of two players, such as tic_tac_toe. "
         "Give one, with no env.opponent; eval_env.opponent is whom it is scored against."
     }
+
+
+def _role_problems(rank_by: str | None, env: Env) -> dict[str, str]:
+    names = env.roles.names
+    if rank_by is not None and rank_by not in names:
+        fix = f"Choose from {', '.join(names)}." if names else "It is for teams. Remove it."
+        return {"train.rank_by": f"the task has no role '{brief(rank_by)}'. {fix}"}
+    tasks = [x.name for x in (*vector_envs_of(env), *held_out_of(env))]
+    if len(tasks) > 1 and (both := [role for role in logged_roles(env) if role in tasks]):
+        return {"env.name": f"'{brief(both[0])}' names a role too. Give the task another name."}
+    return {}
 
 
 def _agents_of(spaces: Spaces) -> str:

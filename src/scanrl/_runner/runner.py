@@ -17,7 +17,7 @@ from scanrl._core.env.env import OVERFLOWS, refuse_overflow, spaces_of
 from scanrl._core.env.evaluation import LONG_EPISODE
 from scanrl._core.errors import ScanrlError, log
 from scanrl._core.options.settings import ENDLESS, MAX_INT32, with_options
-from scanrl._core.training.member import RETURN, Evaluation, Stream
+from scanrl._core.training.member import RETURN, Evaluation, Stream, ranked_return
 from scanrl._core.training.timetable import Timetable
 from scanrl._runner import debug, hosts
 from scanrl._runner.callback import GO_ON, STOP, Watcher
@@ -320,7 +320,7 @@ class Runner:
         if best is None or self._size == 1:
             return
         outcome = self._evaluate(Stream.RESCORE)
-        fresh = [number(x) for x in outcome.returns.mean(axis=1)]
+        fresh = [number(x) for x in ranked_return(self._executor.cfg, self._executor.env, outcome)]
         self._summary["best_eval_return"] = fresh[best]
         if self._round:  # every score so far was used for selection
             self._recorder.close_populations(fresh, outcome)

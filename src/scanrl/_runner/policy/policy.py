@@ -15,7 +15,7 @@ import numpy as np
 from scanrl._config.checks import needs_of
 from scanrl._config.experiment import Experiment
 from scanrl._core.env.adapter import StubTask
-from scanrl._core.env.env import Env
+from scanrl._core.env.env import Env, spaces_of
 from scanrl._core.env.evaluation import first_memory, with_random_data
 from scanrl._core.env.spaces import MASK_KEY, Spaces
 from scanrl._core.errors import InputError, describe
@@ -30,6 +30,13 @@ from scanrl._runner.policy.observations import (
     only,
     read_mask,
     read_obs,
+)
+from scanrl._runner.policy.roles import (
+    by_role,
+    for_one_role,
+    in_own_spaces,
+    require_one_space,
+    roles_in,
 )
 from scanrl._runner.store import arrays, upgrade
 from scanrl._runner.store.directory import StoredAgents
@@ -70,13 +77,20 @@ class Actor:
         self.experiment, self.env, self.spaces = experiment, env, spaces
         self._cfg = cfg.replace(dataset=None)
         self.algorithm: Any = in_its_project(experiment.algorithm)
-        self.standalone = with_history(self.algorithm, self.spaces)  # for use without `Env`
+        unpadded = in_own_spaces(self.algorithm, spaces_of(env), spaces)
+        self.standalone = with_history(unpadded, spaces)  # for use without `Env`
+        self._of_roles: dict[str, Actor] = {}
         # All policies of a run share these, so that a new agent compiles nothing.
         self.programs = {
             (name, is_batch): Programs(partial(self._answer, method, is_batch))
             for name, method in (("act", self.act), ("value", self.value))
             for is_batch in (False, True)
         }
+
+    def for_role(self, role: str) -> "Actor":
+        if role not in self._of_roles:
+            self._of_roles[role] = Actor(self.experiment, self._cfg, *for_one_role(self.env, role))
+        return self._of_roles[role]
 
     def _answer(self, method: Callable[..., Any], is_batch: bool, weights: Any, inputs: Any) -> Any:
         """`act` or `value`, of what `read_obs` and `read_mask` give, a memory and a key."""
@@ -197,11 +211,13 @@ class SavedRun(StoredAgents, Actor):
 class Policy:
     """Its methods take one observation or a batch, in the environment's units.
 
-    Actions are greedy, unless a JAX `key` is given to sample them with.
+    Actions are greedy, unless a JAX `key` is given to sample them with. A team's policy takes a row
+    for each agent, or a dict by role or by agent, for which it returns dicts.
     """
 
     def __init__(self, actor: Actor, cfg: RunConfig, agent: Any) -> None:
-        self._spaces, self._agent = actor.spaces, agent
+        self._actor, self._cfg, self._spaces, self._agent = actor, cfg, actor.spaces, agent
+        self._of_roles: dict[str, Policy] = {}
         options = {name: jnp.asarray(x, jnp.float32) for name, x in options_of(cfg).items()}
         weights = options, jax.tree.map(jnp.asarray, agent)
         self._callers = {key: Caller(x, weights) for key, x in actor.programs.items()}
@@ -217,6 +233,12 @@ class Policy:
         """The algorithm's `Agent` for this member: its weights and normalisers."""
         return self._agent
 
+    def for_role(self, role: str) -> "Policy":
+        """The policy of a team's agents in one role, in that role's own spaces."""
+        if role not in self._of_roles:
+            self._of_roles[role] = Policy(self._actor.for_role(role), self._cfg, self._agent)
+        return self._of_roles[role]
+
     def __call__(self, obs: Any, mask: Any = None, *, key: Any = None) -> Any:
         """The action. Without a mask, every action is legal that `obs` allows."""
         if self._recurrent:
@@ -230,14 +252,24 @@ class Policy:
         self, obs: Any, mask: Any = None, memory: Any = None, *, key: Any = None
     ) -> tuple[Any, Any]:
         """The action and the next memory. Start each episode with `memory=None`."""
+        if roles := roles_in(obs, self._actor.env, self._spaces):
+            each = by_role(partial(self._as_role, "act"), roles, obs, mask, memory, _read_key(key))
+            actions, memories = ({name: x[i] for name, x in each.items()} for i in (0, 1))
+            return actions, memories if self._recurrent else None
+        require_one_space(self._actor.env, self._spaces)
         action, memory = self._apply("act", obs, mask, memory, key)
         if self._is_python:
             action = _for_python(action, self._spaces.box_dtype)
         return action, memory
 
-    def value(self, obs: Any, mask: Any = None, memory: Any = None) -> jax.Array:
+    def value(self, obs: Any, mask: Any = None, memory: Any = None) -> Any:
         """The critic's estimate of the discounted return, in the environment's reward."""
+        if roles := roles_in(obs, self._actor.env, self._spaces):
+            return by_role(partial(self._as_role, "value"), roles, obs, mask, memory, None)
         return self._apply("value", obs, mask, memory, None)
+
+    def _as_role(self, name: str, role: str, *given: Any) -> Any:
+        return self.for_role(role)._apply(name, *given)
 
     def _apply(self, name: str, *given: Any) -> Any:
         """What the checks find depends on no value, so a form that has passed is not read again."""
@@ -305,7 +337,7 @@ class Greedy:
     Its memory is the difference from the algorithm's first one, so that it starts as zeros.
     """
 
-    def __init__(self, saved: SavedRun, cfg: RunConfig) -> None:
+    def __init__(self, saved: Actor, cfg: RunConfig) -> None:
         self._saved, self._cfg, self.spaces = saved, cfg, saved.spaces
         self._first = first_memory(saved.standalone, cfg, 1)
         keys = saved.keys_read(needs_of(saved.algorithm, cfg).actor_obs)

@@ -255,6 +255,9 @@ class StoredAgents:
 
     def holder_of(self, checkpoint: Which) -> tuple[Path, dict]:
         """The checkpoint that holds those agents, and its notes."""
+        if checkpoint == "best" and records.is_unranked(self.summary):
+            why = records.no_ranking(self.summary)
+            raise InputError(f"{self.path} has no best checkpoint: {why} Or use the last one.")
         if isinstance(checkpoint, str):
             return self.newest()
         kept = own_kept(self.path, self.summary)
@@ -276,6 +279,11 @@ class StoredAgents:
     def index(self, member: int | None) -> int:
         """`member`, checked; or for None, the best one."""
         count = len(self.summary["members"])
+        if member is None and count > 1 and records.is_unranked(self.summary):
+            why = records.no_ranking(self.summary)
+            raise InputError(
+                f"{self.path} has no best member: {why} Or choose one, with --member or `member`."
+            )
         if member is None:
             return records.winner_of(self.summary) or 0
         if not (_is_integer(member) and 0 <= member < count):
