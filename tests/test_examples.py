@@ -46,7 +46,9 @@ def test_the_shortfall_is_from_the_best_legal_action():
     assert gap_dqn.shortfall(q, jnp.array([0, 1]), mask).tolist() == [3, 0]
 
 
-@pytest.mark.parametrize(("copy", "original"), [("gap_dqn", "dqn"), ("constrained_ppo", "ppo")])
+@pytest.mark.parametrize(
+    ("copy", "original"), [("gap_dqn", "dqn"), ("her_dqn", "dqn"), ("constrained_ppo", "ppo")]
+)
 def test_a_copy_differs_from_its_original_only_where_it_is_marked(copy, original):
     files = (runs.ROOT / "algos" / f"{original}.py", EXAMPLES / f"{copy}.py")
     old, new = (file.read_text().split('"""', 2)[2].splitlines() for file in files)
