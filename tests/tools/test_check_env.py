@@ -123,7 +123,7 @@ def test_shipped_tasks_pass(words):
         ([f"{FILE}:Walk", "env.num_env=1"], "num_envs"),
         ([f"{FILE}:Walk", "seed=-1"], "seed"),
         ([f"{FILE}:Walk", "--only", "shapes"], "there is no check 'shapes'"),
-        (["dqn", "--config", "ppo/cartpole"], "one or the other"),
+        (["dqn", "--config", "dqn/cartpole", "--only", "masks"], "Remove it, or --config"),
         pytest.param([f"{FILE}:NoSuite"], "extends no suite's", marks=pytest.mark.slow),
     ],
 )

@@ -13,9 +13,12 @@ import jax
 
 from scanrl._config.checks import about
 from scanrl._config.code import load_module
+from scanrl._config.experiment import Experiment
+from scanrl._config.load import load
 from scanrl._core.errors import InputError
 from scanrl._tasks.project.loading import NotAnAlgorithm, is_workflow
 from scanrl._tools.check import answers, interface
+from scanrl._tools.check.configured import ConfiguredSubject, watched_env
 from scanrl._tools.check.subject import Subject, configure
 from scanrl._tools.check.verdicts import Verdict, judge, report
 
@@ -39,6 +42,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "finished": answers.finished,
     "replicas": interface.replicas,
 }
+_OF_CONTRACT = ("shapes", "purity", "members", "chunks", "keys", "halves", "replicas")
 _ONE_KIND = {"masks": "discrete", "bounds": "continuous"}
 _ONE_MODE = ("shapes", "purity", "members", "replicas")  # async would repeat them, at some cost
 _NEEDS = {"memory": "initial_memory", "halves": "halves=True in its ABOUT, and async rollouts"}
@@ -47,7 +51,7 @@ _NEEDS |= {name: f'agents="{kind}" in its ABOUT' for name, kind in _OF_AGENTS.it
 SETTABLE = ("seed", "policy.*", "train.*", "buffer.*")
 
 
-def check(file: str, overrides: Sequence[str], only: Sequence[str]) -> int:
+def check(file: str, config: str | None, overrides: Sequence[str], only: Sequence[str]) -> int:
     try:
         algorithm = load_module(file)
     except NotAnAlgorithm as error:
@@ -57,13 +61,39 @@ def check(file: str, overrides: Sequence[str], only: Sequence[str]) -> int:
             f"{file}: is a workflow. It drives a population and has no train, act or value "
             "to check. Check the algorithm that it trains."
         )
-    plan = _plan(algorithm, _subjects(algorithm, overrides), only)
+    if config and (probed := [name for name in only if name not in _OF_CONTRACT]):
+        raise InputError(
+            f"--only: {probed[0]} trains on a task with a known answer. Remove it, or --config."
+        )
+    subjects = (
+        _configured(algorithm, config, overrides) if config else _on_probes(algorithm, overrides)
+    )
+    plan = _plan(algorithm, subjects, only)
     print(f"Checking {file}. Most of the wait is compiling.", file=sys.stderr)
     titles = (f"{name} ({subject.title})" for name, subject in plan)
     return report(zip(titles, _verdicts(plan), strict=True))
 
 
-def _subjects(algorithm: ModuleType, overrides: Sequence[str]) -> list[Subject]:
+def _modes(experiment: Experiment) -> list[Experiment]:
+    """With async rollouts too, if the file has them and no mode is stated."""
+    if not about(experiment.algorithm).halves or "policy.rollout_mode" in experiment.origins:
+        return [experiment]
+    acting = experiment.acting.replace(rollout_mode="async")
+    return [experiment, dataclasses.replace(experiment, acting=acting)]
+
+
+def _configured(algorithm: ModuleType, config: str, overrides: Sequence[str]) -> list[Subject]:
+    experiment = load(config, overrides, Path(str(algorithm.__file__)))
+    env, (stated, *others) = watched_env(experiment), _modes(experiment)
+    subjects: list[Subject] = [ConfiguredSubject(stated, env)]
+    try:
+        subjects += [ConfiguredSubject(mode, env) for mode in others]
+    except InputError as refusal:
+        print(f"Leaving out async rollouts: {refusal}", file=sys.stderr)
+    return subjects
+
+
+def _on_probes(algorithm: ModuleType, overrides: Sequence[str]) -> list[Subject]:
     """One for each kind of action that the file takes with these options, in each mode."""
     experiment, subjects = configure(algorithm, overrides), []
     refusals: dict[str, tuple[str, InputError]] = {}
@@ -73,19 +103,15 @@ def _subjects(algorithm: ModuleType, overrides: Sequence[str]) -> list[Subject]:
         raise InputError(
             f'ABOUT.actions is {said!r}. Give a tuple with "discrete" or "continuous" in it.'
         )
-    modes = [experiment]
-    if about(algorithm).halves and "policy.rollout_mode" not in experiment.origins:
-        acting = experiment.acting.replace(rollout_mode="async")
-        modes.append(dataclasses.replace(experiment, acting=acting))
-    for mode, kind in itertools.product(modes, kinds):
+    for mode, kind in itertools.product(_modes(experiment), kinds):
         try:
-            subjects.append(Subject(mode, kind))
+            subjects.append(Subject(mode, kind, kind))
         except InputError as error:
             rollouts = "" if mode is experiment else " with async rollouts"
             refusals[kind] = refusals.get(kind) or (f"{kind} actions{rollouts}", error)
     for what, refusal in refusals.values():
         if not subjects:
-            raise refusal
+            raise InputError(f"{refusal}\nIf the probes do not fit, name a task with --config.")
         print(f"Leaving out {what}: {refusal}", file=sys.stderr)
     return subjects
 
@@ -97,7 +123,8 @@ def _plan(
         (name, subject)
         for name in CHECKS
         for subject in subjects
-        if _ONE_KIND.get(name, subject.kind) == subject.kind
+        if (subject.has_probes or name in _OF_CONTRACT)
+        and _ONE_KIND.get(name, subject.kind) == subject.kind
         and (name != "memory" or hasattr(algorithm, "initial_memory"))
         and _OF_AGENTS.get(name) in (None, about(algorithm).agents)
         and (name != "halves" or subject.is_async)

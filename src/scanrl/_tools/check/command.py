@@ -27,7 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "overrides", nargs="*", metavar="key=value",
         help="seed; policy.*, train.* or buffer.* for an algorithm; env.* for an environment",
     )  # fmt: skip
-    parser.add_argument("--config", metavar="FILE", help="check the environment of this config")
+    parser.add_argument(
+        "--config", metavar="FILE",
+        help="check this config's environment; or with an algorithm, its contract on that task",
+    )  # fmt: skip
     parser.add_argument(
         "--only", nargs="+", action="extend", metavar="NAME",
         help=f"for an algorithm: {', '.join(algorithm.CHECKS)}. "
@@ -44,15 +47,13 @@ def run(args: argparse.Namespace) -> int:
         target, overrides = None, [target, *overrides]
 
     if target and (":" not in target or target.endswith(".py")):
-        if args.config:
-            raise InputError(
-                f"--config names an environment to check, and {target} is an algorithm, which is "
-                "checked on tasks with known answers. Give one or the other."
-            )
         _refuse_unknown(only, algorithm.CHECKS)
-        _refuse_idle(overrides, algorithm.SETTABLE, "brings its own tasks and logs nothing")
+        if args.config:
+            _refuse_idle(overrides, (*algorithm.SETTABLE, "env.*"), "keeps no run")
+        else:
+            _refuse_idle(overrides, algorithm.SETTABLE, "brings its own tasks and logs nothing")
         _start_backend(_QUICK_EMITTERS)
-        return algorithm.check(target, overrides, only)
+        return algorithm.check(target, args.config, overrides, only)
     if not (target or args.config or any(_group(word) == "env" for word in overrides)):
         raise InputError(
             "say what to check: an algorithm, as in `scanrl check mine.py`, or an environment, "

@@ -1,5 +1,7 @@
 """Checks that an algorithm file keeps the contract, whatever it learns."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -10,7 +12,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from scanrl._config.acting import halves_problem
+from scanrl._config.checks import needs_of
+from scanrl._config.sizes import split_problems
 from scanrl._core.algorithm.contract import DATA, MEMBER, State
+from scanrl._core.env.env import Env, vector_envs_of
 from scanrl._core.errors import InputError
 from scanrl._core.options.settings import options_of
 from scanrl._core.training.member import Stream, is_reserved
@@ -18,17 +23,18 @@ from scanrl._core.trees import by_path, first_change
 from scanrl._runner.async_rollouts.actor_learner import ActorLearner
 from scanrl._runner.executor import Executor
 from scanrl._speed.tracing import strong
-from scanrl._tools.check.subject import COPIES, Subject, ledger
+from scanrl._tools.check.subject import EPOCHS, Subject, ledger
 from scanrl._tools.check.verdicts import Failure, Skip
 from scanrl._tools.compiling import at_level
 
-_EPOCHS = 8  # enough to pass the warm-up
+_FEW = 4  # epochs
+_ACTIONS = 128  # so many that two keys will not give the same ones by chance
 
 
 def shapes(subject: Subject) -> None:
     """Each function returns the structure, shapes and dtypes that the harness relies on."""
     _shapes(subject, (subject.init, subject.train, subject.look))
-    if subject.discrete:
+    if subject.discrete and subject.has_probes:
         _shapes(subject, [jax.jit(function) for function in subject.functions(masked=False)])
 
 
@@ -40,14 +46,15 @@ def _shapes(subject: Subject, programs: Sequence[Any]) -> None:
     _metrics({"episode_return": None} | metrics if subject.is_offline else metrics)
 
     *acted, value = programs[2].eval_shape(*arguments[2])
-    size = subject.env(subject.table).num_actions
-    shape, kind = ((COPIES,), jnp.integer) if subject.discrete else ((COPIES, size), jnp.floating)
+    env, count = subject.env(subject.table), subject.copies
+    size = len(env.choices) if env.discrete else env.num_actions
+    shape, kind = (count, size) if size else (count,), jnp.integer if env.discrete else jnp.floating
     for result in acted:
         action, memory = _pair("act", "(action, memory)", result)
         _batched("act", action, shape, kind)
         cause = "act must return memory like the one it was given, even if that is None."
         _alike("the memory from act", subject.memory(), memory, cause)
-    _batched("value", value, (COPIES,), jnp.floating)
+    _batched("value", value, (count,), jnp.floating)
 
 
 def _arguments(subject: Subject, init: Any) -> list[tuple[Any, ...]]:
@@ -85,7 +92,7 @@ def _alike(what: str, wanted: Any, got: Any, cause: str) -> None:
 def _batched(name: str, x: Any, shape: tuple[int, ...], kind: Any) -> None:
     if getattr(x, "shape", None) != shape or not jnp.issubdtype(x.dtype, kind):
         raise Failure(
-            f"{kind.__name__}{list(shape)} from {name}, for {COPIES} observations",
+            f"{kind.__name__}{list(shape)} from {name}, for {shape[0]} observations",
             _show(x),
             "an axis is left over or missing, a cast is wrong, or the batch's size is assumed.",
         )
@@ -164,6 +171,27 @@ def _some(names: list[str], prefix: str) -> str:
     return f"{prefix}{names[0]} differs" + (f", and {len(names) - 1} more" if names[1:] else "")
 
 
+@functools.cache
+def _follows_rate(subject: Subject, epochs: int) -> bool:
+    cfg, table = subject.cfg, subject.table
+    state, slower = subject.start(table), cfg.replace(train=cfg.train.replace(lr=cfg.train.lr / 2))
+    agents = [subject.advance(table, state, 0, epochs, cfg=c).agent for c in (cfg, slower)]
+    return bool(_differences(*agents))
+
+
+def _warm_up(subject: Subject) -> int:
+    """A number of epochs in which some update is made. A config's is found by training."""
+    epochs = EPOCHS
+    while epochs < subject.longest_warm_up and not _follows_rate(subject, epochs):
+        epochs *= 2
+    return epochs
+
+
+def _epochs(subject: Subject) -> int:
+    """So many that updates are made before the last few."""
+    return EPOCHS if subject.has_probes else _warm_up(subject) + _FEW
+
+
 def members(subject: Subject) -> None:
     """The functions map over configs and keys, and a new learning rate takes effect."""
     programs: Sequence[Callable[..., Any]] = (subject.init, subject.train, subject.look)
@@ -179,28 +207,25 @@ def members(subject: Subject) -> None:
         batched = [x if axis is None else two(x) for x, axis in zip(given, mapped, strict=True)]
         jax.eval_shape(jax.vmap(program, mapped), *batched)
 
-    cfg, table = subject.cfg, subject.table
-    state, slower = subject.start(table), cfg.replace(train=cfg.train.replace(lr=cfg.train.lr / 2))
-    agents = [subject.advance(table, state, 0, _EPOCHS, cfg=c).agent for c in (cfg, slower)]
-    if not _differences(*agents):
+    if not _follows_rate(subject, epochs := _warm_up(subject)):
         raise Failure(
             "another agent when train is given half the learning rate",
-            f"the same agent after {_EPOCHS} epochs",
+            f"the same agent after {epochs} epochs",
             "cfg.train.lr is ignored, or read only in init, so PBT would change it in vain. "
-            "Or no update is made.",
+            "Or no update is made by then.",
         )
 
 
 def chunks(subject: Subject) -> None:
     """Training in one span or in several ends in the same state."""
-    table = subject.table
+    table, epochs = subject.table, _epochs(subject)
     state = subject.start(table)
-    whole = subject.advance(table, state, 0, _EPOCHS)
-    for start, stop in ((0, 1), (1, 4), (4, _EPOCHS)):
+    whole = subject.advance(table, state, 0, epochs)
+    for start, stop in ((0, 1), (1, epochs - _FEW), (epochs - _FEW, epochs)):
         state = subject.advance(table, state, start, stop)
     if names := _differences(whole, state):
         raise Failure(
-            f"the same state from {_EPOCHS} epochs in one call of train, or in three",
+            f"the same state from {epochs} epochs in one call of train, or in three",
             _some(names, "state"),
             "a key or a schedule follows the place in the call, not the epoch's number, or "
             "something is reset at each call. Logging or a resume would change the result.",
@@ -224,10 +249,12 @@ def keys(subject: Subject) -> None:
         cause = "init does not give worker_key to env.reset."
         raise Failure("other starts from another worker_key", "the same starts", cause)
 
-    first = ledger(subject.advance(table, state, 0, 1))
+    cfg = subject.cfg
+    span = math.ceil(max(_ACTIONS / cfg.steps_per_epoch, 2 / cfg.train.max_rollout_steps))
+    first = ledger(subject.advance(table, state, 0, span))
     others = {
-        "with another key": ledger(subject.advance(table, state, 0, 1, key=1)),
-        "in another epoch": ledger(subject.advance(table, state, 1, 2)),
+        "with another key": ledger(subject.advance(table, state, 0, span, key=1)),
+        "in another epoch": ledger(subject.advance(table, state, span, 2 * span)),
     }
     cause = "a fixed key is used, or one that is not folded with the epoch's number."
     for when, other in others.items():
@@ -267,17 +294,23 @@ def replicas(subject: Subject) -> None:
     devices = jax.devices()[:2]
     if len(devices) < 2:
         raise Skip("JAX had already started with one device")
+    cfg, experiment = subject.cfg, subject.experiment
+    if uneven := split_problems(experiment.settings, 2):
+        raise Skip(f"{next(iter(uneven))} is odd, so a member cannot be split in two")
+    if cfg.train.batch_size // needs_of(experiment.algorithm, cfg).sequence % 2:
+        raise Skip("train.batch_size is an odd number of sequences, which cannot be split in two")
     mesh = Mesh(np.array([devices]), (MEMBER, DATA))
     seeds = [subject.seed, subject.seed ^ 1]
-    env, data = subject.env(subject.table), subject.with_data(subject.cfg, subject.table).dataset
-    executor = Executor(subject.algorithm, subject.cfg, env, mesh, seeds, dataset=data)
-    options = {name: np.float32([x, x]) for name, x in options_of(subject.cfg).items()}
+    env = Env(vector_envs_of(subject.env(subject.table)))
+    data, epochs = subject.with_data(cfg, subject.table).dataset, _epochs(subject)
+    executor = Executor(subject.algorithm, cfg, env, mesh, seeds, dataset=data)
+    options = {name: np.float32([x, x]) for name, x in options_of(cfg).items()}
 
     state = at_level(executor.init, 0)(options)
     _agree(state, "init", "the agent depends on worker_key, or on this device's environments.")
     _agree(
-        at_level(executor.advance, 0)(state, None, options, 0, _EPOCHS)[0],
-        f"{_EPOCHS} epochs",
+        at_level(executor.advance, 0)(state, None, options, 0, epochs)[0],
+        f"{epochs} epochs",
         "a gradient or a statistic reaches the agent without scanrl.device_mean.",
     )
 

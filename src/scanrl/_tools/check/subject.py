@@ -30,6 +30,7 @@ from scanrl._tools.compiling import at_level
 probes: Any = importlib.import_module("scanrl.envs.probes")
 GAMMA = 0.9
 COPIES = 200  # of an observation, in a call of `act`; no other axis has this size
+EPOCHS = 8  # enough to pass the warm-up on a probe
 _NUM_ENVS = 16
 _LOGGED = 512  # steps of each, as a data set
 _FIXED = [
@@ -48,7 +49,7 @@ class Ledger(NamedTuple):
     hidden: Any
     illegal: jax.Array  # [N]: how many illegal actions were taken
     actions: jax.Array  # [N]: a digest of all actions
-    draws: jax.Array  # [N, 2]: a number from each of the last two steps' keys
+    draws: jax.Array  # [N, 2]: a number from each of the last two keys, of `reset` or `step`
 
 
 class WatchedEnv(Env):
@@ -56,7 +57,7 @@ class WatchedEnv(Env):
 
     def reset(self, key: jax.Array) -> EnvState:
         state, zeros = super().reset(key), jnp.zeros(self.num_envs)
-        draws = jnp.zeros((self.num_envs, 2), jnp.uint32)
+        draws = jnp.full((self.num_envs, 2), jax.random.key_data(key)[-1])
         return state._replace(hidden=Ledger(state.hidden, zeros, zeros, draws))
 
     def step(
@@ -65,7 +66,7 @@ class WatchedEnv(Env):
         before, count = state.hidden, self.num_envs
         state, step = super().step(state._replace(hidden=before.hidden), action, key)
         illegal = before.illegal
-        if step.mask is not None:
+        if step.mask is not None and not self.choices:
             is_legal = (step.mask & (action[..., None] == jnp.arange(self.num_actions))).any(
                 axis=-1
             )
@@ -146,15 +147,21 @@ def _refuse_wrong(declared: Any, attempt: Callable[..., Experiment], file: Path)
 class Subject:
     """`init`, `train` and `look` take the probe's table as data, so each compiles once."""
 
-    def __init__(self, experiment: Experiment, kind: str) -> None:
+    has_probes = True
+    longest_warm_up = EPOCHS
+
+    def __init__(self, experiment: Experiment, kind: str, title: str) -> None:
         self.experiment, self.seed = experiment, experiment.settings.seed
         self.is_async = experiment.acting.rollout_mode == "async"
         self.algorithm = lagging(experiment.algorithm) if self.is_async else experiment.algorithm
-        self.title = f"{kind}, async" if self.is_async else kind
+        self.title = f"{title}, async" if self.is_async else title
         self.kind, self.discrete = kind, kind == "discrete"
         self.is_offline = about(experiment.algorithm).buffer == "Dataset"
-        self.table = probes.table("observation")  # for checks to which any probe will do
-        self.cfg = experiment.run_config(self.env(self.table))
+        # For checks to which any probe will do.
+        self.table: Any = probes.table("observation") if self.has_probes else None
+        env = self.env(self.table)
+        self.cfg = experiment.run_config(env)
+        self.copies = COPIES - COPIES % max(env.num_agents, 1) or env.num_agents
         self.init, self.train, self.look = map(jax.jit, self.functions())
         self._init, self._train = at_level(self.init, 0), at_level(self.train, 1)
         self.answers = at_level(self.look, 0)
@@ -162,6 +169,11 @@ class Subject:
     def env(self, table: Any, masked: bool = True) -> Env:
         probe = probes.Probe(table, self.discrete, masked, about(self.experiment.algorithm).agents)
         return WatchedEnv([CheckedVectorEnv("probe", probe, _NUM_ENVS)])
+
+    def observed(self, table: Any, place: Any, masked: bool) -> tuple[Any, Any]:
+        """Copies of the observation and the mask of the state `place`."""
+        obs, mask = (jnp.tile(x[place], (self.copies, 1)) for x in (table.obs, table.legal))
+        return obs, mask if masked and self.discrete else None
 
     def with_data(self, cfg: Any, table: Any, masked: bool = True) -> Any:
         return with_random_data(cfg, self.env(table, masked), jax.random.key(self.seed), _LOGGED)
@@ -181,11 +193,10 @@ class Subject:
 
         def look(cfg: Any, table: Any, agent: Any, key: jax.Array, place: Any, memory: Any) -> Any:
             """`act` without a key, `act` with one, and `value`, in the state `place`."""
-            obs, mask = (jnp.tile(x[place], (COPIES, 1)) for x in (table.obs, table.legal))
-            given = (cfg, self.env(table, masked), agent, obs)
-            rest = (mask if masked and self.discrete else None, memory)
-            acted = [algorithm.act(*given, *rest, k) for k in (None, key)]
-            return *acted, algorithm.value(*given, *rest)
+            obs, mask = self.observed(table, place, masked)
+            given = (cfg, self.env(table, masked), agent, obs, mask, memory)
+            acted = [algorithm.act(*given, k) for k in (None, key)]
+            return *acted, algorithm.value(*given)
 
         return init, train, look
 
@@ -193,7 +204,7 @@ class Subject:
         return key_for(self.seed, stream, number)
 
     def memory(self) -> Any:
-        return strong(first_memory(self.algorithm, self.cfg, COPIES))
+        return strong(first_memory(self.algorithm, self.cfg, self.copies))
 
     def start(self, table: Any, agent: int = 0, worker: int = 0) -> State:
         keys = self.key(Stream.AGENT, agent), self.key(Stream.WORKER, worker)
