@@ -57,7 +57,8 @@ def flop_per_step(algorithm: str, config: Result, spaces: Result) -> float:
     """`config` is as in a run's config.yaml, and `spaces` as in its summary.json."""
     learner = config.get("target_workflow", config)
     policy, train, model = learner["policy"], learner["train"], learner["policy"]["model_cfg"]
-    shape, actions = spaces["observation"]["shape"], spaces["num_actions"]
+    seen, actions = spaces["observation"], spaces["num_actions"]
+    shape = seen.get("shape") or [sum(math.prod(x["shape"]) for x in seen["dict"].values())]
     widths = model["hidden_sizes"]
     critic_widths = model.get("critic_hidden_sizes") or widths
 
@@ -78,9 +79,13 @@ def flop_per_step(algorithm: str, config: Result, spaces: Result) -> float:
         both = network(actions + 1)
         return policy["num_simulations"] * both.forward + on_policy(both)
 
-    if algorithm == "dqn":
+    if algorithm in ("dqn", "her_dqn"):
         actor = network(actions)
         update: float = (1 + policy["double_q"]) * actor.forward + actor.gradient
+    elif algorithm == "r2d2":  # for a sequence, which both networks read to its last bootstrap
+        actor, learned = network(actions), policy["sequence_length"]
+        others = policy["burn_in"] + policy["n_step"]
+        update = (2 * others + learned) * actor.forward + learned * actor.gradient
     else:
         actor = network(actions if algorithm == "td3" else 2 * actions)
         atoms = model.get("num_atoms", 1)

@@ -40,6 +40,10 @@ _REPLAY = ["policy.learning_starts=64", "policy.updates_per_epoch=2", "buffer.ca
 PPO, DQN, SAC = (str(ROOT / "tests" / "configs" / f"{name}.yaml") for name in ("ppo", "dqn", "sac"))
 TINY = {"ppo": (PPO, _SMALL), "dqn": (DQN, _SMALL + _REPLAY), "sac": (SAC, _SMALL + _REPLAY)}
 TINY["pqn"] = (PPO, [*_SMALL, "policy.type=pqn"])
+TINY["r2d2"] = (
+    DQN,
+    [*_SMALL, *_REPLAY, "policy={type: r2d2, sequence_length: 4, burn_in: 2, n_step: 2}"],
+)
 TINY["td3"] = (SAC, [*_SMALL, *_REPLAY, "policy.type=td3"])
 TINY["flashsac"] = (
     "flashsac/pendulum",

@@ -25,7 +25,7 @@ BACKENDS = {
     "playground": (None, chosen("playground", f"{TASKS.with_name('playground_tasks.py')}:Ball")),
 }
 ACTIONS = {"ppo": (0, 1), "ppo_rnn": (0, 1), "dqn": (0,), "pqn": (0,), "sac": (1,), "td3": (1,)}
-ACTIONS |= {"pbt": (0, 1), "flashsac": (1,), "offline": (0, 1)}
+ACTIONS |= {"pbt": (0, 1), "flashsac": (1,), "offline": (0, 1), "r2d2": (0,)}
 GAMES = ROOT / "tests" / "game_tasks.py"
 TEAMS = {
     "custom": chosen("custom", f"{GAMES}:Relay"),

@@ -10,8 +10,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
@@ -55,11 +57,16 @@ def main(
     normalize: bool = False,
     relu: bool = False,
     atari: bool = False,
+    hindsight_bits: int = 0,
 ) -> None:
     began, library = time.perf_counter(), importlib.import_module(kit)
     vector = SubprocVecEnv if processes else DummyVecEnv
     name = config.pop("env")
     task = partial(atari_game, name) if atari else name
+    policy, clock = "CnnPolicy" if atari else "MlpPolicy", Marks()
+    if hindsight_bits:
+        task, policy = partial(BitFlippingEnv, hindsight_bits), "MultiInputPolicy"
+        config["replay_buffer_class"] = HerReplayBuffer
     env = make_vec_env(task, num_envs, first_seed, vec_env_cls=vector)
     if normalize:
         env = VecNormalize(env, gamma=config["gamma"])
@@ -68,7 +75,6 @@ def main(
     if noise:
         ones = np.ones(env.action_space.shape)
         config["action_noise"] = NormalActionNoise(0 * ones, noise * ones)
-    policy, clock = "CnnPolicy" if atari else "MlpPolicy", Marks()
     model = getattr(library, algorithm)(policy, env, seed=first_seed, **config).learn(steps, clock)
     # A rollout's mark comes before its update, so the first update lies after the first mark.
     times = with_compile_time(clock.marks[1:], began)

@@ -16,6 +16,7 @@ _FILES = (
     *("ppo-1", "ppo-minatar", "ppo-rnn", "dqn", "pqn", "sac", "td3", "flashsac", "iql"),
     *("mappo", "alphazero", "pbt", "gym-cartpole", "gym-dqn", "gym-sac", "ppo-pong", "dqn-pong"),
     *("ppo-brax", "playground-cheetah", "ant-50m"),
+    *("r2d2", "her"),
 )
 
 
