@@ -1,7 +1,8 @@
-"""A recurrent layer's loop over time, with one matrix product in each step of either direction.
+"""Recurrences over time, in sequences in which episodes end.
 
-JAX's own gradient of such a loop keeps every gate, and adds to each kernel's gradient at every
-step. Here both are computed outside the loop, for all steps at once.
+`unroll` has one matrix product in each step of either direction. JAX's own gradient of such a loop
+keeps every gate, and adds to each kernel's gradient at every step. Here both are computed outside
+the loop, for all steps at once. `linear` has no product, and on an accelerator no loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from scanrl._speed import cpu_layers
+from scanrl._speed import cpu, cpu_layers
 
 Cell = Callable[[Array, Sequence[Array], Any, Any], Array]
 
@@ -24,7 +25,7 @@ def products_with(x: Array, kernels: Sequence[Array]) -> list[Array]:
         rows = cpu_layers.dot(x.reshape(-1, x.shape[2]), kernel, (((1,), (0,)), ((), ())))
         return rows.reshape(*x.shape[:2], kernel.shape[1])
 
-    if len(x) == 1:  # a rollout would join the kernels again at every step
+    if 1 in (x.shape[0], len(kernels)):  # a rollout would join the kernels again at every step
         return [product(kernel) for kernel in kernels]
     return jnp.split(product(jnp.concatenate(kernels, axis=1)), len(kernels), axis=2)
 
@@ -39,8 +40,12 @@ def unroll(
     """
     if len(done) == 1:
         return cell(memory[None], products_with(memory[None], kernels), biases, inputs)
-    is_first = jnp.concatenate([jnp.zeros_like(done[:1]), done[:-1]])
-    return _loop(cell, kernels, biases, memory, inputs, is_first[..., None])
+    return _loop(cell, kernels, biases, memory, inputs, _later(done[..., None], 1))
+
+
+def _later(x: Array, steps: int) -> Array:
+    """x[t - steps], or zero where there is none."""
+    return lax.pad(x, jnp.zeros((), x.dtype), [(steps, -steps, 0), (0, 0, 0), (0, 0, 0)])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -90,15 +95,24 @@ def _loop_jvp(cell: Cell, primals: Any, tangents: Any) -> tuple[Array, Array]:
 def linear(kept: Array, added: Array, memory: Array, done: Array) -> Array:
     """h[t] = kept[t] · h[t - 1] + added[t], for all of [T, N, H], from `memory` [N, H].
 
-    A step that is `done` [T, N] leaves zeros to the next.
+    A step that is `done` [T, N] leaves zeros to the next. They are chosen, as a product with 0
+    would pass a NaN on.
     """
     if len(done) == 1:
         return kept * memory + added
-    is_first = jnp.concatenate([jnp.zeros_like(done[:1]), done[:-1]])[..., None]
+    is_first = _later(done[..., None], 1)
 
     def step(memory: Array, now: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         kept, added, is_first = now
         memory = kept * jnp.where(is_first, 0.0, memory) + added
         return memory, memory
 
-    return lax.scan(step, memory, (kept, added, is_first))[1]
+    if cpu.use_cpu_path():  # where this loop is a single kernel
+        return lax.scan(step, memory, (kept, added, is_first))[1]
+    for power in range((len(done) - 1).bit_length()):  # each pass doubles the span that is summed
+        span = 1 << power
+        is_whole = is_first | (jnp.arange(len(done)) < span)[:, None, None]
+        added = jnp.where(is_whole, added, added + kept * _later(added, span))
+        kept = jnp.where(is_whole, kept, kept * _later(kept, span))
+        is_first |= _later(is_first, span)
+    return added + kept * jnp.where(is_first, 0.0, memory)

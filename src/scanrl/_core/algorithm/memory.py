@@ -87,14 +87,19 @@ class Memory(nn.Module):
 
         def step(module: Memory, memory: Array, now: Any) -> tuple[Array, Any]:
             x, done, next_x = now
-            memory, out = cell(module, memory, x)
-            next_out = None if next_x is None else cell(module, memory, next_x)[1]
+            cell = module.clone(parent=module, name="cell")._shared_cell
+            memory, out = cell(memory, x)
+            next_out = None if next_x is None else cell(memory, next_x)[1]
             return jnp.where(done[:, None], 0.0, memory), (out, next_out)
 
-        cell = nn.jit(lambda module, memory, x: module.cell(memory, x))
         loop = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
         memory, (out, next_out) = loop(self, memory, (x, done, next_x))
         return out, memory, next_out
+
+    @nn.compact
+    def _shared_cell(self, memory: Array, x: Array) -> tuple[Array, Array]:
+        """Each call of a compact method finds the same weights."""
+        return self.cell(memory, x)
 
     def joined(self, x: Array, out: Array) -> Array:
         """What a layer after the first passes on: by default, with a residual connection."""
@@ -162,11 +167,10 @@ class Transformer(Memory):
         width, heads = self.features, self.heads
         depth = -(-width // heads)
         embed = _Weights(width, name="embed")(x) if x.shape[2] != width else None
-        init = nn.initializers.lecun_normal(in_axis=0, out_axis=(1, 2))
-        query, key, value = (
-            self.param(name, init, (width, heads, depth), jnp.float32)
+        kernels = [
+            _Weights(heads * depth, use_bias=False, name=name)(jnp.zeros(width))[0]
             for name in ("query", "key", "value")
-        )
+        ]
         lags = self.param("lags", nn.initializers.zeros, (heads, self.window), jnp.float32)
         mix = _Weights(width, name="mix")(jnp.zeros(heads * depth))
         widen = _Weights(2 * width, name="widen")(jnp.zeros(width))
@@ -183,11 +187,7 @@ class Transformer(Memory):
         episodes = jnp.concatenate([slots[..., -1], 1 + ends.cumsum(axis=1) - ends], axis=1)
 
         def block(x: Array, own: Array, after: bool) -> Array:
-            # q · (K u) is (Kᵀ q) · u, and Σ w V u is V Σ w u, so no remembered input is projected.
-            queries = jnp.einsum("nth,hkd->ntkd", own, query) / depth**0.5
-            queries = jnp.einsum("ntkd,hkd->ntkh", queries, key)
-            means = attention.attend(queries, own, past, episodes, _LAG_SCALE * lags, after)
-            values = jnp.einsum("ntkh,hkd->ntkd", means, value).reshape(*x.shape[:2], -1)
+            values = attention.attend(own, past, episodes, kernels, _LAG_SCALE * lags, after)
             x = x + _affine(values, [mix])[0]
             x = x + _affine(nn.relu(_affine(_normalised(x), [widen])[0]), [narrow])[0]
             return x.swapaxes(0, 1)
