@@ -174,8 +174,6 @@ def test_a_suites_team_trains(suite, task, tmp_path):
         (own("Unlike"), "spaces differ"),
         (own("OneReward"), "a reward for each of its 2 agents"),
         (own("Relay", action_repeat=2), "action_repeat"),
-        (chosen("jaxmarl", "MPE_simple_speaker_listener_v4"), "speaker_0.*listener_0"),
-        (chosen("jaxmarl", "MPE_simple_tag_v3"), "adversary_0.*agent_0"),
         (chosen("jaxmarl", "ant_4x2"), "restarts inside"),
         (["env=gymnax/cartpole"], "has one agent.*Use ppo"),
         ([*own("Relay"), "policy.type=ppo"], "has 2 agents.*Use mappo"),

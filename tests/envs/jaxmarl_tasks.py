@@ -118,3 +118,11 @@ class Kitchen(Overcooked):
 
     def __init__(self, layout):
         super().__init__(layout=overcooked_layouts[layout])
+
+
+class Uneven(Walk):
+    """Its agents have one name, and other actions."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_spaces["agent_1"] = spaces.Discrete(3)

@@ -1,12 +1,12 @@
 """The rewards, ends, limits and masks of teams, in each suite that has them."""
 
 import dataclasses
-import importlib
 import json
 import shutil
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import runs
@@ -23,7 +23,6 @@ FILES = {
     "jumanji": HERE / "jumanji_tasks.py",
     "custom": HERE.parent / "team_tasks.py",
 }
-JAXMARL = importlib.import_module("scanrl.envs.jaxmarl")
 
 
 def build(suite, task, **keys):
@@ -118,11 +117,28 @@ def test_env_kwargs_that_jaxmarl_lacks_are_refused(task, kwargs, message):
         build("jaxmarl", task, env_kwargs=kwargs)
 
 
+def test_jaxmarls_agents_of_one_name_are_roles_of_their_own_if_their_spaces_differ():
+    env = own("jaxmarl", "Uneven")
+    steps, _ = play(env, [[0, 2], [1, 0]])
+    assert env.roles.names == ("agent_0", "agent_1") and ends(steps) == ".T"
+    assert steps.mask[0, 0].tolist() == [[1, 1, 0], [1, 1, 1]]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("task", [task for task in JAXMARL.tasks() if JAXMARL.needs(task)])
-def test_a_task_that_is_listed_as_needing_padding_does(task):
-    with pytest.raises(scanrl.InputError, match="Pad them to one space"):
-        build("jaxmarl", task)
+def test_smax_is_won_where_jaxmarl_pays_its_bonus():
+    """The scripted enemies walk into range and do not shoot. The allies shoot, or stand still."""
+    kwargs = {"scenario": "3m", "enemy_shoots": False}
+    env = build("jaxmarl", "HeuristicEnemySMAX", env_kwargs=kwargs, info={"won": "last"})
+
+    def step(envs, key):
+        last_legal = env.num_actions - 1 - envs.mask[..., ::-1].argmax(axis=-1)
+        action = jnp.where(jnp.arange(env.num_envs)[:, None] % 2, last_legal, 4)
+        envs, transition = env.step(envs, action, key)
+        return envs, (env.info(envs)["won"], transition.reward[:, 0] >= 1)
+
+    keys = jax.random.split(jax.random.key(0), 60)
+    won, paid = jax.jit(lambda: jax.lax.scan(step, env.reset(keys[0]), keys)[1])()
+    assert (won == paid).all() and won[:, 1::2].any() and not won[:, ::2].any()
 
 
 @pytest.mark.parametrize("name", ["Matching", "Blocked"])

@@ -9,15 +9,13 @@ import numpy as np
 from jaxmarl.environments import spaces
 from suites.judge import Step, within_bounds
 
-DIFFERENCES = ("only the team's end", "A time limit is a truncation")
+DIFFERENCES = ("only the team's end", "A time limit is a truncation", "are padded")
 QUICK = ("MPE_simple_spread_v3", "switch_riddle")
-SLOW = ("hanabi", "HeuristicEnemySMAX")
-UNLIKE = ("adversary", "crypto", "push", "speaker_listener", "tag", "world_comm")
+SLOW = ("hanabi", "HeuristicEnemySMAX", "MPE_simple_world_comm_v3")
 
 
 def overrides(task):
-    """None for a task whose agents' spaces differ, which `scanrl list` marks."""
-    return [] if any(name in task for name in UNLIKE) else ["policy.type=mappo"]
+    return ["policy.type=mappo"]
 
 
 class Loop:
@@ -25,16 +23,22 @@ class Loop:
 
     def __init__(self, task):
         self.task, self.env = task, jaxmarl.make(task)
-        self.actions = self.env.action_space(self.env.agents[0])
+        self.actions = {agent: self.env.action_space(agent) for agent in self.env.agents}
         self._reset, self._step = jax.jit(self.env.reset), jax.jit(self.env.step_env)
         self._mask = lambda state: None
         if task == "hanabi":
             self._mask = jax.jit(self.env.get_legal_moves)
         elif task in ("SMAX", "HeuristicEnemySMAX"):
             self._mask = jax.jit(self.env.get_avail_actions)
+        elif len({getattr(space, "n", None) for space in self.actions.values()}) > 1:
+            self._mask = lambda state: {x: np.ones(space.n) for x, space in self.actions.items()}
 
     def _rows(self, by_agent):
-        return by_agent and np.stack([by_agent[agent] for agent in self.env.agents])
+        """With zeros after each agent's own numbers."""
+        if not by_agent:
+            return None
+        rows = [np.ravel(by_agent[agent]) for agent in self.env.agents]
+        return np.stack([np.pad(x, (0, max(map(len, rows)) - len(x))) for x in rows])
 
     def _has_really_ended(self, before, actions):
         """Each task's own rule, apart from its time limit."""
@@ -54,9 +58,11 @@ class Loop:
         return Step(self._rows(obs), self._rows(self._mask(self.state)))
 
     def step(self, action, key):
-        if isinstance(self.actions, spaces.Box):
-            action = within_bounds(action, self.actions.low, self.actions.high)
         before, by_agent = self.state, dict(zip(self.env.agents, action, strict=True))
+        for agent, space in self.actions.items():
+            if isinstance(space, spaces.Box):
+                own = by_agent[agent][: space.shape[0]]
+                by_agent[agent] = within_bounds(own, space.low, space.high)
         obs, self.state, rewards, dones, _ = self._step(key, before, by_agent)
         done = bool(dones["__all__"])
         terminated = done and self._has_really_ended(before, action)

@@ -13,6 +13,7 @@ from scanrl._runner.policy.policy import Greedy
 from scanrl._runner.store.outputs import check_not_input
 from scanrl._tools.analysis.tables import emit, printable, write_file
 from scanrl._tools.arguments import add_policy_arguments, open_run, sound_member
+from scanrl._tools.team_export import greedy_of
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 _OTHER_FORMATS = (
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, required=True, metavar="FILE",
         help="the file to write: ONNX if its name ends in .onnx, and otherwise one for jax.export",
     )  # fmt: skip
+    parser.add_argument("--role", help="of a team: only this role's policy, in its own spaces")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     index = saved.index(args.member)
     cfg, agent = sound_member(saved, index, args.checkpoint)
     export = _for_onnx if is_onnx else _for_jax
-    data, inputs, usage = export(Greedy(saved, cfg), agent, Path(saved.algorithm.__file__))
+    greedy = greedy_of(saved, cfg, agent, args.role)
+    data, inputs, usage = export(greedy, agent, Path(saved.algorithm.__file__))
     write_file(out, data)
     lines = [f"Member {index}. Use: {usage}"]
     for name, shapes in inputs.items():

@@ -137,8 +137,8 @@ def _samples(greedy: Greedy, agent: Any, count: int, rng: np.random.Generator) -
     }
     leaves = jax.tree.leaves_with_path(greedy.observation)
     obs = [_sample(leaf, seen.get(path), count, rng).astype(np.float32) for path, leaf in leaves]
-    mask = rng.random((count, greedy.spaces.num_actions)) < 0.7
-    return [*obs, mask] if "mask" in greedy.inputs else obs
+    masks = jax.tree.leaves(greedy.inputs.get("mask"))
+    return [*obs, *(rng.random((count, x.shape[1])) < 0.7 for x in masks)]
 
 
 def _sample(leaf: Leaf, seen: Any, count: int, rng: np.random.Generator) -> np.ndarray:
