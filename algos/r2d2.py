@@ -323,11 +323,15 @@ def loss(
 ) -> tuple[Array, tuple[Array, Array]]:
     """The weighted error of Q(s, a) from its target, and those two [L, B]."""
     length = cfg.policy.sequence_length
-    every_q, _ = q_values(cfg, env, params, memory, batch.obs, batch.mask)
-    target = td_target(cfg, batch, target_q, every_q if cfg.policy.double_q else target_q)
-    q = pick(every_q[:length], batch.action[:length])
+    learned = jax.tree.map(lambda x: x[:length], batch._replace(weight=None))
+    every_q, memory = q_values(cfg, env, params, memory, learned.obs, learned.mask)
+    chooser = target_q
+    if cfg.policy.double_q:  # the last n observations only choose actions, so have no gradient
+        obs, mask = jax.tree.map(lambda x: x[length:], (batch.obs, batch.mask))
+        chooser = jnp.concatenate([every_q, q_values(cfg, env, params, memory, obs, mask)[0]])
+    q, target = pick(every_q, learned.action), td_target(cfg, batch, target_q, chooser)
     losses = optax.huber_loss(q, target) if cfg.policy.huber else optax.l2_loss(q, target)
-    return (batch.weight * sequence_mean(losses, batch.valid[:length])).mean(), (q, target)
+    return (batch.weight * sequence_mean(losses, learned.valid)).mean(), (q, target)
 
 
 # ---- Training ----
