@@ -1,4 +1,4 @@
-"""Run the IPPO script of a clone of JaxMARL, and print the measurements as JSON."""
+"""Run a baseline script of a clone of JaxMARL, and print the measurements as JSON."""
 
 import json
 import runpy
@@ -13,21 +13,29 @@ import yaml
 
 from benchmarks.timing import report, time_function
 
-SCRIPT = Path("baselines", "IPPO", "ippo_ff_mpe.py")
 
-
-def main(first_seed: int, seeds: int, steps: int, clone: str, config: dict[str, Any]) -> None:
+def main(
+    first_seed: int,
+    seeds: int,
+    steps: int,
+    clone: str,
+    config: dict[str, Any],
+    script: str = "IPPO/ippo_ff_mpe.py",
+    settings: str = "ippo_ff_mpe.yaml",
+) -> None:
     # Like every peer, it logs nothing: the script would call the host after each rollout.
     sys.modules["wandb"] = mock.Mock()
     vars(jax.experimental)["io_callback"] = lambda *args: None
-    script = Path(clone, SCRIPT)
-    usual = yaml.safe_load((script.parent / "config" / f"{script.stem}.yaml").read_text())
+    file = Path(clone, "baselines", script)
+    usual = yaml.safe_load((file.parent / "config" / settings).read_text())
     config = usual | config | {"TOTAL_TIMESTEPS": steps}
-    train = runpy.run_path(str(script))["make_train"](config)
+    train = runpy.run_path(str(file))["make_train"](config)
     done = config["NUM_UPDATES"] * config["NUM_STEPS"] * config["NUM_ENVS"]
     result, times = time_function(
         lambda seed: train(jax.random.PRNGKey(seed)), first_seed, seeds, lambda _: done
     )
+    if "metrics" not in result:  # it gives them only to its logger
+        return report(times, done, None)
     agents = config["NUM_ACTORS"] // config["NUM_ENVS"]  # by which its logger multiplies
     returns = result["metrics"]["returned_episode_returns"] / agents
     report(times, done, None, returns[:, 3 * returns.shape[1] // 4 :].mean())
