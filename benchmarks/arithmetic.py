@@ -69,7 +69,7 @@ def flop_per_step(algorithm: str, config: Result, spaces: Result) -> float:
         return sum(x.forward + policy["update_epochs"] * x.gradient for x in networks)
 
     value = _layers(model, shape, critic_widths, 1)
-    if algorithm in ("ppo", "ppo_rnn", "mappo"):
+    if algorithm in ("ppo", "ppo_rnn", "mappo", "mappo_rnn"):
         if model["encoder"] == "nature":  # which the actor and the critic share
             return on_policy(network(actions + 1))
         return max(spaces["num_agents"], 1) * on_policy(network(actions), value)

@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--warm", action="store_true", help="only fill the peers' caches")
     parser.add_argument("--quick", action="store_true", help="no peers or waits, for 10 minutes")
     parser.add_argument("--peers", type=Path, default=peers.FOLDER, help="for peers and caches")
-    parser.add_argument("--jaxmarl", type=Path, help="a clone of JaxMARL, for `mappo`'s peer")
+    parser.add_argument("--jaxmarl", type=Path, help="a clone of JaxMARL, the MAPPOs' peer")
     parser.add_argument("--out", type=Path, default=HERE / "results", help="a folder")
     args = parser.parse_args()
     if unknown := set(args.workloads) - known.keys():

@@ -50,6 +50,7 @@ TINY["flashsac"] = (
     [*_SMALL, *_REPLAY, "policy.model_cfg.critic_hidden_sizes=null"],
 )
 TINY["mappo"] = (PPO, [*_SMALL, "policy.type=mappo", "env=jaxmarl/simple_spread"])
+TINY["mappo_rnn"] = (PPO, [*TINY["mappo"][1], "policy.type=mappo_rnn"])
 TINY["alphazero"] = ("alphazero/tic_tac_toe", [*_SMALL, "policy.num_simulations=4"])
 CONTINUOUS = ("sac", "td3", "flashsac")  # the algorithms that take no other actions
 _WRITE_CURVES = plot.write_curves
