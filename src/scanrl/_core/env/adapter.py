@@ -122,6 +122,10 @@ class Adapter(ABC):
         """In self-play, who is to move. A step's reward is the mover's, and the other's loss."""
         raise NotImplementedError
 
+    def game_state(self, state: Any) -> Any:
+        """Against an opponent, the state that the same game has in self-play."""
+        raise NotImplementedError
+
     def own_memory(self) -> int:
         """The bytes that its simulator takes on a GPU for each environment, outside XLA's pool."""
         return 0

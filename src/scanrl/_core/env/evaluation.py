@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -220,14 +221,20 @@ def proceed(
     plays: Plays,
     until: Any = MAX_INT32,
     greedy: bool = True,
+    choose: Callable[[VectorEnv, TimeStep, Any, jax.Array], Any] | None = None,
 ) -> Plays:
-    """Play on until the episodes have ended, or about `until` steps have been taken."""
+    """Play on until the episodes have ended, or about `until` steps have been taken.
+
+    `choose` stands in for the algorithm's `act`, and is given a task's whole `TimeStep`.
+    """
 
     def play(vector: Any, key: jax.Array, first: Play) -> Play:
         def key_at(time: jax.Array) -> jax.Array:
             return jax.random.fold_in(key, time + 1)
 
         def act(timestep: TimeStep, memory: Any, key: jax.Array) -> Any:
+            if choose:
+                return choose(vector, timestep, memory, key)
             return acted(algorithm, cfg, env, agent, timestep, memory, None if greedy else key)
 
         def step(now: Play, key: jax.Array) -> tuple[Play, None]:

@@ -92,8 +92,8 @@ class EnvConfig(BaseConfig):
         0, "Steps before an action takes effect, or `{low, high}` for each episode.", ge=0, le=1000
     )
     action_repeat: int = option(1, "Steps that each action lasts; rewards add.", ge=1, le=1000)
-    opponent: str | None = option(
-        None, "For a game of two players: `random`, or a run, which is frozen and stored."
+    opponent: str | RunPlayer | tuple[str | RunPlayer, ...] | None = option(
+        None, "In a game for two: `random`, a run, `file.py:function`, a mapping or a list."
     )
     info: dict[str, Literal["last", "sum", "mean", "max"]] = option(
         dict, "Numbers from the task's `info` to log, and how an episode's are reduced to one."
@@ -104,6 +104,12 @@ class EnvConfig(BaseConfig):
     num_workers: int = option(
         0, "Processes that step a member's Gymnasium environments. 0: the run's own.", ge=0, le=256
     )
+
+    @property
+    def opponents(self) -> tuple[Any, ...]:
+        """Each player that `opponent` gives."""
+        given = self.opponent
+        return given if type(given) is tuple else (given,) if given else ()
 
 
 @dataclass
