@@ -150,3 +150,14 @@ class LongShot(Game):
     def pay(self, state, action, key):
         won = action * jnp.where(state.cards[0] < 10, 9.0, -1.0)
         return won, -won
+
+
+class ExtraTurn(Marathon):
+    """A coin decides who moves next. The mover's id is shown."""
+
+    def _step(self, state, action, key):
+        after = super()._step(state, action, key)
+        return after.replace(current_player=jax.random.randint(key, (), 0, 2))
+
+    def _observe(self, state, player_id):
+        return jnp.float32(player_id)[None]

@@ -11,13 +11,18 @@ import numpy as np
 from scanrl._runner.store.files import finite_mean
 
 _LINE_EVERY_S = 2.0
+_FIGURES = {"episode_return": "return {:.1f}", "eval_return": "eval {:.1f}"}
+# There an episode's return adds up the rewards of both players' moves, and says nothing of skill.
+_OF_SELF_PLAY = {"episode_length": "moves/game {:.1f}", "eval_return": "eval {:.2f}"}
 
 
 class Progress:
-    def __init__(self, total_steps: int, members: int, shown: bool, unit: str) -> None:
-        self._unit = unit
+    def __init__(
+        self, total_steps: int, members: int, shown: bool, unit: str, is_self_play: bool = False
+    ) -> None:
+        self._unit, self._figures = unit, _OF_SELF_PLAY if is_self_play else _FIGURES
         self._total, self._members, self._shown = total_steps, members, shown
-        self._returns: dict[str, float] = {}
+        self._latest: dict[str, str] = {}
         self._last_line = -_LINE_EVERY_S
         self._bar: Any = None
         if shown and sys.stderr.isatty():
@@ -34,17 +39,17 @@ class Progress:
             self._bar.start()
 
     def note(self, columns: dict[str, np.ndarray]) -> None:
-        """Remember the latest returns, as means over members."""
-        for key, word in (("episode_return", "return"), ("eval_return", "eval")):
+        """Remember the latest figures, as means over members."""
+        for key, form in self._figures.items():
             if key in columns and math.isfinite(mean := finite_mean(columns[key])):
-                self._returns[word] = mean
+                self._latest[key] = form.format(mean)
 
     def show(self, steps: int, seconds: float) -> None:
         rate = steps / max(seconds, 1e-9)
         left = datetime.timedelta(seconds=round((self._total - steps) / max(rate, 1e-3)))
-        returns = "".join(f"  {word} {value:.1f}" for word, value in self._returns.items())
+        figures = "".join(f"  {text}" for text in self._latest.values())
         speed = f"{rate * self._members:,.0f} {self._unit}/s"
-        text = f"{steps / self._total:4.0%}{returns}  {speed}  {left} left"
+        text = f"{steps / self._total:4.0%}{figures}  {speed}  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=steps, description=text)
         elif self._shown and (

@@ -37,6 +37,9 @@ class About:
     buffer: Literal["RolloutBuffer", "ReplayBuffer", "Dataset"] = "RolloutBuffer"
     # One agent; a `team` that acts at once; or both players of a game, by `self_play`.
     agents: Literal["one", "team", "self_play"] = "one"
+    # In self-play, whether its moves depend on `env.simulate`, which knows the game's whole state.
+    # If so, games with chance or hidden information are refused.
+    looks_ahead: bool = True
     units: tuple[Literal["transition", "episode"], ...] = ("transition",)  # of buffer.storage
     side_by_side: bool = False  # whether it calls `side_by_side`, and so can use a spare core
     halves: bool = False  # whether an epoch is `collect` and then `learn`, which can run at once

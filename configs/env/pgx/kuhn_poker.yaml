@@ -1,0 +1,2 @@
+backend: pgx
+task: kuhn_poker
