@@ -18,7 +18,7 @@ follows the paper and pgx's AlphaZero example. Where this departs from both:
   heads read the same dense layers, and the value has no tanh.
 - Illegal moves are masked in the policy loss too, and not only in the search.
 - The learning rate falls linearly to 0. The default batches and rollouts are far smaller.
-- A trained policy is evaluated, and plays, greedily and without search.
+- Training evaluates the network alone, greedily. `act_with_search` adds the search on request.
 
 Where it follows pgx's example, and not the paper:
 - It learns from each rollout with Adam, with no replay and no weight decay.
@@ -163,8 +163,11 @@ def signed_discount(gamma: Scalar, terminated: Array, passes: Array) -> Array:
     return jnp.where(terminated, 0.0, jnp.where(passes, -gamma, gamma))
 
 
-def search(cfg: Cfg, env: Env, params: Params, position: Position, key: Key) -> SearchResult:
-    """Sequential halving with Gumbel noise (algorithm 2 of the paper), with the game as model."""
+def search(cfg: Cfg, env: Env, params: Params, position: Position, key: Key | None) -> SearchResult:
+    """Sequential halving (algorithm 2 of the paper), with the game as model.
+
+    The key is for the Gumbel noise. Without a key, the search has no noise.
+    """
     try:
         import mctx
     except ModuleNotFoundError:
@@ -186,12 +189,13 @@ def search(cfg: Cfg, env: Env, params: Params, position: Position, key: Key) -> 
     policy, value = forward(cfg, env, params, position.obs, position.mask)
     output = mctx.gumbel_muzero_policy(
         params=params,
-        rng_key=key,
+        rng_key=jax.random.key(0) if key is None else key,
         root=mctx.RootFnOutput(prior_logits=policy.logits, value=value, embedding=position),
         recurrent_fn=expand,
         num_simulations=cfg.policy.num_simulations,
         invalid_actions=None if position.mask is None else ~position.mask,
         max_num_considered_actions=cfg.policy.num_considered,
+        gumbel_scale=0.0 if key is None else 1.0,
         loop_fn=scanrl.fori_loop,
     )
     return SearchResult(action=output.action, action_weights=output.action_weights)
@@ -346,6 +350,20 @@ def act(
     policy, _ = forward(cfg, env, agent.params, obs, mask)
     action = policy.mode() if key is None else policy.sample(key)
     return action, memory
+
+
+def act_with_search(
+    cfg: Cfg,
+    env: Env,
+    agent: Agent,
+    position: Position,
+    memory: None,
+    simulations: int,
+    key: Key | None,
+) -> tuple[Array, None]:
+    """Like `act`, for a player that is asked to search. `env` is the game that is being played."""
+    cfg = cfg.replace(policy=cfg.policy.replace(num_simulations=simulations))
+    return search(cfg, env, agent.params, position, key).action, memory
 
 
 def value(cfg: Cfg, env: Env, agent: Agent, obs: Obs, mask: Mask, memory: None) -> Array:

@@ -140,7 +140,8 @@ class _Duel(NamedTuple):
     game: Any
     seat: jax.Array  # the agent's id. pgx draws which id moves first.
     owed: jax.Array  # its reward from moves since its own last one
-    memory: Any  # the opponent's
+    memory: Any  # the opponent's; or with several, a tuple of each one's
+    opponent: jax.Array | None = None  # which of several plays this game
 
 
 class Against(PgxTask):
@@ -152,21 +153,28 @@ class Against(PgxTask):
     def __init__(self, env: Any, config: EnvConfig, most_moves: int | None = None) -> None:
         super().__init__(env, config)
         self.most_moves = most_moves
-        self.opponent: Any = None if config.opponent == "random" else config.opponent
+        self.opponents = config.opponents
 
     def reset(self, key: jax.Array) -> TimeStep:
         game_key, seat_key, move_key = jax.random.split(key, 3)
         game = self.env.init(game_key)
-        if self.opponent:
-            ours = self.find_spaces(TimeStep(None, game.observation, game.legal_action_mask))
-            if ours != (theirs := replace(self.opponent.spaces, history=0)):
+        ours = self.find_spaces(TimeStep(None, game.observation, game.legal_action_mask))
+        for spaces in (x.spaces for x in self.opponents if x != "random" and x.spaces):
+            if ours != (theirs := replace(spaces, history=0)):
                 raise InputError(
                     f"its opponent was trained on another task, as they differ in "
                     f"{ours.difference(theirs)}. Give a run of this game."
                 )
         seat = jax.random.randint(seat_key, (), 0, 2, jnp.int32)
-        memory = self.opponent and self.opponent.first_memory()
-        return self._seen(self._answered(_Duel(game, seat, jnp.float32(0), memory), move_key))
+        memories = tuple(None if x == "random" else x.first_memory(1) for x in self.opponents)
+        duel = _Duel(game, seat, jnp.float32(0), memories[0])
+        if len(memories) > 1:
+            drawn = jax.random.randint(jax.random.fold_in(key, 3), (), 0, len(memories), jnp.int32)
+            duel = duel._replace(memory=memories, opponent=drawn)
+        return self._seen(self._answered(duel, move_key))
+
+    def game_state(self, state: _Duel) -> Any:
+        return state.game
 
     def step(self, state: _Duel, action: jax.Array, key: jax.Array) -> Outcome:
         """If the opponent has ended the game before the agent's first move, this only pays."""
@@ -194,14 +202,29 @@ class Against(PgxTask):
 
         def move(carry: tuple[_Duel, jax.Array]) -> tuple[_Duel, jax.Array]:
             now, (key, choice_key, step_key) = carry[0], jax.random.split(carry[1], 3)
-            obs, mask, memory = now.game.observation, now.game.legal_action_mask, now.memory
-            if self.opponent:
-                action, memory = self.opponent(obs, mask, memory)
-            else:
-                action = jax.random.categorical(choice_key, jnp.where(mask, 0, -jnp.inf))
+            action, memory = self._answer(now, choice_key)
             return self._moved(now._replace(memory=memory), action, step_key), key
 
         return jax.lax.while_loop(is_theirs, move, (duel, key))[0]
+
+    def _answer(self, duel: _Duel, key: jax.Array) -> tuple[jax.Array, Any]:
+        """The opponent's action, and the duel's next memory."""
+        if duel.opponent is None:
+            return _choice(self.opponents[0], duel.game, duel.memory, key)
+        pairs = zip(self.opponents, duel.memory, strict=True)
+        each = [_choice(player, duel.game, memory, key) for player, memory in pairs]
+        actions, memories = zip(*each, strict=True)  # in a batch, a branch would compute all too
+        return jnp.stack(actions)[duel.opponent], memories
+
+
+def _choice(player: Any, game: Any, memory: Any, key: jax.Array) -> tuple[jax.Array, Any]:
+    if player == "random":
+        return jax.random.categorical(key, jnp.where(game.legal_action_mask, 0, -jnp.inf)), None
+    position = TimeStep(game, game.observation, game.legal_action_mask)
+    action, memory = player.move(
+        jax.tree.map(lambda x: jnp.asarray(x)[None], position), memory, key
+    )
+    return action[0], memory
 
 
 def view(config: EnvConfig) -> Scene | None:

@@ -222,7 +222,7 @@ def test_an_annealed_rate_stays_at_0_past_the_budget():
         ("alphazero/tic_tac_toe", ["env.task=kuhn_poker"], "kuhn_poker has hidden cards"),
         ("alphazero/tic_tac_toe", ["env.task=2048"], "game of two players"),
         ("alphazero/tic_tac_toe", ["env.opponent=random"], "no env.opponent"),
-        ("alphazero/tic_tac_toe", ["env.history=2"], "searches the game as it is"),
+        ("alphazero/tic_tac_toe", ["env.history=2"], "both sides of the game as it is"),
         (runs.PPO, GAME, "env.opponent.*plays one side"),
         (runs.PPO, [*GAME, "env.opponent=nowhere"], "env.opponent.*nowhere"),
         (runs.PPO, chosen("pgx", "2048", opponent="random"), "has one player"),
@@ -239,6 +239,6 @@ def test_a_player_of_another_game_is_refused(novice, tmp_path):
     with pytest.raises(scanrl.InputError, match="another task"):
         build("pgx", "connect_four", opponent=str(novice))
     alone = runs.train(tmp_path / "alone", "ppo")
-    for words, message in [([alone], "not trained on a game"), ([], "two runs")]:
+    for words, message in [([alone], "not trained on a game"), ([], "two players")]:
         done = runs.scanrl_command("match", novice, *words)
         assert done.returncode == 2 and message in done.stderr

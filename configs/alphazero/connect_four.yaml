@@ -7,4 +7,4 @@ policy:
   update_epochs: 2
   model_cfg: {hidden_sizes: [256, 256]}
 cluster: {train_worker_num: auto}
-train: {total_timesteps: 3_000_000, lr: 2e-3, eval_interval: 100}
+train: {total_timesteps: 3_000_000, lr: 2e-3, eval_interval: 100, keep_interval: 150}

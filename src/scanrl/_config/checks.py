@@ -32,6 +32,7 @@ from scanrl._core.options.settings import (
 )
 from scanrl._tasks.games import why_unsearchable
 from scanrl._tasks.project.loading import is_workflow, load_algorithm, shipped_algorithms
+from scanrl._tasks.suites import OWN_GAME
 from scanrl._tasks.user_tasks import label
 
 MODES = {
@@ -110,7 +111,7 @@ def _offline_problems(settings: Settings, name: str) -> dict[str, str]:
 
 def space_problems(cfg: RunConfig, env: Env, algorithm: Any, name: str) -> dict[str, str]:
     handled, needs = about(algorithm).actions, needs_of(algorithm, cfg)
-    if found := _agent_problems(about(algorithm).agents, env, name):
+    if found := _agent_problems(about(algorithm), env, name):
         return found
     found = _key_problems(needs, spaces_of(env).observation) or image_problems(needs, cfg, env)
     found |= _role_problems(cfg.train.rank_by, env)
@@ -131,23 +132,25 @@ def space_problems(cfg: RunConfig, env: Env, algorithm: Any, name: str) -> dict[
     return found
 
 
-def _agent_problems(handled: str, env: Env, name: str) -> dict[str, str]:
+def _agent_problems(needs: About, env: Env, name: str) -> dict[str, str]:
+    handled = needs.agents
     kinds = [_agents_of(vector.spaces) for vector in vector_envs_of(env)]
     if (kind := next((x for x in kinds if x != handled), None)) is None:
-        if why := why_unsearchable(vector_envs_of(env)[0]):
-            return {"env.task": f"{why}, so {name} cannot search it. Use ppo, with env.opponent."}
+        if needs.looks_ahead and (why := why_unsearchable(vector_envs_of(env)[0])):
+            return {"env.task": f"{why}, so {name} cannot search it. Use ppo_selfplay."}
         return {}
     if kind == "self_play":
-        return {"env.opponent": f"{name} plays one side. Give random or a run; or use alphazero."}
+        fix = "Give random, a run or file.py:function; or use ppo_selfplay or alphazero."
+        return {"env.opponent": f"{name} plays one side. {fix}"}
     if kind == "team":
-        return {
-            "env.task": f"has {env.num_agents} agents, and {name} cannot train a team. Use mappo."
-        }
+        why = f"has {env.num_agents} agents, and {name} cannot train a team. Use mappo."
+        return {"env.task": f"{why} {OWN_GAME}" if env.num_agents == 2 else why}
     if handled == "team":
         return {"env.task": f"has one agent, and {name} trains a team. Use ppo."}
     return {
         "env.task": f"{name} plays both sides of a game of two players, such as tic_tac_toe. "
-        "Give one, with no env.opponent; eval_env.opponent is whom it is scored against."
+        "Give one, with no env.opponent; eval_env.opponent is whom it is scored against. "
+        + OWN_GAME
     }
 
 
@@ -167,12 +170,12 @@ def _agents_of(spaces: Spaces) -> str:
 
 
 def self_play_problems(settings: Settings, name: str) -> dict[str, str]:
-    """A search must meet the very game that is played."""
+    """These keys would mix up the players' turns, or show a search another game."""
     if len(settings.env) > 1:
         return {"env": f"{name} plays one game. Give one entry."}
     usual = {"history": None, "obs_noise": 0, "action_delay": 0, "action_repeat": 1}
     return {
-        f"{group}.{key}": f"{name} searches the game as it is. Remove this."
+        f"{group}.{key}": f"{name} plays both sides of the game as it is. Remove this."
         for group in ("env", "eval_env")
         for key, x in usual.items()
         if any(env[key] != x for env in settings[group])

@@ -12,7 +12,7 @@ from scanrl._config import aliases, dump, references
 from scanrl._config.code import locate
 from scanrl._config.compose import compose
 from scanrl._config.merge import merge, removed
-from scanrl._config.opponents import OpponentPath, located_opponent
+from scanrl._config.opponents import with_each_path, with_located_opponents
 from scanrl._config.read import Override, parse_override
 from scanrl._core.errors import InputError, brief, suggest
 from scanrl._core.options.data import (
@@ -122,9 +122,7 @@ def with_changed_envs(settings: Settings, words: Sequence[str]) -> Settings:
 
 def _with_opponents_source(env: EnvConfig) -> EnvConfig:
     """Plain text cannot say that an opponent is a run's copy, except by that copy's path."""
-    if isinstance(env.opponent, OpponentPath):
-        return env.replace(opponent=env.opponent.source)
-    return env
+    return with_each_path(env, lambda path: path.source)
 
 
 def located(task: str, folder: Path | None) -> str:
@@ -188,9 +186,7 @@ def _read(key: str, item: Data, problems: Problems, check_tasks: bool) -> EnvCon
         randomizer=env.randomizer
         and located(env.randomizer, source_of(item.get("randomizer")).folder),
     )
-    if env.opponent and env.opponent != "random":
-        folder = source_of(item["opponent"]).folder
-        env = env.replace(opponent=located_opponent(env.opponent, folder))
+    env = with_located_opponents(env, item.get("opponent"), f"{key}.opponent", problems)
     found = dict(_range_problems(env))
     if check_tasks:
         found |= suites.key_problems(env) or suites.python_problems(env)
@@ -258,10 +254,15 @@ def _inherited(item: Data, parents: Sequence[tuple[EnvConfig, Data]]) -> Data:
 
 
 def _without_draws(under: Data, over: Data) -> Data:
-    """`under`, which no longer draws or schedules a parameter that `over` gives in another way."""
+    """`under`, which no longer draws or schedules a parameter that `over` gives in another way.
+
+    Nor does it pass its opponent's options on to another run.
+    """
     if not (isinstance(under, dict) and isinstance(over, dict)):
         return under
     ((_, over),) = _entries("", over)
+    if at(over, "opponent", "run"):
+        under = without(under, "opponent")
     fixed = _joined(entries(over.get("init_params")), set())
     draws, curves = (entries(under.get(x)) for x in ("randomize", "schedule"))
     redrawn = entries(over.get("randomize"))

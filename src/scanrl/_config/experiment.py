@@ -90,8 +90,9 @@ class Experiment:
         for env in (*data["env"], *data["eval_env"]):
             env["task"] = _moved(env["task"], paths)
             env["randomizer"] = _moved(env["randomizer"], paths)
+            env["opponent"] = _moved(env["opponent"], paths)
             env["env_kwargs"] = default_kwargs(env["backend"]) | env["env_kwargs"]
-            env["wrappers"] = [_moved(wrapper, paths) for wrapper in env["wrappers"]]
+            env["wrappers"] = _moved(env["wrappers"], paths)
         if len(data["env"]) == 1:
             data["env"] = data["env"][0]
         name = written_name(self.algorithm, paths)
@@ -112,7 +113,9 @@ class Experiment:
 
 
 def _moved(named: Any, paths: Mapping[str, str]) -> Any:
-    """A class's name, or a mapping whose `type` is one, with its file as `paths` gives it."""
+    """`file.py:name`, a mapping whose `type` is that, or a list, with files as in `paths`."""
+    if isinstance(named, list):
+        return [_moved(item, paths) for item in named]
     if isinstance(named, dict) and "type" in named:
         return named | {"type": _moved(named["type"], paths)}
     own = user_task(named) if isinstance(named, str) else None

@@ -1,10 +1,25 @@
-"""Which run `env.opponent` means: the one at its path, or a copy that a run has stored."""
+"""Reading a player, in `env.opponent` or on a command line.
+
+A player is `random`, `file.py:function`, a run's path or a `RunPlayer`. A path means the run that
+is there, or a copy that another run has stored.
+"""
 
 import hashlib
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, cast
 
-from scanrl._config.read import is_run
+from scanrl._config.code import locate
+from scanrl._config.read import is_run, read_value
+from scanrl._core.errors import brief
+from scanrl._core.options.data import Data, as_list, at, source_of
+from scanrl._core.options.problems import Problems
+from scanrl._core.options.settings import EnvConfig, RunPlayer
+from scanrl._core.options.validate import build
+from scanrl._tasks.user_tasks import user_task
+
+RANDOM = "random"
 
 
 class OpponentPath(str):
@@ -29,7 +44,73 @@ def copy_in(run: Path, opponent: str) -> Path:
     return run / "opponents" / hashlib.sha256(opponent.encode()).hexdigest()[:12]
 
 
-def located_opponent(text: str, folder: Path | None) -> OpponentPath:
+def run_of(player: Any) -> RunPlayer | None:
+    """A player that is a run, in the long form."""
+    if isinstance(player, OpponentPath):
+        return RunPlayer(run=player)
+    return player if isinstance(player, RunPlayer) else None
+
+
+def runs_among(configs: Iterable[EnvConfig]) -> list[RunPlayer]:
+    return [run for env in configs for run in map(run_of, env.opponents) if run]
+
+
+def path_of(run: RunPlayer) -> OpponentPath:
+    """Of a player that has been read."""
+    return cast(OpponentPath, run.run)
+
+
+def with_each_opponent(env: EnvConfig, change: Callable[[Any], Any]) -> EnvConfig:
+    changed = tuple(map(change, env.opponents))
+    if not changed:
+        return env
+    return env.replace(opponent=changed if isinstance(env.opponent, tuple) else changed[0])
+
+
+def with_each_path(env: EnvConfig, change: Callable[[OpponentPath], str]) -> EnvConfig:
+    """With other paths for the opponents that are runs."""
+
+    def changed(player: Any) -> Any:
+        if isinstance(player, RunPlayer):
+            return player.replace(run=changed(player.run))
+        return change(player) if isinstance(player, OpponentPath) else player
+
+    return with_each_opponent(env, changed)
+
+
+def with_located_opponents(env: EnvConfig, data: Data, key: str, problems: Problems) -> EnvConfig:
+    """`data` is what the config has at `key`, the entry's `opponent`."""
+    items = iter(as_list(data))
+    return with_each_opponent(env, lambda player: _located(player, next(items), key, problems))
+
+
+def read_player(word: str) -> str | RunPlayer:
+    """One word of a command line."""
+    problems, player = Problems(), word
+    if word.lstrip().startswith("{") and not os.path.exists(word):
+        data = read_value(word, f"player {brief(word)}", problems)
+        problems.locate(data, "player")
+        player = build(RunPlayer, data, "player", problems)
+        problems.raise_any()
+    found = _located(player, None, "player", problems)
+    problems.raise_any()
+    return run_of(found) or found
+
+
+def _located(player: Any, data: Data, key: str, problems: Problems) -> Any:
+    if isinstance(player, RunPlayer):
+        return player.replace(run=_located_run(player.run, source_of(at(data, "run")).folder))
+    folder = source_of(data).folder
+    if player == RANDOM:
+        return player
+    if own := user_task(player):
+        return f"{locate(str(own[0]), folder)}:{own[1]}"
+    if player.endswith(".py") and not os.path.isdir(locate(player, folder)):
+        problems.add(key, f"name the function too: {player}:function")
+    return _located_run(player, folder)
+
+
+def _located_run(text: str, folder: Path | None) -> OpponentPath:
     """The opponent that a config in `folder` names. An override has no folder."""
     if folder and is_run(folder) and os.path.isabs(text):
         return stored_opponent(folder, text)

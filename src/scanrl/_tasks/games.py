@@ -1,11 +1,12 @@
-"""Finding out, by random play, whether a game of two players has chance or hidden information.
+"""Finding out, by random play, whether a game of two players has chance or hidden information, and
+whether a player keeps to its rules.
 
-Games are played in pairs. The two games of a pair start from positions that look alike, and are
-given the same moves, but each has its own random keys.
+For the first, games are played in pairs. The two games of a pair start from positions that look
+alike, and are given the same moves, but each has its own random keys.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from scanrl._core.errors import log
 _STARTS = 4096  # that are drawn, to find some that look alike
 _PAIRS = 512
 _MOST_MOVES = 1000
+_TRIED_GAMES, _TRIED_MOVES = 64, 200  # on which a player is tried
 
 
 class _Turn(NamedTuple):
@@ -35,6 +37,36 @@ class _Turn(NamedTuple):
 class _Findings(NamedTuple):
     chance: bool = False  # equal moves from starts that look alike had different outcomes
     hidden_moves: bool = False  # an outcome depended on a move that the mover was not shown
+
+
+class Tried(NamedTuple):
+    illegal: int | None  # an action that a player chose where it was not legal
+    is_random: bool  # whether another key changed one of its moves
+
+
+def try_moves(game: VectorEnv, choose: Callable[[TimeStep, jax.Array], jax.Array]) -> Tried:
+    """Ask for a move in each position of some random games. `choose` takes a batch and a key."""
+
+    @jax.jit
+    def play(now: TimeStep, number: int) -> Any:
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(1), number), 4)
+        actions = jax.vmap(choose, (None, 0))(now, keys[:2])
+        is_legal = (now.mask & (actions[..., None] == jnp.arange(game.spaces.num_actions))).any(-1)
+        scores = jnp.where(now.mask, jax.random.uniform(keys[2], now.mask.shape), -1)  # type: ignore[arg-type,union-attr]
+        stepped = game.step(now, scores.argmax(axis=1), keys[3])
+        return stepped.timestep, (actions, is_legal, stepped.terminated | stepped.truncated)
+
+    position = jax.jit(functools.partial(game.reset, count=_TRIED_GAMES))(jax.random.key(0))
+    goes_on, is_random = np.ones(_TRIED_GAMES, bool), False
+    for number in range(min(game.task.max_episode_steps, _TRIED_MOVES)):
+        position, found = play(position, number)
+        actions, is_legal, ended = jax.device_get(found)
+        if len(illegal := actions[goes_on & ~is_legal]):
+            return Tried(int(illegal[0]), is_random)
+        is_random |= bool((goes_on & (actions[0] != actions[1])).any())
+        if not (goes_on := goes_on & ~ended).any():
+            break
+    return Tried(None, is_random)
 
 
 def why_unsearchable(game: VectorEnv) -> str | None:

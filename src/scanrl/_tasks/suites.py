@@ -26,14 +26,27 @@ from scanrl._tasks.project.loading import entry_of, one_run
 from scanrl._tasks.project.project import Project
 from scanrl._tasks.python.callback import CallbackVectorEnv
 from scanrl._tasks.python.task import PythonAdapter
-from scanrl._tasks.user_tasks import is_own, label, own_problem, task_class, task_file, user_task
+from scanrl._tasks.user_tasks import (
+    OtherBase,
+    is_own,
+    label,
+    own_problem,
+    task_class,
+    task_file,
+    user_task,
+)
 from scanrl._tasks.validation import Stored, in_float32
 
+OWN_GAME = (
+    'Write a game of your own, whose two players take turns, as a pgx.Env: see "Your own game" in '
+    "docs/games.md."
+)
 _OPTIONAL_KEYS = {  # a suite that lacks one, and what to do instead
     "wrappers": "takes no wrappers. Subclass the task, and name your class in env.task",
     "num_workers": "steps its environments inside the compiled program, with no processes. "
     "Use env.num_envs",
-    "opponent": "has no games of two players. Remove it, or choose one such as tic_tac_toe",
+    "opponent": "has no games of two players. Remove it, or choose one such as tic_tac_toe. "
+    + OWN_GAME.removesuffix("."),
     "randomizer": "takes no randomiser. Name the parameters in env.randomize",
 }
 # A held-out task takes these from `env`, though they may not suit it.
@@ -145,9 +158,10 @@ def default_kwargs(suite: str) -> dict[str, Any]:
 
 
 def code_named(config: EnvConfig) -> list[str]:
-    """The task, its wrappers and its randomiser, as the config names them."""
+    """The task, and its wrappers, randomiser and scripted opponents, as the config names them."""
     wrappers = (str(_named(wrapper)[0]) for wrapper in config.wrappers)
-    return [config.task, *wrappers, *filter(None, [config.randomizer])]
+    functions = (x for x in config.opponents if isinstance(x, str) and user_task(x))
+    return [config.task, *wrappers, *filter(None, [config.randomizer]), *functions]
 
 
 def task_problem(config: EnvConfig) -> str | None:
@@ -206,7 +220,7 @@ def _make_vector_env(group: str, config: EnvConfig, stored: Stored | None) -> Ve
                 vector = CallbackVectorEnv(label(config), _task(config, suite), stored, opener)
                 vector.info = config.info
                 return vector
-            cls = task_class(config.task, suite.base_class()) if is_own(config.task) else None
+            cls = _own_class(config.task, suite) if is_own(config.task) else None
             return vector_env_for(config, suite.make(with_code(config), cls), stored)
     except InputError as error:
         inherited = [key for key in _INHERITED if group != "env" and config[key]]
@@ -215,6 +229,14 @@ def _make_vector_env(group: str, config: EnvConfig, stored: Stored | None) -> Ve
     except Exception as error:
         why = _failure(error, own[0] if own else None)
         raise InputError(f"{group}.task {config.task}: it failed to start. {why}") from error
+
+
+def _own_class(task: str, suite: Any) -> type:
+    try:
+        return task_class(task, suite.base_class())
+    except OtherBase as error:
+        has_games = "opponent" in getattr(suite, "OFFERS", ())
+        raise InputError(f"{error} {OWN_GAME}" if has_games else str(error)) from error
 
 
 def vector_env_for(config: EnvConfig, task: Adapter, stored: Stored | None = None) -> VectorEnv:

@@ -27,6 +27,10 @@ class NoSuchClass(InputError):
     """A file runs, and does not define the name."""
 
 
+class OtherBase(InputError):
+    """A class does not extend the one that its suite asks for."""
+
+
 def foreign(module: str | None) -> str | None:
     """Why an environment that is built on this module cannot be used, if that is known."""
     return _FOREIGN.get(str(module).partition(".")[0])
@@ -113,5 +117,5 @@ def _class_in(module: ModuleType, name: str, base: type) -> type:
             if why := foreign(home):
                 raise InputError(f"{name} {why}")
         wanted = f"{base.__module__.split('.')[0]}'s {base.__name__}"
-        raise InputError(f"{name} is not a subclass of {wanted}. Check env.backend.")
+        raise OtherBase(f"{name} is not a subclass of {wanted}. Check env.backend.")
     raise NoSuchClass(f"the file has no class {name}. {suggest(name, classes)}")

@@ -3,15 +3,19 @@
 import argparse
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, cast
 
-from scanrl._config.envs import with_changed_envs
+from scanrl._config.aliases import explain_key
+from scanrl._config.envs import read_envs, with_changed_envs
 from scanrl._config.experiment import Experiment
+from scanrl._config.load import read
 from scanrl._core.env.env import Env, spaces_of, vector_envs_of
 from scanrl._core.errors import InputError
+from scanrl._core.options.problems import Problems
 from scanrl._core.options.settings import EnvConfig, RunConfig, Settings, Which
 from scanrl._runner import cache
 from scanrl._runner.policy.envs import env_of
@@ -71,6 +75,21 @@ def sound_member(saved: SavedRun, index: int, checkpoint: Which) -> tuple[RunCon
 def changed_settings(saved: SavedRun, overrides: Sequence[str]) -> Settings:
     own = saved.experiment.settings
     return with_changed_envs(own, overrides) if overrides else own
+
+
+def given_game(overrides: Sequence[str]) -> EnvConfig:
+    """For players that are no runs, the one entry of `env` that a command line gives."""
+    problems = Problems(explain=explain_key)
+    _, tree = read(os.devnull, overrides, problems)
+    problems.raise_any()
+    if set(tree) != {"env"} or isinstance(tree["env"], list):
+        raise InputError(
+            "only a run comes with a game. Without one, give one entry of env and no other key, "
+            "as in env=pgx/tic_tac_toe."
+        )
+    configs = read_envs(tree["env"], problems, True)
+    problems.raise_any()
+    return configs[0]
 
 
 def trained_env(saved: SavedRun, settings: Settings) -> Env:

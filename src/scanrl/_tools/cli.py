@@ -33,7 +33,7 @@ from scanrl._tools.study import ORDER
 COMMANDS = {
     "train": ("", "Train the algorithm that a config names."),
     "eval": ("scanrl._tools.eval", "Score a run's policy on new episodes."),
-    "match": ("scanrl._tools.match", "Play runs against each other in a game."),
+    "match": ("scanrl._tools.match", "Rate runs and other players of a game."),
     "plot": ("scanrl._tools.analysis.plot", "Draw learning curves across runs."),
     "report": ("scanrl._tools.analysis.report", "Compare runs, with intervals."),
     "render": ("scanrl._tools.render", "Watch a run's policy."),

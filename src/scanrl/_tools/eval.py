@@ -1,23 +1,32 @@
-"""`scanrl eval`: a run's returns on new episodes, of its own tasks or of changed ones."""
+"""`scanrl eval`: a player's returns on new episodes, of a run's own tasks or of others."""
 
 import argparse
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from scanrl._config.opponents import RANDOM, read_player
 from scanrl._config.secrets import censored
+from scanrl._core.env.adapter import TimeStep
 from scanrl._core.env.env import Env, held_out_of, refuse_overflow, vector_envs_of
-from scanrl._core.env.evaluation import begin, overflows_in, proceed, time_limit
+from scanrl._core.env.evaluation import acted, begin, overflows_in, proceed, time_limit
+from scanrl._core.env.vector import VectorEnv, own_state
 from scanrl._core.errors import InputError, ScanrlError
+from scanrl._core.options.settings import MAX_SIMULATIONS, EnvConfig, RunPlayer
+from scanrl._runner import cache
 from scanrl._runner.guard import unattended
-from scanrl._runner.policy.policy import SavedRun
+from scanrl._runner.policy.envs import with_opponents
+from scanrl._runner.policy.players import RunMoves, function_player, game_of, random_player
+from scanrl._runner.policy.policy import SavedRun, require_sampling
 from scanrl._runner.store import records
+from scanrl._tasks.suites import make_env
 from scanrl._tools.analysis.statistics import Estimate, t_estimate
 from scanrl._tools.analysis.tables import Cell, Table, as_text, emit, printable
 from scanrl._tools.arguments import (
@@ -26,6 +35,7 @@ from scanrl._tools.arguments import (
     changed_settings,
     check_range,
     check_seed,
+    given_game,
     open_run,
     other_env,
     same_inputs,
@@ -38,6 +48,8 @@ AT_ONCE = 256  # episodes played together, which bounds the memory
 MOST_EPISODES = 1_000_000
 _STREAM = 2**31  # not one of training's, so these episodes did not pick the best member
 Result = dict[str, Any]
+# Like `act`, from a member's `cfg` and `agent`, a task, its `TimeStep`, a memory and a key.
+Choose = Callable[[Any, VectorEnv, TimeStep, Any, jax.Array], Any]
 
 
 class Played(NamedTuple):
@@ -56,6 +68,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for each member and task (default: 100)",
     )  # fmt: skip
     parser.add_argument("--sample", action="store_true", help="sample actions; default: greedy")
+    parser.add_argument(
+        "--search", type=int, default=0, metavar="N", help="in a game, simulations for each move"
+    )
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="of the episodes")
     parser.add_argument("--json", action="store_true", help="print JSON, with every return")
 
@@ -63,6 +78,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     check_range("--episodes", args.episodes, 1, MOST_EPISODES)
     check_seed(args.seed)
+    check_range("--search", args.search, 0, MAX_SIMULATIONS)
+    player = read_player(str(args.run))
+    if isinstance(player, RunPlayer):
+        flags = {name: getattr(args, name) for name in _stated(args)}
+        args = argparse.Namespace(**vars(args) | dict(player) | flags)
+        results, table = _of_run(args)
+    else:
+        results, table = _of_function(player, args)
+    if where := _repeated(results):
+        fix = "" if args.sample else " Add --sample for episodes that differ."
+        print(f"warning: {records.SAME_EPISODES.format(where)}{fix}", file=sys.stderr)
+    if args.json:
+        print(json.dumps(results if args.member == "all" else results[0], allow_nan=False))
+    else:
+        emit(as_text(table))
+    return 0
+
+
+def _stated(args: argparse.Namespace) -> list[str]:
+    """The options of a player that flags give."""
+    usual = RunPlayer(run="")
+    return [x for x in ("member", "checkpoint", "search", "sample") if getattr(args, x) != usual[x]]
+
+
+def _of_run(args: argparse.Namespace) -> tuple[list[Result], Table]:
     saved, everyone = open_run(args), args.member == "all"
     indices = range(len(saved.summary["members"])) if everyone else [saved.index(args.member)]
     settings, results = changed_settings(saved, args.overrides), []
@@ -70,7 +110,9 @@ def run(args: argparse.Namespace) -> int:
         held_out = vector_envs_of(other_env(saved, settings.eval_env)) if settings.eval_env else ()
         env = Env(vector_envs_of(trained_env(saved, settings)), held_out)
         check_inputs()
-        play = _player(saved, env, args, len(indices))
+        configs = (*settings.env, *settings.eval_env)
+        choose = _searching(saved, env, configs, args) if args.search else _acting(saved, env, args)
+        play = _player(saved.algorithm, choose, env, args, len(indices))
         for index in indices:
             try:
                 member = sound_member(saved, index, args.checkpoint)
@@ -80,14 +122,51 @@ def run(args: argparse.Namespace) -> int:
                 print(f"warning: {error}", file=sys.stderr)
                 member = None
             results.append(_result(env, index, play(*member) if member else _unplayed(env), args))
-    if where := _repeated(results):
-        fix = "" if args.sample else " Add --sample for episodes that differ."
-        print(f"warning: {records.SAME_EPISODES.format(where)}{fix}", file=sys.stderr)
-    if args.json:
-        print(json.dumps(results if everyone else results[0], allow_nan=False))
-    else:
-        emit(as_text(_table(saved, results, args)))
-    return 0
+    return results, _table(saved, results, args)
+
+
+def _of_function(name: str, args: argparse.Namespace) -> tuple[list[Result], Table]:
+    """Of `random` or `file.py:function`, on the game that the overrides give."""
+    if stated := _stated(args):
+        raise InputError(f"--{stated[0]} is for a run, and {name} is none. Remove it.")
+    cache.use_compilation_cache()
+    config = given_game(args.overrides)
+    (game := game_of(config))()  # which refuses any other kind of task
+    player = random_player() if name == RANDOM else function_player(name, game)
+    env = Env([x.scored for x in vector_envs_of(make_env(with_opponents([config])))])
+
+    def choose(member: Any, task: VectorEnv, now: TimeStep, memory: Any, key: jax.Array) -> Any:
+        return player.move(task.wrapper.inner(now), memory, key)
+
+    result = _result(env, 0, _player(None, choose, env, args, 1)(None, None), args)
+    title = f"Mean return [95% interval] of {args.episodes} episode(s)"
+    head = ["player", *(column for column, _ in _columns(result))]
+    return [result], Table(title, head, [[name, *_cells(result)]])
+
+
+def _acting(saved: SavedRun, env: Env, args: argparse.Namespace) -> Choose:
+    def choose(member: Any, task: VectorEnv, now: TimeStep, memory: Any, key: jax.Array) -> Any:
+        cfg, agent = member
+        act = partial(acted, saved.algorithm, cfg, env, agent, now, memory)
+        if args.sample:
+            require_sampling(saved.algorithm, lambda key: act(key)[0], key)
+        return act(key if args.sample else None)
+
+    return choose
+
+
+def _searching(
+    saved: SavedRun, env: Env, configs: Sequence[EnvConfig], args: argparse.Namespace
+) -> Choose:
+    """`configs` are those of `env`'s tasks, with the held-out ones last."""
+    tasks = zip((*vector_envs_of(env), *held_out_of(env)), configs, strict=True)
+    moves = {task: RunMoves(saved, game_of(x), args.search, args.sample) for task, x in tasks}
+
+    def choose(member: Any, task: VectorEnv, now: TimeStep, memory: Any, key: jax.Array) -> Any:
+        position = now._replace(state=task.task.game_state(own_state(now.state)))
+        return moves[task](member, position, memory, key)
+
+    return choose
 
 
 def _repeated(results: list[Result]) -> str:
@@ -109,7 +188,7 @@ def _unplayed(env: Env) -> list[Played]:
 
 
 def _player(
-    saved: SavedRun, env: Env, args: argparse.Namespace, members: int
+    algorithm: Any, choose: Choose, env: Env, args: argparse.Namespace, members: int
 ) -> Callable[..., list[Played]]:
     """From `cfg` and `agent` to each task's episodes. One program serves every member."""
     rounds = math.ceil(args.episodes / AT_ONCE)
@@ -117,13 +196,15 @@ def _player(
 
     def one_round(cfg: Any, agent: Any, seed: Any, number: Any) -> Any:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _STREAM), number)
-        plays = begin(saved.algorithm, cfg, env, key, count, compare=True)
-        plays = proceed(saved.algorithm, cfg, env, agent, key, plays, greedy=not args.sample)
+        plays = begin(algorithm, cfg, env, key, count, compare=True)
+        plays = proceed(
+            algorithm, cfg, env, agent, key, plays, choose=partial(choose, (cfg, agent))
+        )
         tasks = (*vector_envs_of(env), *held_out_of(env))
         pairs = zip(tasks, (*plays.trained, *plays.held_out), strict=True)
         return [_taken(x, task.info) for task, x in pairs], overflows_in(plays)
 
-    play_round = for_calls(one_round, members * rounds * time_limit(env))
+    play_round = for_calls(one_round, members * rounds * time_limit(env) * (1 + args.search))
 
     def play(cfg: Any, agent: Any) -> list[Played]:
         seed = np.uint32(args.seed)
@@ -187,6 +268,8 @@ def _result(env: Env, index: int, played: list[Played], args: argparse.Namespace
         "episodes": len(played[0].returns),
         **_scores(*trained),
     }
+    if args.search:
+        result["search"] = args.search
     if args.overrides:
         result["overrides"] = list(map(censored, args.overrides))
     if len(trained) > 1:
@@ -209,20 +292,27 @@ def _columns(result: Result) -> list[tuple[str, Result]]:
     return columns
 
 
+def _cells(result: Result) -> list[Cell]:
+    return [
+        None if x["mean"] is None else Estimate(x["mean"], *x["interval"] or ())
+        for _, x in _columns(result)
+    ]
+
+
 def _table(saved: SavedRun, results: list[Result], args: argparse.Namespace) -> Table:
     varied = records.swept_names(saved.summary)
 
     def row(result: Result) -> list[Cell]:
         member = saved.summary["members"][result["member"]]
-        scores = [
-            None if x["mean"] is None else Estimate(x["mean"], *x["interval"] or ())
-            for _, x in _columns(result)
-        ]
+        scores = _cells(result)
         return [result["member"], member["seed"], *(member["hyper"][x] for x in varied), *scores]
 
+    is_kept = isinstance(args.checkpoint, int)
+    which = f"epoch {args.checkpoint}" if is_kept else f"{args.checkpoint} checkpoint"
+    search = f", with {args.search} simulations" if args.search else ""
     title = (
         f"Mean return [95% interval] of {args.episodes} {'sampled' if args.sample else 'greedy'} "
-        f"episode(s), {args.checkpoint} checkpoint"
+        f"episode(s), {which}{search}"
     )
     head = ["member", "seed", *varied, *(name for name, _ in _columns(results[0]))]
     return Table(title, head, [row(result) for result in results])

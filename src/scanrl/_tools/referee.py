@@ -1,7 +1,7 @@
 """Playing the games of a match: their openings, their time limit and their results.
 
 The game and each player are separate programs, which Python calls move by move. No program is
-compiled for a pair, and players with one architecture find theirs in the compilation cache.
+compiled for a pair, and the agents of one run share theirs.
 """
 
 import math
@@ -16,16 +16,16 @@ from scanrl._core.env.adapter import TimeStep
 from scanrl._core.env.vector import VectorEnv
 from scanrl._core.errors import InputError
 from scanrl._core.trees import where
-from scanrl._runner.policy.envs import Opponent
+from scanrl._runner.policy.players import Player as Loaded
 from scanrl._speed.tracing import strong
 from scanrl._tasks.games import has_chance
 from scanrl._tools.compiling import at_level
 
-Player = Opponent | None  # None plays at random
+Player = Loaded | None  # None plays at random
 _AT_ONCE = 256  # games played together, which bounds the memory
 _FEWEST_AT_ONCE = 32
 _FEWEST_OPENINGS = 256  # that are tried, to see how many of them end the game
-_where = jax.jit(where)
+_PLAYERS_KEYS = np.uint32(2**31)  # a stream of a game's key, beside those of its moves
 
 
 class Limit(NamedTuple):
@@ -94,7 +94,7 @@ class Referee:
     def meet(self, player: Player, opponent: Player) -> tuple[np.ndarray, int, int]:
         """The player's reward in each game, and how many games are distinct and independent."""
         # With no chance in the game or the players, both are given the same openings.
-        is_drawn = self._has_chance or player is None or opponent is None
+        is_drawn = self._has_chance or any(x is None or x.is_random for x in (player, opponent))
         first = self._play([player, opponent], self._keys)
         second = self._play([opponent, player], self._other_keys if is_drawn else self._keys)
         rewards = np.concatenate([first.reward, -second.reward]).astype(float)
@@ -117,15 +117,14 @@ class Referee:
     def _play_batch(self, players: Sequence[Player], keys: np.ndarray) -> Results:
         games, is_random = self._begin_all(keys), np.array([x is None for x in players])
         memories = [player and player.first_memory(len(keys)) for player in players]
-        chosen = [np.zeros(len(keys), np.int32)] * 2
+        chosen, turn = [np.zeros(len(keys), np.int32)] * 2, 0
         while any(is_due := [np.asarray(flags).any() for flags in games.to_move]):
             for seat, player in enumerate(players):
                 if player and is_due[seat]:
-                    _, obs, mask = games.position
-                    chosen[seat], memory = player.policy.step(obs, mask, memories[seat])
-                    if memory is not None:
-                        memories[seat] = _where(games.to_move[seat], memory, memories[seat])
+                    given = games, games.to_move[seat], memories[seat], turn
+                    chosen[seat], memories[seat] = _ask(player.move, *given)
             games = self._move_all(games, chosen, is_random, self.opening)
+            turn += 1
         return jax.device_get(games.results)
 
     def _begin(self, key_data: jax.Array) -> _Game:
@@ -161,6 +160,14 @@ class Referee:
         moves = now.moves + (jnp.arange(2) == seat)
         after = now._replace(position=outcome.timestep, moves=moves, results=results)
         return where(now.to_move[0] | now.to_move[1], self._with_turn(after), now)
+
+
+@jax.jit
+def _ask(move: Any, games: _Game, is_due: jax.Array, memory: Any, turn: int) -> Any:
+    """A player's actions, and its memory, which moves on only in the games where it `is_due`."""
+    key = jax.random.fold_in(jax.random.fold_in(games.key[0], _PLAYERS_KEYS), turn)
+    action, after = move(games.position, memory, key)
+    return action.astype(jnp.int32), where(is_due, after, memory)
 
 
 def _digest(so_far: jax.Array, *seen: Any) -> jax.Array:

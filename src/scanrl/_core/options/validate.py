@@ -91,7 +91,7 @@ def convert(hint: Any, data: Data, key: str, rule: Rule, problems: Problems) -> 
 
     def order(kind: Any) -> tuple[bool, ...]:
         is_foreign = declare.is_group(kind) and entries(data).keys().isdisjoint(hints_of(kind))
-        return declare.is_list(kind), kind is str, is_foreign
+        return declare.is_list(kind) != isinstance(data, list), kind is str, is_foreign
 
     for kind in sorted(kinds, key=order):
         value = _as(kind, data, key, rule, problems)

@@ -1,4 +1,4 @@
-"""Building an experiment's environments, with the runs that they name as opponents."""
+"""Building an experiment's environments, with the players that they name as opponents."""
 
 import functools
 import shutil
@@ -6,16 +6,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from scanrl._config.experiment import Experiment
-from scanrl._config.opponents import OpponentPath, copy_in
+from scanrl._config.opponents import (
+    RANDOM,
+    OpponentPath,
+    copy_in,
+    path_of,
+    run_of,
+    runs_among,
+    with_each_opponent,
+)
 from scanrl._core.env.env import Env, held_out_of, vector_envs_of
-from scanrl._core.env.evaluation import first_memory
 from scanrl._core.env.vector import PythonVectorEnv
 from scanrl._core.errors import InputError
 from scanrl._core.options.settings import EnvConfig, Settings
-from scanrl._runner.policy.policy import Policy, SavedRun
+from scanrl._runner.policy.players import Game, function_player, game_of, run_player
+from scanrl._runner.policy.policy import SavedRun
 from scanrl._runner.store import upgrade
 from scanrl._runner.store.files import writing
 from scanrl._runner.store.opponents import frozen_copy, refuse_shared_paths, with_stored_opponents
@@ -23,53 +29,40 @@ from scanrl._tasks.project.loading import entry_of
 from scanrl._tasks.user_tasks import user_task
 
 
-class Opponent:
-    """A run's greedy policy, for one game. A suite gets this as `config.opponent`."""
-
-    def __init__(self, run: str | Path, name: str) -> None:
-        self.saved = SavedRun(run)
-        self.name = name  # the path that the user gave, where `run` may be a copy
-        self._cfg, self._agent = self.saved.member(None)
-        self.spaces = self.saved.spaces
-
-    @functools.cached_property
-    def policy(self) -> Policy:
-        return Policy(self.saved, self._cfg, self._agent)
-
-    def first_memory(self, count: int = 1) -> Any:
-        return first_memory(self.saved.standalone, self._cfg, count)
-
-    def __call__(self, obs: Any, mask: Any, memory: Any) -> tuple[jax.Array, Any]:
-        obs, mask = jax.tree.map(lambda x: x[None], (obs, mask))
-        action, memory = self.saved.act(self._cfg, self._agent, obs, mask, memory)
-        return action[0], memory
-
-
 def with_opponents(configs: Sequence[EnvConfig]) -> list[EnvConfig]:
-    """The configs, with each opponent that is a run loaded."""
-    loaded: dict[tuple[str, str], Opponent] = {}
+    """The configs, with a `Player` for each opponent but `random`."""
+    runs = runs_among(configs)
 
-    def with_opponent(config: EnvConfig) -> EnvConfig:
-        path = config.opponent
-        if not isinstance(path, OpponentPath):
-            return config
-        if (path, path.source) not in loaded:
+    @functools.cache
+    def opened(path: OpponentPath, source: str) -> SavedRun:
+        """All the players of a run come from one copy of it."""
+        wanted = [x.checkpoint for x in runs if x.run == path and path_of(x).source == source]
+        return SavedRun(frozen_copy(path, wanted), wanted[0])
+
+    def loaded(game: Game, player: Any) -> Any:
+        if run := run_of(player):
+            saved = opened(path := path_of(run), path.source)
             try:
-                loaded[path, path.source] = Opponent(frozen_copy(path), str(path))
+                return run_player(saved, run, game)._replace(copies=(str(path), saved.path))
             except InputError as error:
-                raise InputError(f"env.opponent: {error}") from error
-        return config.replace(opponent=loaded[path, path.source])
+                raise InputError(f"{path}: {error}") from error
+        return player if player == RANDOM else function_player(player, game)
 
-    return [with_opponent(config) for config in configs]
+    try:
+        return [with_each_opponent(x, functools.partial(loaded, game_of(x))) for x in configs]
+    except InputError as error:
+        raise InputError(f"env.opponent: {error}") from error
 
 
 def store_opponents(env: Env, run: Path) -> None:
-    for vector in (*vector_envs_of(env), *held_out_of(env)):
-        if isinstance(opponent := getattr(vector.task, "opponent", None), Opponent):
-            with writing(place := copy_in(run, opponent.name)):
-                if not place.is_dir():  # whole, or not at all
-                    partial = place.with_suffix(".partial")
-                    shutil.copytree(opponent.saved.path, partial, dirs_exist_ok=True).rename(place)
+    """Those that are runs. A function's file is stored as all the user's code is."""
+    tasks = (vector.task for vector in (*vector_envs_of(env), *held_out_of(env)))
+    players = (x for task in tasks for x in getattr(task, "opponents", ()) if x != RANDOM)
+    for name, copy in dict(x.copies for x in players if x.copies).items():
+        with writing(place := copy_in(run, name)):
+            if not place.is_dir():  # whole, or not at all
+                partial = place.with_suffix(".partial")
+                shutil.copytree(copy, partial, dirs_exist_ok=True).rename(place)
 
 
 def training_env(settings: Settings, summary: Mapping[str, Any] | None, run: Path | None) -> Env:

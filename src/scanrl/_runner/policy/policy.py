@@ -158,11 +158,14 @@ class SavedRun(StoredAgents, Actor):
             raise self.explained(
                 f"{file}: init() failed. {describe(error, file)}", error
             ) from error
-        self._stored = self._read(holder, checkpoint)
+        self._checkpoint, self._stored = checkpoint, self._read(holder, checkpoint)
 
     def at(self, checkpoint: Which) -> "SavedRun":
         """The run with the agents of another checkpoint. Its code is not loaded again."""
+        if checkpoint == self._checkpoint:
+            return self
         other = copy.copy(self)
+        other._checkpoint = checkpoint
         other._stored = self._read(self.holder_of(checkpoint)[0], checkpoint)
         return other
 

@@ -18,7 +18,7 @@ from scanrl._runner.store import provenance, records
 from scanrl._runner.store.differences import key_differences, stored_experiment
 from scanrl._runner.store.directory import named_run, task_label
 from scanrl._runner.store.inputs import Inputs
-from scanrl._runner.store.opponents import with_stored_opponents
+from scanrl._runner.store.opponents import refuse_missing_functions, with_stored_opponents
 from scanrl._runner.store.stored_project import StoredProject
 from scanrl._tasks.project.assets import digest
 from scanrl._tasks.project.loading import is_shipped
@@ -66,6 +66,8 @@ def _read(
     if resume and (run := named_run(experiment)) and is_run(run):
         settings = with_stored_opponents(experiment.settings, run)
         experiment = dataclasses.replace(experiment, settings=settings)
+    if check_tasks:
+        refuse_missing_functions(experiment.settings)
     algorithm = Path(experiment.algorithm.__file__)
     if algorithm.name == "algorithm.py" and is_run(algorithm.parent):
         with contextlib.suppress(InputError):
