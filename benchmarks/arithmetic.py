@@ -73,6 +73,9 @@ def flop_per_step(algorithm: str, config: Result, spaces: Result) -> float:
         if model["encoder"] == "nature":  # which the actor and the critic share
             return on_policy(network(actions + 1))
         return max(spaces["num_agents"], 1) * on_policy(network(actions), value)
+    if algorithm == "ppo_selfplay":  # a past self makes half the moves of its games
+        learned = (1 - policy["pool_share"] / 2) * policy["update_epochs"]
+        return sum(x.forward + learned * x.gradient for x in (network(actions), value))
     if algorithm == "pqn":
         return on_policy(network(actions))
     if algorithm == "alphazero":

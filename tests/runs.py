@@ -52,6 +52,7 @@ TINY["flashsac"] = (
 TINY["mappo"] = (PPO, [*_SMALL, "policy.type=mappo", "env=jaxmarl/simple_spread"])
 TINY["mappo_rnn"] = (PPO, [*TINY["mappo"][1], "policy.type=mappo_rnn"])
 TINY["alphazero"] = ("alphazero/tic_tac_toe", [*_SMALL, "policy.num_simulations=4"])
+TINY["ppo_selfplay"] = ("ppo_selfplay/kuhn_poker", [*_SMALL, "policy.pool_interval=2"])
 CONTINUOUS = ("sac", "td3", "flashsac")  # the algorithms that take no other actions
 _WRITE_CURVES = plot.write_curves
 

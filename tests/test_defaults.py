@@ -33,6 +33,7 @@ TEAMS = {
     "jumanji": chosen("jumanji", "LevelBasedForaging-v0"),
 }
 SEVERAL = [("mappo", x) for x in TEAMS] + [("alphazero", "pgx")]
+SEVERAL += [("ppo_selfplay", "pgx")]
 SEVERAL += [("mappo_rnn", "custom")]
 
 

@@ -14,7 +14,7 @@ from benchmarks.measure import Result
 
 _FILES = (
     *("ppo-1", "ppo-minatar", "ppo-rnn", "dqn", "pqn", "sac", "td3", "flashsac", "iql"),
-    "mappo-rnn",
+    *("mappo-rnn", "ppo-selfplay"),
     *("mappo", "alphazero", "pbt", "gym-cartpole", "gym-dqn", "gym-sac", "ppo-pong", "dqn-pong"),
     *("ppo-brax", "playground-cheetah", "ant-50m"),
     *("r2d2", "her"),

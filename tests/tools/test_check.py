@@ -109,7 +109,8 @@ def test_shipped_files_pass(name):
     assert status == 0, out
     assert out.endswith(" passed, 0 failed\n")
     assert ("ok   masks" in out) == (name not in CONTINUOUS)
-    assert ("ok   bounds" in out) == (name not in ("dqn", "pqn", "r2d2", "alphazero"))
+    discrete_only = ("dqn", "pqn", "r2d2", "alphazero", "ppo_selfplay")
+    assert ("ok   bounds" in out) == (name not in discrete_only)
     assert ("ok   memory" in out) == (name.endswith("_rnn") or name == "r2d2")
 
 
