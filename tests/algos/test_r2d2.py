@@ -3,12 +3,14 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 import rlax
 from offpolicy import KEY, Clock, compiled, copies, on_two_devices, population_program, setting
-from runs import QUIET, TINY, arrays, rows, same, train
+from runs import QUIET, ROOT, TINY, arrays, assert_close, rows, same, scanrl_command, train
 
 import scanrl
+from scanrl._core.replay import frames
 
 pytestmark = pytest.mark.any_device
 r2d2 = scanrl.load_algorithm("r2d2")
@@ -198,3 +200,34 @@ def test_the_memory_chain_is_solved(tmp_path, optimised):
     words = [*QUIET, "train.total_timesteps=8000", f"log.log_dir={tmp_path}"]
     run = scanrl.train("r2d2/memory_chain", words)
     assert rows(run)[-1]["eval_return"] == 1
+
+
+@pytest.mark.slow
+def test_frames_in_host_memory_on_two_devices_train_as_whole_steps_do(tmp_path, monkeypatch):
+    """The buffer does not fill, as a compact one would then hold fewer steps."""
+    monkeypatch.setenv("SCANRL_CPU_TUNING", "0")
+    words = [f"env.task={ROOT / 'tests' / 'run' / 'frames.py'}:Small", "env.max_episode_steps=7"]
+    words += ["cluster.train_worker_num=2", "buffer.storage.type=unified", "train.max_epochs=2"]
+    words += ["buffer.sampler.type=prioritized", "policy.model_cfg.memory=mingru"]
+    compact = train(tmp_path / "compact", "r2d2", *words, "buffer.storage.device=cpu")
+    assert "worker.buffer.items.frames.obs" in arrays(compact)
+    monkeypatch.setattr(frames, "LEAST_NUMBERS", 2**30)
+    whole = train(tmp_path / "whole", "r2d2", *words)
+    assert rows(compact)[-1]["loss"] == pytest.approx(rows(whole)[-1]["loss"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_an_exported_policy_acts_as_the_loaded_one(tmp_path):
+    model = "policy.model_cfg={memory: transformer, memory_size: 8, memory_window: 3}"
+    run = train(tmp_path / "run", "r2d2", model, "train.max_epochs=3")
+    for name in ("policy.onnx", "policy.jax"):
+        done = scanrl_command("export", run, "--out", tmp_path / name)
+        assert done.returncode == 0, done.stderr
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    file = jax.export.deserialize(bytearray((tmp_path / "policy.jax").read_bytes()))
+    policy, memory = scanrl.load_policy(run), np.zeros((9, *file.in_avals[-1].shape[1:]), "f")
+    for obs in np.random.default_rng(0).normal(size=(4, 9, 4)).astype("f"):
+        wanted = policy.step(obs, memory=memory)
+        assert_close(tuple(session.run(None, {"obs": obs, "memory": memory})), wanted)
+        assert_close(tuple(file.call(obs, memory)), wanted)
+        memory = np.asarray(wanted[1])
