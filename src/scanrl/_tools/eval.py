@@ -15,7 +15,7 @@ import numpy as np
 from scanrl._config.opponents import RANDOM, read_player
 from scanrl._config.secrets import censored
 from scanrl._core.env.adapter import TimeStep
-from scanrl._core.env.env import Env, held_out_of, refuse_overflow, vector_envs_of
+from scanrl._core.env.env import Env, held_out_of, logged_roles, refuse_overflow, vector_envs_of
 from scanrl._core.env.evaluation import acted, begin, overflows_in, proceed, time_limit
 from scanrl._core.env.vector import VectorEnv, own_state
 from scanrl._core.errors import InputError, ScanrlError
@@ -57,6 +57,7 @@ class Played(NamedTuple):
 
     returns: np.ndarray
     info: dict[str, np.ndarray]  # NaN where an episode gave no value
+    roles: dict[str, np.ndarray]  # each role's returns, if a team has several
     alike: bool = False  # whether they were all one episode
 
 
@@ -184,7 +185,8 @@ def _repeated(results: list[Result]) -> str:
 
 def _unplayed(env: Env) -> list[Played]:
     tasks = (*vector_envs_of(env), *held_out_of(env))
-    return [Played(np.zeros(0), dict.fromkeys(x.info, np.zeros(0))) for x in tasks]
+    none, roles = np.zeros(0), logged_roles(env)
+    return [Played(none, dict.fromkeys(x.info, none), dict.fromkeys(roles, none)) for x in tasks]
 
 
 def _player(
@@ -227,7 +229,9 @@ def _player(
         if not np.isfinite(returns).all():
             raise ScanrlError("an episode's return overflows float32. Scale the rewards down.")
         same = [bool(x.all() and np.ptp(y) == 0) for x, y in zip(alike, returns, strict=True)]
-        return list(map(Played, returns, info, same))
+        names = list(enumerate(logged_roles(env)))
+        roles = [{role: x.role_returns[:, i].astype(float) for i, role in names} for x in episodes]
+        return list(map(Played, returns, info, roles, same))
 
     return play
 
@@ -253,9 +257,10 @@ def _scores(*tasks: Played) -> Result:
         for name in dict.fromkeys(name for task in tasks for name in task.info)
     }
     same = {"same_episodes": True} if all(task.alike for task in tasks) else {}
-    return (
-        _estimate(returns) | {"returns": returns.tolist()} | same | ({"info": info} if info else {})
-    )
+    by_role = {role: np.mean([x.roles[role] for x in tasks], axis=0) for role in tasks[0].roles}
+    roles = {role: _estimate(x) | {"returns": x.tolist()} for role, x in by_role.items()}
+    further = {name: x for name, x in (("roles", roles), ("info", info)) if x}
+    return _estimate(returns) | {"returns": returns.tolist()} | same | further
 
 
 def _result(env: Env, index: int, played: list[Played], args: argparse.Namespace) -> Result:
@@ -283,12 +288,12 @@ def _result(env: Env, index: int, played: list[Played], args: argparse.Namespace
 
 
 def _columns(result: Result) -> list[tuple[str, Result]]:
-    columns = [("return", result), *result.get("info", {}).items()]
+    def further(scores: Result) -> list[tuple[str, Result]]:
+        return [*scores.get("roles", {}).items(), *scores.get("info", {}).items()]
+
+    columns = [("return", result), *further(result)]
     for task, scores in (*result.get("tasks", {}).items(), *result.get("held_out", {}).items()):
-        columns += [
-            (task, scores),
-            *((f"{k}/{task}", x) for k, x in scores.get("info", {}).items()),
-        ]
+        columns += [(task, scores), *((f"{k}/{task}", x) for k, x in further(scores))]
     return columns
 
 
