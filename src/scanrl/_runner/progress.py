@@ -18,9 +18,16 @@ _OF_SELF_PLAY = {"episode_length": "moves/game {:.1f}", "eval_return": "eval {:.
 
 class Progress:
     def __init__(
-        self, total_steps: int, members: int, shown: bool, unit: str, is_self_play: bool = False
+        self,
+        total_steps: int,
+        members: int,
+        shown: bool,
+        unit: str,
+        is_self_play: bool = False,
+        roles: tuple[str, ...] = (),
     ) -> None:
         self._unit, self._figures = unit, _OF_SELF_PLAY if is_self_play else _FIGURES
+        self._roles = roles
         self._total, self._members, self._shown = total_steps, members, shown
         self._latest: dict[str, str] = {}
         self._last_line = -_LINE_EVERY_S
@@ -40,7 +47,11 @@ class Progress:
 
     def note(self, columns: dict[str, np.ndarray]) -> None:
         """Remember the latest figures, as means over members."""
-        for key, form in self._figures.items():
+        for role in self._roles:  # in place of their mean, which is no score for opposed sides
+            key = f"episode_return/{role}"
+            if key in columns and math.isfinite(mean := finite_mean(columns[key])):
+                self._latest[role] = f"{role} {mean:.1f}"
+        for key, form in () if self._roles else self._figures.items():
             if key in columns and math.isfinite(mean := finite_mean(columns[key])):
                 self._latest[key] = form.format(mean)
 
