@@ -111,7 +111,7 @@ def papers_mingru(weights, x):
 
 
 def flaxs_block(weights, x, window=4):
-    norm = nn.LayerNorm(use_bias=False, use_scale=False).bind({})
+    norm = nn.RMSNorm(use_scale=False).bind({})
     x = dense(weights["embed"], x) if "embed" in weights else x
     parts = [norm(x) @ weights[name]["kernel"] for name in ("query", "key", "value")]
     lag = np.arange(len(x))[:, None] - np.arange(len(x))

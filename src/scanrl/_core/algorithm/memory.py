@@ -8,7 +8,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from scanrl._speed import attention, recurrence
 
@@ -203,8 +203,8 @@ class Transformer(Memory):
 
 
 def _normalised(x: Array) -> Array:
-    """LayerNorm, with no scale or bias: the product that follows can learn those."""
-    return nn.standardize(x, epsilon=1e-6)
+    """RMSNorm, with no scale: the product that follows can learn that."""
+    return x * lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-6)
 
 
 def _affine(x: Array, weights: Sequence[tuple[Array, Array]]) -> list[Array]:
