@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -23,6 +24,7 @@ class Trained(NamedTuple):
     greedy: np.ndarray
     sampled: np.ndarray  # [states, COPIES, ...]
     values: np.ndarray
+    memories: np.ndarray  # [states, numbers], as `act` returned them
 
 
 def train_on(subject: Subject, name: str) -> Trained:
@@ -34,10 +36,11 @@ def train_on(subject: Subject, name: str) -> Trained:
         while place != probes.END and place not in answers:
             given = (subject.cfg, table, state.agent, subject.key(Stream.EVALUATE), place, memory)
             (greedy, memory), (sampled, _), value = subject.answers(*given)
-            answers[place] = (np.asarray(greedy)[0], sampled, np.asarray(value)[0])
+            kept = [x for leaf in jax.tree.leaves(memory) for x in np.ravel(leaf[0])]
+            answers[place] = (np.asarray(greedy)[0], sampled, np.asarray(value)[0], kept)
             place = int(table.to[place])
     columns = [np.array(x) for x in zip(*(answers[i] for i in sorted(answers)), strict=True)]
-    if not all(np.isfinite(x).all() for x in columns):
+    if not all(np.isfinite(x).all() for x in columns[:3]):
         cause = "a log of 0, a division by 0, or 0 × ∞ at a masked action. Train with debug=true."
         raise Failure("finite values and actions", "NaN or infinity", cause)
     return Trained(table, state, *columns)
@@ -55,8 +58,7 @@ def _values(trained: Trained, right: Sequence[float], margin: float, why: str, c
         raise Failure(expected, _numbers(trained.values.ravel()), cause)
 
 
-def _actions(subject: Subject, name: str, why: str, cause: str) -> None:
-    trained = train_on(subject, name)
+def _actions(subject: Subject, trained: Trained, why: str, cause: str) -> None:
     states = np.flatnonzero(trained.table.stake)
     got = trained.greedy[states]
     if subject.discrete:
@@ -115,7 +117,7 @@ def action(subject: Subject) -> None:
     """The best action depends on the observation."""
     _actions(
         subject,
-        "action",
+        train_on(subject, "action"),
         "which pay most in two states",
         "the policy's loss or the advantage has the wrong sign, or no gradient reaches the "
         "policy, or `act` is not greedy without a key.",
@@ -199,7 +201,7 @@ def bounds(subject: Subject) -> None:
     """The best actions lie near the corners of lopsided bounds."""
     _actions(
         subject,
-        "bounds",
+        train_on(subject, "bounds"),
         "near opposite corners of [2, 6] × [-1, 0]",
         "the policy cannot reach all of [-1, 1], or `act` scales or squashes differently from "
         "the rollout. The harness scales actions to the task's bounds.",
@@ -208,9 +210,20 @@ def bounds(subject: Subject) -> None:
 
 def memory(subject: Subject) -> None:
     """The best action depends on the previous observation."""
-    _actions(
-        subject,
-        "memory",
-        "which depend on the step before",
-        "memory is dropped between steps, in the rollout, the loss or `act`.",
+    trained = train_on(subject, "memory")
+
+    def differ(*columns: np.ndarray) -> bool:
+        """Between the two states that look alike, and so differ only in the step before."""
+        return any(not np.array_equal(*x[np.flatnonzero(trained.table.stake)]) for x in columns)
+
+    advice = (
+        "Training may be too short: set `train.max_epochs` or `train.lr` in `check_overrides`. Or "
+        "else the rollout or the loss reads sequences differently from `act`."
     )
+    if differ(trained.greedy, trained.sampled, trained.values):
+        cause = f"the outputs do depend on the step before, but wrongly. {advice}"
+    elif differ(trained.memories):
+        cause = f"`act` remembers the step before, but no action or value shows it. {advice}"
+    else:
+        cause = "memory is dropped between steps: `act` must read its memory, and return the next."
+    _actions(subject, trained, "which depend on the step before", cause)
