@@ -38,6 +38,7 @@ OTHER = {
     "model_cfg.hidden_sizes": ("[8]", []),
     "model_cfg.activation": ("elu", []),
     "model_cfg.encoder": ("cnn", IMAGES),
+    "model_cfg.memory": ("mingru", []),
     "exploration_config.type": ("EpsilonGreedy", []),
 }
 IN_PROGRAM = {
@@ -116,6 +117,8 @@ def test_each_static_option_changes_the_program(name):
             needs = [f"env.task={ROOT / 'tests' / 'tasks.py'}:Pictured"]
         if name == "mappo" and key == "model_cfg.encoder":
             needs = ["env.backend=jaxmarl", "env.task=overcooked"]
+        if key == "model_cfg.memory_window":
+            needs = ["policy.model_cfg.memory=transformer"]
         if key == "learn_temperature":
             needs = ["policy.target_entropy=null"]
         if program(name, *needs, f"policy.{key}={other}") == (

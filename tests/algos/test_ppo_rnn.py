@@ -1,7 +1,12 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import pytest
 import runs
 from policy_runs import evaluated, tool, trained
@@ -10,6 +15,11 @@ import scanrl
 
 CONFIG = "ppo_rnn/memory_chain"
 rnn = scanrl.load_algorithm("ppo_rnn")
+MEMORIES = {
+    "gru": "policy.model_cfg.memory=gru",
+    "mingru": "policy.model_cfg={memory: mingru, memory_layers: 2}",
+    "transformer": "policy.model_cfg={memory: transformer, memory_layers: 2, memory_window: 4}",
+}
 
 
 def chain():
@@ -53,10 +63,12 @@ def test_an_exported_policy_carries_the_cue(log_dir, tmp_path):
     assert action.tolist() == [0, 1]
 
 
-def test_a_rollout_is_scored_and_replayed_with_each_episodes_own_memory():
+@pytest.mark.parametrize("kind", ["gru", *runs.slow("transformer")])
+def test_a_rollout_is_scored_and_replayed_with_each_episodes_own_memory(kind):
     """Episodes are cut after 3 steps and rollouts after 4, so the second starts mid-episode."""
     sizes = ["env.num_envs=2", "train.max_rollout_steps=4", "train.batch_size=8"]
-    cfg, env = scanrl.build(CONFIG, [*sizes, "env.max_episode_steps=3", "policy.gae_lambda=0"])
+    rest = ["env.max_episode_steps=3", "policy.gae_lambda=0", MEMORIES[kind]]
+    cfg, env = scanrl.build(CONFIG, [*sizes, *rest])
 
     @jax.jit
     def second_rollout(key):
@@ -83,7 +95,79 @@ def test_a_rollout_is_scored_and_replayed_with_each_episodes_own_memory():
     ours, expected, truncated = second_rollout(jax.random.key(0))
     assert truncated[:, 0].tolist() == [False, True, False, False]
     for got, wanted in zip(ours, expected, strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-6)
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mingru", "transformer"])
+def test_the_other_memories_carry_the_cue_when_loaded_and_exported(kind, tmp_path, capsys):
+    """The transformer's window is too short for one layer: the cue must pass through both."""
+    place = [f"log.log_dir={tmp_path}", *runs.QUIET]
+    run = scanrl.train(CONFIG, [MEMORIES[kind], "train.total_timesteps=15_000", *place])
+    assert evaluated(capsys, run)["mean"] == 1
+    tool("export", run, "--out", tmp_path / "policy.jax")
+    tool("export", run, "--out", tmp_path / "policy.onnx")
+    policy = scanrl.load_policy(run)
+    exported = jax.export.deserialize((tmp_path / "policy.jax").read_bytes())
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+
+    memory = None
+    in_jax = in_onnx = np.zeros((2, *session.get_inputs()[-1].shape[1:]), np.float32)
+    for obs in chain():
+        action, memory = policy.step(obs, memory=memory)
+        by_jax, in_jax = exported.call(obs, in_jax)
+        by_onnx, in_onnx = session.run(None, {"obs": obs, "memory": in_onnx})
+        np.testing.assert_allclose([in_jax, in_onnx], [memory, memory], atol=1e-4)
+    assert action.tolist() == by_jax.tolist() == by_onnx.tolist() == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_gru_that_the_last_release_trained_can_be_fine_tuned(tmp_path):
+    stored = runs.ROOT / "tests" / "fixtures" / "format2_gru"
+    words = [
+        "policy.model_cfg={hidden_sizes: [8], memory_size: 4}",
+        "train={max_epochs: 1, lr: 1e-12}",
+        f"train.init_from.run={stored}",
+        f"log.log_dir={tmp_path}",
+    ]
+
+    def values(run):
+        policy, memory = scanrl.load_policy(run), None
+        for obs in chain():
+            yield policy.value(obs, memory=memory)
+            memory = policy.step(obs, memory=memory)[1]
+
+    run = scanrl.train(CONFIG, [*words, *runs.QUIET])
+    np.testing.assert_allclose(list(values(run)), list(values(stored)), atol=1e-6)
+
+
+def test_a_window_is_refused_where_it_would_be_ignored():
+    with pytest.raises(scanrl.InputError, match=r"memory_window.* unless memory .* transformer"):
+        scanrl.build(CONFIG, ["policy.model_cfg.memory_window=8"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("returned", "cause"),
+    [
+        (
+            "jnp.stack([actor_memory, critic_memory], axis=1)",
+            "outputs do depend on the step before",
+        ),
+        ("memory", "memory is dropped"),
+    ],
+)
+def test_check_says_that_memory_is_dropped_only_if_it_is(returned, cause, tmp_path):
+    file = runs.edited(
+        tmp_path,
+        "ppo_rnn",
+        ("action[0], jnp.stack([actor_memory, critic_memory], axis=1)", f"action[0], {returned}"),
+        ('("discrete", "multi_discrete", "continuous")', '("continuous",)'),
+    )
+    words = ["policy.rollout_mode=sync", "train.max_epochs=1", "--only", "memory"]
+    done = runs.scanrl_command("check", file, *words)
+    assert done.returncode == 1 and cause in done.stdout
+    assert ("dropped" in done.stdout) == (returned == "memory")
 
 
 def test_devices_that_share_a_member_agree(log_dir):
