@@ -1,0 +1,2 @@
+backend: gymnasium
+task: popgym:popgym-RepeatPreviousHard-v0
