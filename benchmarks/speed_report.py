@@ -12,7 +12,7 @@ from benchmarks.sides import OURS
 from benchmarks.tables import show
 
 _LIBRARIES = {"rejax": "Rejax", "ajax": "Ajax", "brax": "Brax", "evorl": "EvoRL"}
-_LIBRARIES |= {"sbx": "SBX", "sb3": "SB3", "jaxmarl": "JaxMARL"}
+_LIBRARIES |= {"sbx": "SBX", "sb3": "SB3", "sb3-contrib": "sb3-contrib", "jaxmarl": "JaxMARL"}
 _HEADLINES = ("ppo-1", "ppo-rnn", "ppo-brax", "ppo-pong")  # in the README, beside the worst
 
 

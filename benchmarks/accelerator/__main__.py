@@ -24,6 +24,7 @@ _MOST_ITEMS = _MANY * 100_000  # in all replay buffers, so that they fit on the 
 _CARDS = 8
 _ONE_AND_MANY = ("ppo-1", "ppo-minatar", "ppo-brax", "dqn", "sac", "pbt")
 _SPREAD = ("ppo-2048", "dqn-2048", "sac-2048")  # also compiled for several cards
+_RECURRENT = ("ppo-rnn", "ppo-mingru", "ppo-transformer")
 _ALONE = {
     "ppo-cheetah": {"defaults": ["/large/cheetah"]},
     "ppo-craftax": {"defaults": ["/large/craftax"], "env": {"task": "Craftax-Classic-Symbolic-v1"}},
@@ -59,7 +60,8 @@ def workloads() -> dict[str, Result]:
                 rejax["config"] = rejax["config"] | {"buffer_size": _MOST_ITEMS // count}
     narrow = found["ppo-2048"]["scanrl"]
     narrow = narrow | {"train": narrow["train"] | {"precision": "bfloat16"}}
-    alone = {"ppo-2048-bfloat16": narrow, "ppo-rnn": timed["ppo-rnn"]["scanrl"], **_ALONE}
+    recurrent = {name: timed[name]["scanrl"] for name in _RECURRENT}
+    alone = {"ppo-2048-bfloat16": narrow, **recurrent, **_ALONE}
     return found | {name: {"scanrl": config} for name, config in alone.items()}
 
 

@@ -12,7 +12,7 @@ from benchmarks.measure import HERE, Environment, Result, run_process
 FOLDER = HERE / ".peers"
 ONE_THREAD = {"PJRT_NPROC": "1", "OMP_NUM_THREADS": "1"}
 _EXTRAS = {"jax-cuda12-plugin": "[cuda12]", "jax-cuda13-plugin": "[cuda13]", "libtpu": "[tpu]"}
-_HOMES = {"sb3": "sbx"}  # SBX is built on it, so they share an environment and a script
+_HOMES = {"sb3": "sbx", "sb3-contrib": "sbx"}  # all built on SB3, with one environment and script
 _WITHOUT_DEPENDENCIES = {"evorl": "evorl-jax==0.1.1"}  # its file lists those that it needs
 _installing = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""Run Stable-Baselines3 or SBX, in their own environment, and print the measurements as JSON."""
+"""Run SB3, sb3-contrib or SBX, in their own environment, and print the measurements as JSON."""
 
 import importlib
 import json
@@ -50,6 +50,7 @@ def main(
     config: dict[str, Any],
     algorithm: str,
     kit: str = "sbx",
+    policy: str = "MlpPolicy",
     num_envs: int = 1,
     processes: bool = False,
     episodes: int = 10,
@@ -63,7 +64,7 @@ def main(
     vector = SubprocVecEnv if processes else DummyVecEnv
     name = config.pop("env")
     task = partial(atari_game, name) if atari else name
-    policy, clock = "CnnPolicy" if atari else "MlpPolicy", Marks()
+    policy, clock = "CnnPolicy" if atari else policy, Marks()
     if hindsight_bits:
         task, policy = partial(BitFlippingEnv, hindsight_bits), "MultiInputPolicy"
         config["replay_buffer_class"] = HerReplayBuffer
