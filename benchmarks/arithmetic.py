@@ -39,15 +39,23 @@ def _nature(frames: int, side: int, outputs: int) -> list[int]:
     return products + _dense(side**2 * channels, 512, outputs)
 
 
+def _memory(model: Result, inputs: int) -> int:
+    """The multiplications in one layer."""
+    width = model["memory_size"]
+    if model["memory"] == "transformer":  # any embedding, 4 projections, the MLP and attention
+        return width * (inputs * (inputs != width) + 8 * width + 2 * model["memory_window"])
+    return 2 * width * inputs if model["memory"] == "mingru" else 3 * width * (inputs + width)
+
+
 def _layers(model: Result, shape: Sequence[int], widths: Sequence[int], outputs: int) -> Network:
     inputs = math.prod(shape)
     if model.get("encoder") == "nature" and not widths:
         return _network(_nature(shape[0], shape[1], outputs))
     if model.get("encoder", "mlp") != "mlp" or model.get("num_blocks"):
         raise ValueError("these convolutions are not counted")
-    if memory := model.get("memory_size"):  # a GRU, whose input the head reads too
-        gates = 3 * memory * (widths[-1] + memory)
-        return _network([*_dense(inputs, *widths), gates, (widths[-1] + memory) * outputs])
+    if memory := model.get("memory_size"):  # whose input the head reads too
+        layers = [_memory(model, widths[-1]), (model["memory_layers"] - 1) * _memory(model, memory)]
+        return _network([*_dense(inputs, *widths), *layers, (widths[-1] + memory) * outputs])
     if model.get("residual"):  # blocks of one width, which widen fourfold
         widths = [widths[0], *(size for width in widths for size in (4 * width, width))]
     return _network(_dense(inputs, *widths, outputs))
