@@ -137,7 +137,8 @@ class Recorder:
         shown = settings.verbose and self._leader
         total, unit = cfg.train.total_timesteps or 0, records.unit_of(summary)
         is_self_play = spaces_of(executor.env).self_play
-        self._progress = Progress(total, len(self._members), shown, unit, is_self_play)
+        roles = logged_roles(executor.env)
+        self._progress = Progress(total, len(self._members), shown, unit, is_self_play, roles)
 
     def count(self, name: str, number: Any) -> None:
         """Add to one of `records.FAULT_NAMES`: a number, or one for each member."""
