@@ -1,5 +1,6 @@
 """Each form of player, in `match`, `eval` and `env.opponent`; and a run's history."""
 
+import re
 import shutil
 
 import jax
@@ -212,3 +213,18 @@ def test_a_run_that_cannot_play_as_it_is_asked_to_is_refused(zero):
 def test_a_task_that_is_taken_for_a_game_is_pointed_to_the_manual(config, backend, task, words):
     with pytest.raises(scanrl.InputError, match=r'pgx\.Env: see "Your own game" in docs/games\.md'):
         scanrl.build(config, [*chosen(backend, str(runs.ROOT / "tests" / task)), *words])
+
+
+@pytest.mark.slow
+def test_the_manuals_function_plays_and_its_game_is_solved(tmp_path):
+    page = (runs.ROOT / "docs" / "games.md").read_text()
+    bot, game = re.findall(r"^```py\n(.*?)^```", page, re.S | re.M)
+    (tmp_path / "bots.py").write_text(bot)
+    assert set(openings(f"{tmp_path}/bots.py:centre")) == {4}
+
+    (tmp_path / "nim.py").write_text(game)
+    words = [f"env.task={tmp_path}/nim.py:Nim", "train.max_epochs=40", f"log.log_dir={tmp_path}"]
+    run = scanrl.train("ppo_selfplay/connect_four", [*words, *runs.QUIET, "env.num_envs=64"])
+    piles = np.array([x for x in range(1, 12) if x % 4])  # from which a multiple of 4 can be left
+    action = scanrl.load_policy(run)(np.eye(22)[piles], np.arange(3) < piles[:, None])
+    assert (action + 1).tolist() == (piles % 4).tolist()

@@ -6,7 +6,6 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, cast
 
 from scanrl._config.aliases import explain_key
@@ -26,7 +25,9 @@ from scanrl._runner.store.stored_project import StoredProject
 from scanrl._tasks.project.loading import one_run
 
 
-def add_policy_arguments(parser: argparse.ArgumentParser, allow_all: bool = False) -> None:
+def add_policy_arguments(
+    parser: argparse.ArgumentParser, allow_all: bool = False, run_help: str = "a run directory"
+) -> None:
     def index(text: str) -> int | str:
         return text if allow_all and text == "all" else int(text)
 
@@ -35,7 +36,7 @@ def add_policy_arguments(parser: argparse.ArgumentParser, allow_all: bool = Fals
             return int(text) if text.isdecimal() else cast(Which, text)
         raise argparse.ArgumentTypeError(f"invalid choice: {text!r}. Give last, best or an epoch.")
 
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run directory")
+    parser.add_argument("run", metavar="RUN", help=run_help)
     parser.add_argument(
         "--member", type=index, metavar="I",
         help=f"a member's index{', or all' if allow_all else ''} (default: the best)",

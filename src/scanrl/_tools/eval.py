@@ -62,7 +62,9 @@ class Played(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_policy_arguments(parser, allow_all=True)
+    add_policy_arguments(
+        parser, allow_all=True, run_help="a run directory, or in a game any player"
+    )
     add_overrides(parser)
     parser.add_argument(
         "--episodes", type=int, default=100, metavar="N",
@@ -80,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
     check_range("--episodes", args.episodes, 1, MOST_EPISODES)
     check_seed(args.seed)
     check_range("--search", args.search, 0, MAX_SIMULATIONS)
-    player = read_player(str(args.run))
+    player = read_player(args.run)
     if isinstance(player, RunPlayer):
         flags = {name: getattr(args, name) for name in _stated(args)}
         args = argparse.Namespace(**vars(args) | dict(player) | flags)

@@ -55,6 +55,11 @@ def game_of(config: EnvConfig) -> Game:
     return game
 
 
+@functools.lru_cache(1)  # as it may play many games, and each agent of a history asks
+def _why_unsearchable(game: Game) -> str | None:
+    return why_unsearchable(vector_envs_of(game())[0])
+
+
 @dataclass(frozen=True)
 class RunMoves:
     """How a run's agents choose their moves. Raises `InputError` if they cannot search."""
@@ -73,7 +78,7 @@ class RunMoves:
                 "act_with_search. Let it play without search. If a newer version of the file "
                 "has that function, start a run of it from this one, with train.init_from."
             )
-        if why := why_unsearchable(vector_envs_of(self.game())[0]):
+        if why := _why_unsearchable(self.game):
             raise InputError(f"search: {why}, so a search would see what a player cannot.")
 
     def __call__(self, member: Any, position: TimeStep, memory: Any, key: jax.Array) -> Any:

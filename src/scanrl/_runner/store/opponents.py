@@ -115,7 +115,8 @@ def _copy_of(file: Path, run: Path) -> Path | None:
     for name, record in manifest["entries"].items():
         tops = manifest["origin"], run / manifest.get("from_run", manifest["origin"])
         places = [Path(os.path.normpath(Path(top, record["path"]))) for top in tops]
-        if file in places or (file.name == places[0].name and not file.exists()):
+        is_same = file in places or (file.name == places[0].name and not file.exists())
+        if is_same and name != "algorithm.py":
             return run.resolve() / project.file_of(name)
     return None
 
