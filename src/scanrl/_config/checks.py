@@ -198,13 +198,18 @@ def _key_problems(needs: Needs, observation: Any) -> dict[str, str]:
 
 
 def _shipped_for(kind: str) -> list[str]:
-    """The shipped algorithms that handle a kind of action, the most specialised first."""
+    """The shipped algorithms that handle a kind of action, the plainest first."""
     modules = {name.upper(): load_algorithm(name) for name in shipped_algorithms()}
     plain = {k: x for k, x in modules.items() if not is_workflow(x) and about(x).agents == "one"}
     able = [
         k for k, x in plain.items() if kind in about(x).actions and about(x).buffer != "Dataset"
     ]
-    return sorted(able, key=lambda name: (len(about(modules[name]).actions), len(name), name))
+
+    def order(name: str) -> tuple[Any, ...]:
+        is_recurrent = hasattr(modules[name], "initial_memory")
+        return is_recurrent, len(about(modules[name]).actions), len(name), name
+
+    return sorted(able, key=order)
 
 
 def _name_problems(settings: Settings) -> dict[str, str]:
