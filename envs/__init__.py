@@ -18,6 +18,7 @@ and any of these that it needs:
     IS_PYTHON        True if Python steps its tasks, so that `make` gives a `PythonAdapter`.
     REFUSED          Why a name cannot be run, by name.
     ELSEWHERE        What to add when a name is unknown: where further tasks come from.
+    OWN_GAME         What to add when a task is taken for a game of two players: how to write one.
     KIND             What to call a task in messages.
     PACKAGES         The packages whose versions a run records.
     EXTRA            The extra of scanrl that installs them.

@@ -23,6 +23,10 @@ from scanrl.suite import (
 
 PACKAGES, EXTRA, KIND = ("pgx",), "pgx", "game"
 OFFERS = ("opponent",)
+OWN_GAME = (
+    'Write a game of your own, whose two players take turns, as a pgx.Env: see "Your own game" in '
+    "docs/games.md."
+)
 REFUSED = {x: f"{x} has more than two players." for x in ("bridge_bidding", "sparrow_mahjong")}
 _TIME_LIMIT = 10_000  # pgx has none, and a good Breakout policy would play for ever
 _GAMES = {

@@ -32,7 +32,7 @@ from scanrl._core.options.settings import (
 )
 from scanrl._tasks.games import why_unsearchable
 from scanrl._tasks.project.loading import is_workflow, load_algorithm, shipped_algorithms
-from scanrl._tasks.suites import OWN_GAME
+from scanrl._tasks.suites import own_game
 from scanrl._tasks.user_tasks import label
 
 MODES = {
@@ -144,13 +144,13 @@ def _agent_problems(needs: About, env: Env, name: str) -> dict[str, str]:
         return {"env.opponent": f"{name} plays one side. {fix}"}
     if kind == "team":
         why = f"has {env.num_agents} agents, and {name} cannot train a team. Use mappo."
-        return {"env.task": f"{why} {OWN_GAME}" if env.num_agents == 2 else why}
+        return {"env.task": why + own_game() if env.num_agents == 2 else why}
     if handled == "team":
         return {"env.task": f"has one agent, and {name} trains a team. Use ppo."}
     return {
         "env.task": f"{name} plays both sides of a game of two players, such as tic_tac_toe. "
-        "Give one, with no env.opponent; eval_env.opponent is whom it is scored against. "
-        + OWN_GAME
+        "Give one, with no env.opponent; eval_env.opponent is whom it is scored against."
+        + own_game()
     }
 
 

@@ -37,16 +37,11 @@ from scanrl._tasks.user_tasks import (
 )
 from scanrl._tasks.validation import Stored, in_float32
 
-OWN_GAME = (
-    'Write a game of your own, whose two players take turns, as a pgx.Env: see "Your own game" in '
-    "docs/games.md."
-)
 _OPTIONAL_KEYS = {  # a suite that lacks one, and what to do instead
     "wrappers": "takes no wrappers. Subclass the task, and name your class in env.task",
     "num_workers": "steps its environments inside the compiled program, with no processes. "
     "Use env.num_envs",
-    "opponent": "has no games of two players. Remove it, or choose one such as tic_tac_toe. "
-    + OWN_GAME.removesuffix("."),
+    "opponent": "has no games of two players. Remove it, or choose one such as tic_tac_toe",
     "randomizer": "takes no randomiser. Name the parameters in env.randomize",
 }
 # A held-out task takes these from `env`, though they may not suit it.
@@ -85,6 +80,13 @@ def adapter(suite: str) -> Any:
         raise InputError(f"envs/{suite}.py cannot be loaded. {describe(error)}") from error
     LIBRARIES.update(getattr(module, "PACKAGES", ()))
     return module
+
+
+def own_game() -> str:
+    """How to write a game of two players, to follow another sentence."""
+    with contextlib.suppress(InputError):  # a broken suite must not hide the error at hand
+        return "".join(f" {x.OWN_GAME}" for x in map(adapter, names()) if hasattr(x, "OWN_GAME"))
+    return ""
 
 
 def packages(suite: str) -> tuple[str, ...]:
@@ -127,7 +129,7 @@ def key_problems(config: EnvConfig) -> dict[str, str]:
     """By key, below `env`: those that are set, and that its suite does not offer."""
     offered = getattr(adapter(config.backend), "OFFERS", ())
     found = {
-        key: f"{config.backend} {why}."
+        key: f"{config.backend} {why}." + (own_game() if key == "opponent" else "")
         for key, why in _OPTIONAL_KEYS.items()
         if config[key] and key not in offered
     }
@@ -235,8 +237,7 @@ def _own_class(task: str, suite: Any) -> type:
     try:
         return task_class(task, suite.base_class())
     except OtherBase as error:
-        has_games = "opponent" in getattr(suite, "OFFERS", ())
-        raise InputError(f"{error} {OWN_GAME}" if has_games else str(error)) from error
+        raise InputError(f"{error} {getattr(suite, 'OWN_GAME', '')}".rstrip()) from error
 
 
 def vector_env_for(config: EnvConfig, task: Adapter, stored: Stored | None = None) -> VectorEnv:

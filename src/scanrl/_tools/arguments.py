@@ -22,6 +22,7 @@ from scanrl._runner.policy.policy import SavedRun
 from scanrl._runner.store.hashes import check_at_hand
 from scanrl._runner.store.inputs import Inputs
 from scanrl._runner.store.stored_project import StoredProject
+from scanrl._tasks import suites
 from scanrl._tasks.project.loading import one_run
 
 
@@ -84,9 +85,10 @@ def given_game(overrides: Sequence[str]) -> EnvConfig:
     _, tree = read(os.devnull, overrides, problems)
     problems.raise_any()
     if set(tree) != {"env"} or isinstance(tree["env"], list):
+        suite = next(x for x in suites.names() if hasattr(suites.adapter(x), "OWN_GAME"))
         raise InputError(
             "only a run comes with a game. Without one, give one entry of env and no other key, "
-            "as in env=pgx/tic_tac_toe."
+            f"as in env={suite}/tic_tac_toe."
         )
     configs = read_envs(tree["env"], problems, True)
     problems.raise_any()
