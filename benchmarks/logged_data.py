@@ -3,11 +3,9 @@
 python -m benchmarks.logged_data [offline] [replay] [loading]
 """
 
-import argparse
 import json
 import math
 import sys
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -17,10 +15,10 @@ from typing import Any
 import numpy as np
 
 import scanrl
-from benchmarks.measure import HERE, Result, Results, run_process
+from benchmarks import parts
+from benchmarks.measure import Result, Results, run_process
 from benchmarks.tables import show
 from scanrl._runner.store.dataset import load_dataset
-from scanrl._tools.analysis.statistics import t_interval
 
 # The config that makes the data, the return that is half way to its best, and how often to look.
 _HALF_TRAINED = {"cartpole": ("ppo/cartpole", 250, 1), "pendulum": ("sac/pendulum", -700, 12)}
@@ -105,17 +103,15 @@ def loading(folder: Path) -> Result:
 
 
 def report(results: Results) -> None:
-    def mean(values: list[float]) -> str:
-        return "{:.0f} ± {:.0f}".format(*t_interval(values))
-
     def steps(values: list[Any]) -> list[str]:
         values = [math.inf if x is None else x for x in values]
         return [f"{x(values):,.0f}".replace("inf", "never") for x in (median, min, max)]
 
     entries = results.entries
     if "offline" in entries:
+        kinds = ("cloning", "iql")
         rows = [
-            [f"`offline/{task}`", f"{x['policy']:.0f}", mean(x["cloning"]), mean(x["iql"])]
+            [f"`offline/{task}`", f"{x['policy']:.0f}", *(parts.interval(x[k], 0) for k in kinds)]
             for task, x in entries["offline"]["tasks"].items()
         ]
         show("offline", results.path, ["Config", "The data's policy", "Cloning", "IQL"], rows)
@@ -128,17 +124,8 @@ def report(results: Results) -> None:
 
 
 def main() -> None:
-    parts = {x.__name__: x for x in (offline, replay, loading)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; default: all")
-    names = parser.parse_args().parts or list(parts)
-    if unknown := set(names) - parts.keys():
-        parser.error(f"no part {', '.join(unknown)}; choose from {', '.join(parts)}")
-    results = Results(HERE / "results" / "logged_data.json")
-    for name in names:
-        with tempfile.TemporaryDirectory() as folder:
-            results.put(name, parts[name](Path(folder)))
-    report(results)
+    known = (offline, replay, loading)
+    report(parts.measure("logged_data.json", known, parts.parser_for(__doc__, known).parse_args()))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.measure import HERE
 
-_PAGES = (HERE / "README.md", HERE.parent / "docs" / "results.md", HERE.parent / "README.md")
+_PAGES = (HERE / "README.md", HERE.parent / "README.md", *HERE.parent.glob("docs/*.md"))
 
 
 def show(name: str, results: Path, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
