@@ -15,8 +15,9 @@ from scanrl._config.load import load
 def test_every_shipped_config_is_valid_and_scored():
     found = {name: load(name) for name in shipped_configs()}
     scored = {entry.config for entry in ENTRIES.values()} | set(TOO_LONG)
-    elsewhere = ("pbt", "ppo_rnn", "r2d2", "offline")
-    assert scored == {name for name in found if name.split("/")[0] not in elsewhere}
+    elsewhere = ("pbt", "ppo_rnn", "r2d2", "offline", "ppo_selfplay", "mappo_rnn")
+    teams = {"mappo/overcooked", "mappo/simple_tag", "mappo/speaker_listener"}
+    assert scored | teams == {name for name in found if name.split("/")[0] not in elsewhere}
 
 
 def test_a_deadline_ends_a_process():

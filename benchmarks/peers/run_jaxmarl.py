@@ -9,7 +9,9 @@ from unittest import mock
 
 import jax
 import jax.experimental
+import numpy as np
 import yaml
+from jaxmarl.environments.overcooked import overcooked_layouts
 
 from benchmarks.timing import report, time_function
 
@@ -26,9 +28,12 @@ def main(
     # Like every peer, it logs nothing: the script would call the host after each rollout.
     sys.modules["wandb"] = mock.Mock()
     vars(jax.experimental)["io_callback"] = lambda *args: None
+    vars(jax.debug)["callback"] = lambda *args: None
     file = Path(clone, "baselines", script)
     usual = yaml.safe_load((file.parent / "config" / settings).read_text())
     config = usual | config | {"TOTAL_TIMESTEPS": steps}
+    if layout := config["ENV_KWARGS"].get("layout"):  # which the script's `main` looks up
+        config["ENV_KWARGS"] = {"layout": overcooked_layouts[layout]}
     train = runpy.run_path(str(file))["make_train"](config)
     done = config["NUM_UPDATES"] * config["NUM_STEPS"] * config["NUM_ENVS"]
     result, times = time_function(
@@ -36,9 +41,12 @@ def main(
     )
     if "metrics" not in result:  # it gives them only to its logger
         return report(times, done, None)
-    agents = config["NUM_ACTORS"] // config["NUM_ENVS"]  # by which its logger multiplies
-    returns = result["metrics"]["returned_episode_returns"] / agents
-    report(times, done, None, returns[:, 3 * returns.shape[1] // 4 :].mean())
+    returns = result["metrics"]["returned_episode_returns"]
+    if config["ENV_NAME"].startswith("MPE"):  # whose logger multiplies by the number of agents
+        returns /= config["NUM_ACTORS"] // config["NUM_ENVS"]
+    parts = np.array_split(np.asarray(returns), min(20, returns.shape[1]), axis=1)
+    curve = [float(part.mean()) for part in parts]
+    report(times | {"curve": curve}, done, None, returns[:, 3 * returns.shape[1] // 4 :].mean())
 
 
 if __name__ == "__main__":

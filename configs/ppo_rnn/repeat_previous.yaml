@@ -1,4 +1,5 @@
 # POPGym's RepeatPreviousHard: name the suit of the card 63 steps back. It needs the extra `popgym`.
+# With another memory, also give '~policy.model_cfg.memory_window'.
 defaults: [/agent: ppo_rnn, /env: gymnasium/repeat_previous]
 env: {num_envs: 16}
 policy:
