@@ -421,13 +421,22 @@ def needs(cfg: Cfg) -> scanrl.Needs:
 
 
 def lack_of_goals(env: Env) -> str | None:  # NEW
+    form = "goal_reward(achieved, desired) that returns a reward and a Boolean flag"
     if not hasattr(env.task, "goal_reward"):
-        return "has no goals. Give a scanrl.Task with goal_reward(achieved, desired)."
+        return f"has no goals. Give a scanrl.Task with a {form}."
+    if env.history:
+        return "has a history of goals, and only one can be relabelled. Remove env.history."
+    if env.action_repeat > 1:
+        return "repeats actions, and a goal's reward is for one step. Remove env.action_repeat."
+    if env.is_noisy:
+        return "has noise, which would change whether a goal is reached. Remove env.obs_noise."
     obs = jax.eval_shape(env.reset, jax.random.key(0)).obs
     if not (isinstance(obs, dict) and {"achieved_goal", "desired_goal"} <= obs.keys()):
         return "shows no goals. Make its observation a dict with achieved_goal and desired_goal."
-    if env.history:
-        return "has a history of goals, and only one can be relabelled. Remove env.history."
+    goals = obs["achieved_goal"], obs["desired_goal"]
+    given = jax.tree.leaves(jax.eval_shape(jax.vmap(env.task.goal_reward), *goals))
+    if [x.ndim for x in given] != [1, 1] or given[1].dtype != bool:
+        return f"has a goal_reward of another form. Write a {form}, each a scalar."
     return None
 
 

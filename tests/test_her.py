@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import runs
 from runs import ALGOS, QUIET, ROOT, rows
 
 import scanrl
@@ -46,11 +47,30 @@ def test_an_end_that_no_goal_caused_stays():
 
 @pytest.mark.parametrize(
     ("config", "words", "message"),
-    [(CARTPOLE, [], "has no goals"), (CONFIG, ["env.history=2"], "history of goals")],
+    [
+        (CARTPOLE, [], "has no goals"),
+        (CONFIG, ["env.history=2"], "history of goals"),
+        (CONFIG, ["env.action_repeat=2"], "Remove env.action_repeat"),
+        (CONFIG, ["env.obs_noise=0.1"], "Remove env.obs_noise"),
+    ],
 )
 def test_a_task_that_cannot_be_relabelled_is_refused(config, words, message):
     with pytest.raises(scanrl.InputError, match=message):
         scanrl.build(config, words, algorithm=FILE)
+
+
+@pytest.mark.parametrize("returned", ["reward", "done, reward"])
+def test_a_goal_reward_of_another_form_is_refused(returned, tmp_path):
+    source = (runs.ROOT / "examples" / "bit_flip.py").read_text()
+    source = source.replace("def goal_reward", "def own").replace("self.goal_reward", "self.own")
+    source += f"""
+    def goal_reward(self, *goals):
+        reward, done = self.own(*goals)
+        return {returned}
+"""
+    (tmp_path / "bits.py").write_text(source)
+    with pytest.raises(scanrl.InputError, match="returns a reward and a Boolean flag"):
+        scanrl.build(CONFIG, [f"env.task={tmp_path}/bits.py:BitFlip"], algorithm=FILE)
 
 
 @pytest.mark.slow

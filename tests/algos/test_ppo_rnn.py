@@ -52,6 +52,10 @@ def test_a_loaded_policy_carries_the_cue(log_dir):
     assert len(set(policy.step(obs)[0].tolist())) == 1  # with no memory, the two look alike
     with pytest.raises(scanrl.InputError, match="recurrent"):
         policy(obs)
+    with pytest.raises(scanrl.InputError, match="memory has shapes"):
+        policy.step(obs[0], memory=memory)
+    with pytest.raises(scanrl.InputError, match="give it as memory="):
+        policy.step(obs, memory)
 
 
 def test_an_exported_policy_carries_the_cue(log_dir, tmp_path):

@@ -13,6 +13,7 @@ from scanrl._core.env.env import Env
 from scanrl._core.env.team import Team
 from scanrl._core.env.vector import VectorEnv
 from scanrl._core.errors import InputError, silenced
+from scanrl._core.options.settings import EnvConfig
 from scanrl._speed.jax_internals import outside_any_trace
 from scanrl._tasks.parameters import fields_of
 
@@ -41,8 +42,9 @@ def shown_task(task: Adapter, given: Mapping[str, jax.Array], drawn: Collection[
 class _FixedParameters(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         raise InputError(
-            f"env.task has no one value of the parameter {name!r}, if env.randomize or "
-            "env.schedule sets it. Put its value in the observation, and read it there."
+            f"env.task has no one value of the parameter {name!r}: env.randomize or "
+            "env.schedule sets it, or there is none. Put a value that varies in the observation, "
+            "and read it there."
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -54,8 +56,14 @@ class _FixedParameters(dict[str, Any]):
 class StubEnv(Env):
     """Environments with no dynamics. The real ones are built only if `task` is asked for."""
 
-    def __init__(self, stubs: Sequence[VectorEnv], real: Callable[[], Env | None]) -> None:
+    def __init__(
+        self,
+        stubs: Sequence[VectorEnv],
+        configs: Sequence[EnvConfig],
+        real: Callable[[], Env | None],
+    ) -> None:
         super().__init__(stubs)
+        self._read_settings(configs)
         self._real = real
 
     @functools.cached_property

@@ -18,7 +18,7 @@ from scanrl._core.env.spaces import Spaces
 from scanrl._core.env.team import TRUNCATED
 from scanrl._core.env.vector import PythonVectorEnv, Stepped, VectorEnv, own_state
 from scanrl._core.errors import InputError, ScanrlError
-from scanrl._core.options.settings import MAX_INT32
+from scanrl._core.options.settings import MAX_INT32, EnvConfig
 from scanrl._core.trees import where
 
 OVERFLOWS = "overflows"  # the metric that counts the steps for which a simulator had no room
@@ -78,6 +78,8 @@ class Env:
         history: With `env.history`, the size of the axis that it adds to an observation; else 0.
         info_names: The names that `info` gives: in a mix, those that every task has.
         max_episode_steps: The time limit, in calls of `step`: in a mix, the longest.
+        action_repeat: The task's steps in one call of `step`: in a mix, the most.
+        is_noisy: Whether `env.obs_noise` adds noise to an observation.
     """
 
     def __init__(self, tasks: Sequence[VectorEnv], held_out: Sequence[VectorEnv] = ()) -> None:
@@ -89,6 +91,11 @@ class Env:
         self.roles = _roles_of([vector.spaces for vector in (*tasks, *held_out)])
         self.info_names = tuple(x for x in tasks[0].info if all(x in each.info for each in tasks))
         self.max_episode_steps = max(vector.task.max_episode_steps for vector in tasks)
+        self._read_settings([vector.config for vector in tasks if vector.config])
+
+    def _read_settings(self, configs: Sequence[EnvConfig]) -> None:
+        self.action_repeat = max((config.action_repeat for config in configs), default=1)
+        self.is_noisy = any(jax.tree.leaves([config.obs_noise for config in configs]))
 
     @functools.cached_property
     def task(self) -> Any:

@@ -85,6 +85,7 @@ class VectorEnv:
         self.step_one = jax.jit(lambda state, action, key: step(state, action, key))
 
     def _connect(self, config: EnvConfig | None) -> None:
+        self.config = config
         spaces = self.task.agent_spaces if isinstance(self.task, Team) else self.task.spaces
         history = (config.history or 0) if config else spaces.history
         self.spaces: Spaces = replace(spaces, history=history)

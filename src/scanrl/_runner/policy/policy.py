@@ -18,7 +18,7 @@ from scanrl._core.env.adapter import StubTask
 from scanrl._core.env.env import Env, spaces_of
 from scanrl._core.env.evaluation import first_memory, with_random_data
 from scanrl._core.env.spaces import MASK_KEY, Spaces
-from scanrl._core.errors import InputError, describe
+from scanrl._core.errors import InputError, brief, describe
 from scanrl._core.options.settings import RunConfig, Which, options_of, with_options
 from scanrl._core.trees import is_key
 from scanrl._runner.policy.calls import Call, Caller, Programs, form_of, only_converts
@@ -147,7 +147,8 @@ class SavedRun(StoredAgents, Actor):
         ]
         configs = experiment.settings.env
         has_own = any(is_own(e.task) and not is_python_suite(e.backend) for e in configs)
-        env = StubEnv(stubs, lambda: upgrade.stored_env(configs, self.summary) if has_own else None)
+        real = partial(upgrade.stored_env, configs, self.summary) if has_own else lambda: None
+        env = StubEnv(stubs, configs, real)
         Actor.__init__(self, experiment, experiment.run_config(env), env, spaces)
 
         holder, _ = self.holder_of(checkpoint)
@@ -289,7 +290,7 @@ class Policy:
         obs, mask, memory, key = given
         reader = "value()" if name == "value" else "the policy"
         obs, lead = read_obs(self._spaces.observation, obs, self._needed[name], reader)
-        rows = obs, read_mask(self._spaces, mask, lead), jax.tree.map(as_jax, memory)
+        rows = obs, self._read_mask(mask, memory, lead), self._read_memory(memory, lead)
         inputs = *rows, _read_key(key)
         caller, count = self._callers[name, bool(lead)], lead[0] if lead else 1
         together = self._spaces.num_agents or 1
@@ -301,6 +302,30 @@ class Policy:
         if form and len(self._known) < _MOST_FORMS and only_converts(given, inputs):
             self._known[form] = call
         return call(inputs)
+
+    def _read_mask(self, mask: Any, memory: Any, lead: tuple[int, ...]) -> Any:
+        try:
+            return read_mask(self._spaces, mask, lead)
+        except InputError as error:
+            if self._recurrent and memory is None:
+                raise InputError(f"{error} If that is the memory, give it as memory=.") from None
+            raise
+
+    def _read_memory(self, memory: Any, lead: tuple[int, ...]) -> Any:
+        if memory is None:
+            return None
+        if not self._recurrent:
+            raise InputError("a memory was given, but this policy has none.")
+        first = jax.eval_shape(partial(self._actor.standalone.initial_memory, self._cfg))
+        wanted = [(*lead, *x.shape) for x in jax.tree.leaves(first)]
+        memory = jax.tree.map(as_jax, memory)
+        found = [jnp.shape(x) for x in jax.tree.leaves(memory)]
+        if found != wanted or jax.tree.structure(memory) != jax.tree.structure(first):
+            raise InputError(
+                f"memory has shapes {brief(str(found))}, where these observations need {wanted}. "
+                "Give the memory that this policy's last step returned, or None to begin."
+            )
+        return memory
 
 
 def _read_key(key: Any) -> jax.Array | None:

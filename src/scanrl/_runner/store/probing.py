@@ -13,7 +13,7 @@ import numpy as np
 
 from scanrl._config import dump
 from scanrl._core.env.adapter import StubTask
-from scanrl._core.env.env import Env, spaces_of
+from scanrl._core.env.env import Env, spaces_of, vector_envs_of
 from scanrl._core.env.evaluation import first_memory
 from scanrl._core.env.team import on_rows
 from scanrl._core.options.declare import default_of, options
@@ -47,7 +47,8 @@ class Probe:
     ) -> None:
         self._algorithm, self._cfg = algorithm, cfg.replace(dataset=None)
         stub = StubTask(spaces_of(env), env.max_episode_steps)
-        self._env = StubEnv([CheckedVectorEnv("", stub, _OBSERVATIONS)], lambda: env)
+        configs = [vector.config for vector in vector_envs_of(env) if vector.config]
+        self._env = StubEnv([CheckedVectorEnv("", stub, _OBSERVATIONS)], configs, lambda: env)
         first = jax.eval_shape(self._env.reset, jax.eval_shape(jax.random.key, 0))
         rng = np.random.default_rng(0)
         agent = jax.tree.map_with_path(
