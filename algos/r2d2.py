@@ -88,7 +88,7 @@ class Config(BaseConfig):
     learning_starts: int = option(1000, "Steps before the first update.", ge=0, le=2**30)
     updates_per_epoch: int = option(1, "Gradient steps after each rollout.", ge=1, le=2**30)
     sequence_length: int = option(16, "Steps of a sequence that are learned from.", ge=1, le=10_000)
-    burn_in: int = option(8, "Steps before those, which only refresh the memory.", ge=0, le=10_000)
+    burn_in: int = option(8, "Steps before those, to refresh a stored memory.", ge=0, le=10_000)
     priority_eta: float = option(0.9, "Share of the largest error in a priority.", ge=0, le=1)
     rescale: bool = option(True, "Learn about the square root of Q, which suits any reward's size.")
     n_step: int = option(5, "Rewards in a target before it bootstraps.", ge=1, le=1000)
@@ -369,7 +369,7 @@ def stored(cfg: Cfg, memory: Array) -> Array | None:
 def burn_in_steps(cfg: Cfg, env: Env) -> int:
     """Enough to rebuild a memory that is not stored, but no more than an episode can have."""
     reach = memory_layer(cfg.policy.model_cfg).reach
-    return min(max(cfg.policy.burn_in, reach or 0), env.max_episode_steps - 1)
+    return min(cfg.policy.burn_in if reach is None else reach, env.max_episode_steps - 1)
 
 
 def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
@@ -562,7 +562,7 @@ ABOUT = scanrl.About(
     default_config="r2d2/memory_chain",
     check_overrides=(
         "policy={learning_starts: 256, updates_per_epoch: 2, target_period: 64, tau: 0.5}",
-        "policy={sequence_length: 3, burn_in: 2, n_step: 2, optim_cfg: {anneal_lr: true}}",
+        "policy={sequence_length: 3, n_step: 2, optim_cfg: {anneal_lr: true}}",
         "policy.model_cfg={hidden_sizes: [32], memory_size: 16}",
         "policy.exploration_config.epsilon_timesteps=5000",
     ),
@@ -590,6 +590,8 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
         and cfg.policy.priority_eta != Config().priority_eta
     ):
         return {"policy.priority_eta": "needs buffer.sampler.type=prioritized. Remove it."}
+    if cfg.policy.model_cfg.memory == "transformer" and cfg.policy.burn_in != Config().burn_in:
+        return {"policy.burn_in": "a transformer's burn-in is all that it attends to. Remove this."}
     if env:
         each = burn_in_steps(cfg, env) + cfg.policy.sequence_length + cfg.train.max_rollout_steps
         if capacity < each * env.num_envs:

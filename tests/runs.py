@@ -42,7 +42,7 @@ TINY = {"ppo": (PPO, _SMALL), "dqn": (DQN, _SMALL + _REPLAY), "sac": (SAC, _SMAL
 TINY["pqn"] = (PPO, [*_SMALL, "policy.type=pqn"])
 TINY["r2d2"] = (
     DQN,
-    [*_SMALL, *_REPLAY, "policy={type: r2d2, sequence_length: 4, burn_in: 2, n_step: 2}"],
+    [*_SMALL, *_REPLAY, "policy={type: r2d2, sequence_length: 4, n_step: 2}"],
 )
 TINY["td3"] = (SAC, [*_SMALL, *_REPLAY, "policy.type=td3"])
 TINY["flashsac"] = (

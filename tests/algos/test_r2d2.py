@@ -20,7 +20,8 @@ MEMORIES = ["gru", "mingru", "transformer"]
 def options(memory="gru", **changes):
     window = {"memory_window": 3, "memory_layers": 2} if memory == "transformer" else {}
     model = r2d2.ModelConfig(hidden_sizes=(8,), memory=memory, memory_size=4, **window)
-    usual = {"gamma": 0.9, "learning_starts": 0, "sequence_length": 3, "burn_in": 2, "n_step": 2}
+    usual = {"gamma": 0.9, "learning_starts": 0, "sequence_length": 3, "n_step": 2}
+    usual |= {} if memory == "transformer" else {"burn_in": 2}
     return r2d2.Config(**{**usual, "model_cfg": model, **changes})
 
 
@@ -143,7 +144,7 @@ def test_every_step_is_learned_from_about_as_often(length, burn_in):
 
 def test_a_time_limit_is_no_end_and_no_action_is_illegal():
     """A still clock, whose memory has no steps to count: the value is 10."""
-    policy = options("transformer", target_period=20, burn_in=0, n_step=3)
+    policy = options("transformer", target_period=20, n_step=3)
     policy = policy.replace(model_cfg=policy.model_cfg.replace(memory_layers=1, memory_window=2))
     cfg, env = setting(policy, Clock(discrete=True, speed=0.0), batch_size=8)
     init, run = compiled(r2d2, env)
@@ -179,6 +180,7 @@ def test_a_population_never_copies_its_buffers():
     [
         (["buffer.capacity=1000", "env.num_envs=32"], "Raise it to 1280 or more"),
         (["buffer.sampler.type=uniform", "policy.priority_eta=0.5"], "needs buffer.sampler.type"),
+        (["policy.model_cfg.memory=transformer", "policy.burn_in=3"], "all that it attends to"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(words, message):
