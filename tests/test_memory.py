@@ -185,3 +185,21 @@ def test_each_agent_of_a_team_has_its_own_memory():
     outs, last, next_outs = unroll(params, memory, x, done, next_x)
     alone = unroll(params, memory[:, 1], x[:, :, 1], done, next_x[:, :, 1])
     assert_close((outs[:, :, 1], last[:, 1], next_outs[:, :, 1]), alone)
+
+
+@pytest.mark.parametrize(
+    ("memory", "x", "done", "message"),
+    [
+        ((3, 8), (3, 5), (3,), "Give .T, N, F."),
+        ((3, 7), (2, 3, 5), (2, 3), r"memory has shape \(3, 7\).*give \(3, 8\)"),
+        ((3, 8), (2, 3, 5), (2, 1), r"done has shape \(2, 1\).*give \(2, 3\)"),
+    ],
+)
+def test_shapes_that_do_not_fit_are_refused(memory, x, done, message):
+    with pytest.raises(scanrl.InputError, match=message):
+        scanrl.GRU(8).init(jax.random.key(0), *map(jnp.zeros, (memory, x, done)))
+
+
+def test_a_window_of_one_step_is_refused():
+    with pytest.raises(scanrl.InputError, match=r"window is 1\. Give 2 or more"):
+        scanrl.Transformer(8, window=1)

@@ -208,3 +208,9 @@ def test_mistakes_are_named(example, length, message):
     buffer = ReplayBuffer(4)
     with pytest.raises(InputError, match=message):
         buffer.window(buffer.init(example), [0], length)
+
+
+def test_a_shift_by_a_fraction_is_refused():
+    buffer = ReplayBuffer(4)
+    with pytest.raises(InputError, match="float32 as its steps"):
+        buffer.shift(buffer.init(steps(0, 0)), [0], 1.5)

@@ -10,12 +10,14 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
+from scanrl._core.errors import InputError
 from scanrl._speed import attention, recurrence
 
 Unrolled = tuple[Array, Array, Array | None]
 # Adam moves a weight by about the learning rate in a step. Attention that is to single out one lag
 # needs a bias of 5 or more, which would take thousands of steps at a scale of 1.
 _LAG_SCALE = 10.0
+_LEAST = {"features": 1, "layers": 1, "window": 2, "heads": 1}
 
 
 class Memory(nn.Module):
@@ -27,6 +29,12 @@ class Memory(nn.Module):
 
     features: int
     layers: int = 1
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            if (value := getattr(self, name, least)) < least:
+                raise InputError(f"{type(self).__name__}: {name} is {value}. Give {least} or more.")
+        super().__post_init__()
 
     @property
     def layer_size(self) -> int:
@@ -59,6 +67,7 @@ class Memory(nn.Module):
             The outputs [T, N, H]; the memory after the last step, cleared if that was `done`; and
             the output for each of `next_x`, or None. `next_x` leaves no trace in the other two.
         """
+        self._check_shapes(memory, x, done, next_x)
         lead = x.shape[:-1]
 
         def rows(x: Array) -> Array:
@@ -77,6 +86,20 @@ class Memory(nn.Module):
         last = jnp.where(done[-1, :, None], 0.0, jnp.concatenate(memories, axis=1))
         next_out = None if next_x is None else next_x.reshape(*lead, -1)
         return x.reshape(*lead, -1), last.reshape(memory.shape), next_out
+
+    @nn.nowrap
+    def _check_shapes(self, memory: Array, x: Array, done: Array, next_x: Array | None) -> None:
+        name, lead = type(self).__name__, x.shape[:-1]
+        if len(lead) < 2:
+            raise InputError(f"{name}: x has shape {x.shape}. Give [T, N, F], with T = 1 to act.")
+        wanted = {
+            "memory": (memory, (*lead[1:], self.size)),
+            "done": (done, lead[: max(2, len(getattr(done, "shape", ())))]),
+            "next_x": (x if next_x is None else next_x, x.shape),
+        }
+        for part, (given, shape) in wanted.items():
+            if (found := getattr(given, "shape", None)) != shape:
+                raise InputError(f"{name}: {part} has shape {found}. For this x, give {shape}.")
 
     def cell(self, memory: Array, x: Array) -> tuple[Array, Array]:
         """One step of one layer: from [N, M] and [N, F] to the memory and the output [N, H]."""

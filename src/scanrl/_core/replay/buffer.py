@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from scanrl._core.algorithm.contract import DATA, device_count, device_gather
 from scanrl._core.errors import InputError, suggest
@@ -376,9 +377,13 @@ class ReplayBuffer(Ring):
         A step is valid if it is stored and is of that index's episode. The others are zeros.
         With `before`, that many earlier steps come first. Items need `terminated` and `truncated`.
         """
-        require_count("length", length)
-        require_count("before", before, least=0)
-        index, step = jnp.asarray(index)[..., None], jnp.arange(-before, length)
+        for name, count, least in (("length", length, 1), ("before", before, 0)):
+            if not isinstance(count, int | np.integer) or count < least:
+                raise InputError(
+                    f"window: {name} is {count!r:.40}. It sets a shape, so give a Python integer "
+                    f"of at least {least}."
+                )
+        index, step = _integers("index", index)[..., None], jnp.arange(-before, length)
         earlier, later = self._neighbours(state, index)
         slot = self.shift(state, index, step)
         ended = _has_ended(state, slot)
@@ -394,7 +399,7 @@ class ReplayBuffer(Ring):
         The time that this takes follows the longest such stretch, and not the capacity. Items
         need `terminated` and `truncated`.
         """
-        index = self._held(state, jnp.asarray(index))
+        index = self._held(state, _integers("index", index))
         is_dear = cpu.use_cpu_path() or self._on_host
         count = min(_FEW_STEPS if is_dear else _MANY_STEPS, self._slots // self._stride + 1)
 
@@ -416,9 +421,9 @@ class ReplayBuffer(Ring):
 
         It stops at that environment's oldest and newest stored steps, but not at an episode's end.
         """
-        index = jnp.asarray(index)
+        index, steps = _integers("index", index), _integers("steps", steps)
         earlier, later = self._neighbours(state, index)
-        return (index + jnp.clip(jnp.asarray(steps), -earlier, later) * self._stride) % self._slots
+        return (index + jnp.clip(steps, -earlier, later) * self._stride) % self._slots
 
     def _is_stored(self, state: BufferState, index: jax.Array) -> jax.Array:
         return (index >= 0) & (self._position(state, index) < state.size)
@@ -501,10 +506,18 @@ def settings(config: BufferConfig, unit: str) -> dict[str, Any]:
     }
 
 
-def require_count(name: str, value: Any, least: int = 1) -> None:
-    if not hasattr(value, "__index__") or value < least:
+def _integers(name: str, given: Any) -> jax.Array:
+    if isinstance(given, Sample):
+        raise InputError(f"the buffer was given a whole sample as its {name}. Give sample.index.")
+    if not jnp.issubdtype((array := jnp.asarray(given)).dtype, jnp.integer):
+        raise InputError(f"the buffer was given {array.dtype} as its {name}. Give integers.")
+    return array
+
+
+def require_count(name: str, value: Any) -> None:
+    if not hasattr(value, "__index__") or value < 1:
         raise InputError(
-            f"the buffer's {name} is {value!r} on each device. Give an integer of at least {least}."
+            f"the buffer's {name} is {value!r} on each device. Give an integer of at least 1."
         )
 
 
