@@ -46,8 +46,8 @@ variants:
     ajax: {config: {memory: {hidden_size: 128}}, layers: [128, tanh]}
   ppo-mingru: # Ajax has no minGRU, so it keeps its GRU
     title: PPO with a minGRU, CartPole
-    peers: [ajax/one thread, sb3-contrib]
-    other_peers: [ajax, sb3-contrib/one thread]
+    peers: [ajax/one thread, sb3-contrib/one thread]
+    other_peers: [ajax, sb3-contrib]
     scanrl:
       policy: {model_cfg: {memory: mingru}}
       train: {total_timesteps: 98304}
