@@ -103,7 +103,14 @@ class CustomTask(DeclaringAdapter):
                 "as in ('hunter', 'hunter', 'prey')."
             )
         self.roles, self.num_agents, self.declares_roles = tuple(roles), len(roles), True
-        self.by_role = isinstance(self._space("action_space"), dict)
+        space = self._space("action_space")
+        self.by_role = isinstance(space, dict)
+        parts = getattr(space, "spaces", None)
+        if isinstance(parts, dict) and set(parts) == set(roles):
+            raise InputError(
+                "its action_space is a Dict, which is one agent's action of several parts. For a "
+                "space for each role, give a plain dict."
+            )
 
     def find_role_spaces(self, role: str, first: TimeStep) -> Spaces:
         view = copy.copy(self)

@@ -29,6 +29,7 @@ OWN_GAME = (
 )
 REFUSED = {x: f"{x} has more than two players." for x in ("bridge_bidding", "sparrow_mahjong")}
 _TIME_LIMIT = 10_000  # pgx has none, and a good Breakout policy would play for ever
+_TRIED_GAMES, _TRIED_MOVES = 32, 100
 _GAMES = {
     "2048": ("play2048", "Play2048"),
     "minatar-asterix": ("minatar.asterix", "MinAtarAsterix"),
@@ -80,10 +81,45 @@ def make(config: EnvConfig, user_class: type | None) -> Adapter:
     if env.num_players > 2:
         raise InputError(f"it has {env.num_players} players. Games of one or two can be run.")
     if env.num_players == 2:
+        if config.revision >= 3 and not type(env).__module__.startswith("pgx."):
+            _check_rules(env)
         return Against(env, config) if config.opponent else SelfPlay(env, config)
     if config.opponent:
         raise InputError("it has one player. Remove env.opponent.")
     return PgxTask(env, config)
+
+
+def _check_rules(env: Any) -> None:
+    """Play a user's game at random, for mistakes that pgx lets through or reports obscurely."""
+
+    def move(state: Any, key: jax.Array) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+        choice_key, step_key = jax.random.split(key)
+        goes_on, player = ~(state.terminated | state.truncated), state.current_player
+        faults = goes_on & (player != 0) & (player != 1), goes_on & ~state.legal_action_mask.any()
+        action = jax.random.categorical(choice_key, jnp.where(state.legal_action_mask, 0, -jnp.inf))
+        after = env.step(state, action, step_key)
+        return jax.tree.map(lambda x, y: jnp.asarray(x, jnp.result_type(y)), after, state), faults
+
+    def play(key: jax.Array) -> Any:
+        keys = jax.random.split(key, 1 + _TRIED_MOVES)
+        return jax.lax.scan(move, env.init(keys[0]), keys[1:])[1]
+
+    def rewards(key: jax.Array) -> Any:
+        state = env.init(key)
+        return state.rewards, env._step(state, jnp.int32(0), key).rewards
+
+    keys = jax.random.split(jax.random.key(0), _TRIED_GAMES)
+    try:
+        shapes = {x.shape for x in jax.eval_shape(rewards, keys[0])} - {(2,)}
+        faults = () if shapes else jax.jit(jax.vmap(play))(keys)
+    except Exception:  # the harness's own checks follow, and say where it failed
+        return
+    if shapes:
+        raise InputError(f"its rewards have shape {shapes.pop()}. Give one for each of 2 players.")
+    if faults[0].any():
+        raise InputError("its current_player is not always 0 or 1. Number the players so.")
+    if faults[1].any():
+        raise InputError("a game that has not ended has no legal move. End it, or add a pass.")
 
 
 class PgxTask(Adapter):

@@ -17,6 +17,13 @@ GAME = ["env=pgx/tic_tac_toe", "env.max_episode_steps=null"]
 BOTS = """
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+def tossing(obs, mask, key):
+    return (first, last)[np.random.randint(2)](obs, mask, key)
+
+def seeding(obs, mask, key):
+    return (mask * np.random.default_rng().uniform(size=9)).argmax()
 
 def first(obs, mask, key):
     return mask.argmax()
@@ -62,6 +69,12 @@ def refusal(*words):
     done = runs.scanrl_command(*words)
     assert done.returncode == 2, done.stdout
     return done.stderr
+
+
+def from_the_manual():
+    """Its function player, and its game."""
+    page = (runs.ROOT / "docs" / "games.md").read_text()
+    return re.findall(r"^```py\n(.*?)^```", page, re.S | re.M)
 
 
 def record(pair):
@@ -184,6 +197,8 @@ def test_another_run_does_not_inherit_an_opponents_options(zero):
         (":centre", "chose action 4 where that is not legal"),
         (":scores", r"returns float32\[9\]"),
         (":branching", "branching failed"),
+        (":tossing", "Draw random numbers from its key"),
+        (":seeding", "Draw random numbers from its key"),
         (":frist", "no function frist.*first"),
         ("", "name the function too"),
         (".py:first", "there is no file"),
@@ -215,10 +230,23 @@ def test_a_task_that_is_taken_for_a_game_is_pointed_to_the_manual(config, backen
         scanrl.build(config, [*chosen(backend, str(runs.ROOT / "tests" / task)), *words])
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("1 - state.current_player", "1 + state.current_player", "not always 0 or 1"),
+        ("jnp.where(stones == 0, if_won, 0.0)", "1.0 * (stones == 0)", r"rewards have shape \(\)"),
+        ("TAKEN <= stones", "TAKEN < stones", "has no legal move"),
+    ],
+)
+def test_a_game_that_breaks_the_rules_is_refused(old, new, message, tmp_path):
+    (tmp_path / "nim.py").write_text(from_the_manual()[1].replace(old, new))
+    with pytest.raises(scanrl.InputError, match=message):
+        build("pgx", f"{tmp_path}/nim.py:Nim", opponent="random")
+
+
 @pytest.mark.slow
 def test_the_manuals_function_plays_and_its_game_is_solved(tmp_path):
-    page = (runs.ROOT / "docs" / "games.md").read_text()
-    bot, game = re.findall(r"^```py\n(.*?)^```", page, re.S | re.M)
+    bot, game = from_the_manual()
     (tmp_path / "bots.py").write_text(bot)
     assert set(openings(f"{tmp_path}/bots.py:centre")) == {4}
 

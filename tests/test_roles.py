@@ -106,6 +106,12 @@ def test_eval_shows_each_roles_return(sides):
     assert {role: x["mean"] for role, x in result["roles"].items()} == {"hunter": 1, "prey": -9}
 
 
+def test_a_report_compares_the_role_that_ranks(sides):
+    role = runs.scanrl_command("report", sides, "--metric", "eval_return/hunter").stdout
+    assert runs.scanrl_command("report", sides).stdout == role
+    assert runs.scanrl_command("report", sides, "--metric", "eval_return").stdout != role
+
+
 def test_shared_weights_are_told_the_role(sides, tmp_path):
     policy, one = scanrl.load_policy(sides), np.ones(1, np.float32)
     assert policy(np.ones((3, 1))).tolist() == [[1], [-1], [1]]
@@ -125,6 +131,7 @@ def test_shared_weights_are_told_the_role(sides, tmp_path):
 def test_without_rank_by_roles_whose_returns_differ_have_no_best(tmp_path):
     run = runs.train(tmp_path / "run", "mappo", *own("Sides"), *LEARNING, "sweep={lr: [0, 0.03]}")
     assert runs.summary(run)["best"] is None
+    assert "--metric eval_return/ROLE" in runs.scanrl_command("report", run).stderr
     for choice in {}, {"member": 1, "checkpoint": "best"}:
         with pytest.raises(scanrl.InputError, match=r"hunter, prey.*train.rank_by"):
             scanrl.load_policy(run, **choice)

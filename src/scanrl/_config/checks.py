@@ -147,11 +147,11 @@ def _agent_problems(needs: About, env: Env, name: str) -> dict[str, str]:
         return {"env.task": why + own_game() if env.num_agents == 2 else why}
     if handled == "team":
         return {"env.task": f"has one agent, and {name} trains a team. Use ppo."}
-    return {
-        "env.task": f"{name} plays both sides of a game of two players, such as tic_tac_toe. "
-        "Give one, with no env.opponent; eval_env.opponent is whom it is scored against."
-        + own_game()
-    }
+    if any(vector.config and vector.config.opponents for vector in vector_envs_of(env)):
+        fix = "Remove it; eval_env.opponent is whom it is scored against."
+        return {"env.opponent": f"{name} plays both sides. {fix}"}
+    why = f"{name} plays both sides of a game of two players, such as tic_tac_toe. Give one."
+    return {"env.task": why + own_game()}
 
 
 def _role_problems(rank_by: str | None, env: Env) -> dict[str, str]:

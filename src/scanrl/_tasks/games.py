@@ -7,6 +7,7 @@ alike, and are given the same moves, but each has its own random keys.
 
 import functools
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,10 @@ import numpy as np
 from scanrl._core.env.adapter import TimeStep
 from scanrl._core.env.vector import VectorEnv
 from scanrl._core.errors import log
+from scanrl._tasks.operations import computation
+from scanrl._tasks.validation import python_state
 
+_TRACES = 4  # a drawn number may come out the same by chance
 _STARTS = 4096  # that are drawn, to find some that look alike
 _PAIRS = 512
 _MOST_MOVES = 1000
@@ -67,6 +71,17 @@ def try_moves(game: VectorEnv, choose: Callable[[TimeStep, jax.Array], jax.Array
         if not (goes_on := goes_on & ~ended).any():
             break
     return Tried(None, is_random)
+
+
+def changes_when_traced(
+    game: VectorEnv, choose: Callable[[TimeStep, jax.Array], Any], module: ModuleType
+) -> bool:
+    """Whether a player from this module changes Python's state, or is another program each time."""
+    key = jax.eval_shape(jax.random.key, 0)
+    position = jax.eval_shape(functools.partial(game.reset, count=1), key)
+    before = python_state(module)
+    first, *others = (computation(lambda *x: choose(*x), position, key) for _ in range(_TRACES))
+    return python_state(module) != before or any(other != first for other in others)
 
 
 def why_unsearchable(game: VectorEnv) -> str | None:

@@ -57,7 +57,7 @@ def validate(task: Adapter, run: Stored | None = None, info: Collection[str] = (
     Of a step's info, only the names in `info` are kept.
     """
     stored, kind = (run.spaces, run.validator) if run else (None, Validator)
-    before = _python_state(task.env) if task.is_own else {}
+    before = python_state(task.env) if task.is_own else {}
     try:
         validated = kind(task, stored, info, lambda key: key).run()
     except Exception as error:
@@ -67,7 +67,7 @@ def validate(task: Adapter, run: Stored | None = None, info: Collection[str] = (
             if isinstance(other, InputError) and not isinstance(error, InputError):
                 raise  # it got further with those
             raise error from error.__cause__
-    now = _python_state(task.env) if task.is_own else {}
+    now = python_state(task.env) if task.is_own else {}
     for name in (name for name, x in now.items() if before.get(name, x) != x):
         why = (
             f"{task.origin('reset')} or {task.origin('step')} changes {name}. Their Python runs "
@@ -351,7 +351,7 @@ def wider_state(before: Any, after: Any) -> tuple[Any, ...]:
     return () if all(x.dtype == y.dtype for x, y in pairs) else (wider,)
 
 
-def _python_state(env: Any) -> dict[str, Any]:
+def python_state(env: Any) -> dict[str, Any]:
     """What Python code may change as it is traced, by the name that the user knows."""
     found: dict[str, Any] = {"Python's random generator": random.getstate()}
     generators = {"NumPy's random generator": np.random}

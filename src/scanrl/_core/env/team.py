@@ -112,6 +112,11 @@ class Team(Adapter):
         count, is_single = self.num_agents, self._one.discrete and not self._one.choices
         action = self._own_actions(action if is_single else action.reshape(count, -1))
         timestep, reward, terminated, truncated, info = self.inner.step(state.state, action, key)
+        if isinstance(reward, Mapping):
+            raise InputError(
+                f"{self.origin('step')} gives its reward as a dict. Give one array, with an entry "
+                f"for each of its {count} agents."
+            )
         reward = jnp.asarray(reward, jnp.float32)
         if reward.size != count:
             raise InputError(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from scanrl._core.env.spaces import Spaces
 from scanrl._core.errors import InputError, describe, suggest
 from scanrl._core.options.settings import EnvConfig, RunPlayer
 from scanrl._runner.policy.policy import SavedRun, require_sampling
-from scanrl._tasks.games import try_moves, why_unsearchable
+from scanrl._tasks.games import changes_when_traced, try_moves, why_unsearchable
 from scanrl._tasks.project.loading import entry_of
 from scanrl._tasks.suites import make_env
 from scanrl._tasks.user_tasks import task_file, user_task
@@ -72,6 +73,7 @@ class RunMoves:
     def __post_init__(self) -> None:
         if not self.search:
             return
+        self.game()  # which refuses any other kind of task
         if not hasattr(self.saved.algorithm, "act_with_search"):
             raise InputError(
                 f"search: the run's {self.saved.summary['algorithm']} file defines no "
@@ -110,7 +112,7 @@ def random_player() -> Player:
 
 def function_player(name: str, game: Game) -> Player:
     """`name` is `file.py:function`. It is tried on some games first."""
-    file, function = _function(name)
+    file, module, function = _function(name)
 
     def move(position: TimeStep, memory: None, key: jax.Array) -> tuple[jax.Array, None]:
         def one(obs: Any, mask: jax.Array, key: jax.Array) -> jax.Array:
@@ -125,7 +127,16 @@ def function_player(name: str, game: Game) -> Player:
         keys = jax.random.split(key, len(jax.tree.leaves(position.obs)[0]))
         return jax.vmap(one)(position.obs, position.mask, keys), memory
 
-    tried = try_moves(vector_envs_of(game())[0], lambda now, key: move(now, None, key)[0])
+    def choose(position: TimeStep, key: jax.Array) -> jax.Array:
+        return move(position, None, key)[0]
+
+    (played,) = vector_envs_of(game())
+    if changes_when_traced(played, choose, module):
+        raise InputError(
+            f"{name} uses Python's or NumPy's random numbers, or other state. Its Python runs only "
+            "once, so every move would see the same values. Draw random numbers from its key."
+        )
+    tried = try_moves(played, choose)
     if tried.illegal is not None:
         raise InputError(
             f"{name} chose action {tried.illegal} where that is not legal. Have it choose an index "
@@ -134,10 +145,10 @@ def function_player(name: str, game: Game) -> Player:
     return Player(jax.tree_util.Partial(move), tried.is_random)
 
 
-def _function(name: str) -> tuple[Path, Callable[..., Any]]:
+def _function(name: str) -> tuple[Path, ModuleType, Callable[..., Any]]:
     file, attribute = user_task(name)  # type: ignore[misc]
     module = task_file(file)
     if not callable(function := getattr(module, attribute, None)):
         known = [key for key, x in vars(module).items() if inspect.isfunction(x)]
         raise InputError(f"{file} has no function {attribute}. {suggest(attribute, known)}")
-    return file, entry_of(file).project.entered()(function)
+    return file, module, entry_of(file).project.entered()(function)

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from scanrl._core.errors import InputError
+from scanrl._runner.store import records
 from scanrl._runner.store.outputs import check_not_input
 from scanrl._tools.analysis import figures, selection, statistics
 from scanrl._tools.analysis.comparison import Comparison, Rows, described, scale_of, score_table
 from scanrl._tools.analysis.curves import read_panels
-from scanrl._tools.analysis.methods import read_entries
+from scanrl._tools.analysis.methods import Run, read_entries
 from scanrl._tools.analysis.plot import Look, draw_panels, styles_for
 from scanrl._tools.analysis.scores import SCORES, Scale, Scoring, read_reference, read_results
 from scanrl._tools.analysis.selection import Selection
@@ -52,8 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     choice.add_argument("--format", choices=list(FORMATS.values()), help="default: text")
     choice.add_argument("--json", action="store_true", help="print JSON on stdout")
     parser.add_argument(
-        "--metric", default="eval_return", metavar="M",
-        help="the name in metrics.jsonl to score (default: eval_return)",
+        "--metric", metavar="M",
+        help="the name in metrics.jsonl to score (default: eval_return, or train.rank_by's)",
     )  # fmt: skip
     parser.add_argument(
         "--score", choices=SCORES, default="last",
@@ -82,10 +83,14 @@ def run(args: argparse.Namespace) -> int:
     if args.profile:
         figures.check_suffix("--profile", args.profile)
     notes: list[str] = []
-    chosen = selection.select(args, [args.metric], notes.append)
+    metric = args.metric or "eval_return"
+    chosen = selection.select(args, [metric], notes.append)
+    if not args.metric and (role := _ranking_role(chosen, notes)):
+        metric, notes = f"{metric}/{role}", []
+        chosen = selection.select(args, [metric], notes.append)
     for flag, path in (("--out", out), ("--profile", args.profile)):
         check_not_input(flag, path, [*args.runs, args.reference])
-    scoring = Scoring(args.metric, args.score, chosen.is_lower_better(args.metric))
+    scoring = Scoring(metric, args.score, chosen.is_lower_better(metric))
     reference = args.reference and read_reference(
         args.reference.expanduser(), chosen.tasks, chosen.labels, scoring
     )
@@ -104,6 +109,19 @@ def run(args: argparse.Namespace) -> int:
     selection.print_warnings(notes)
     emit(shown)
     return 0
+
+
+def _ranking_role(chosen: Selection, notes: list[str]) -> str | None:
+    """The role that every run is ranked by. Without one, a mean over opposed roles gets a note."""
+    runs = [seed.run for entry in chosen.entries for seed in entry.seeds]
+    summaries = [run.summary if isinstance(run, Run) else {} for run in runs]
+    roles = {summary.get("rank_by") for summary in summaries}
+    if len(roles) > 1 or any(map(records.has_opposed_roles, summaries)):
+        notes.append(
+            "the mean over roles whose returns differ does not show which method is best. Give "
+            "--metric eval_return/ROLE."
+        )
+    return roles.pop() if len(roles) == 1 else None
 
 
 def compare(

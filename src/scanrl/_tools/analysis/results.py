@@ -24,7 +24,7 @@ def print_results(run: Path) -> None:
     ]
     ranked = records.as_ranked(summary)
     if count > 1 and "rank_by" in summary:
-        lines.append(printable(f"Members are ranked by the return of {summary['rank_by']}."))
+        lines.append(printable(f"The returns that rank members are of {summary['rank_by']}."))
     if summary.get("pbt"):
         lines += [*_populations(ranked), _winner(ranked), *_schedule(run, summary)]
     elif count > 1 and records.is_unranked(summary):
@@ -62,7 +62,7 @@ def _unranked(summary: Summary) -> Iterator[str]:
 
     rows = [cells(*pair) for pair in enumerate(summary["members"][:MAX_ROWS])]
     yield "\n" + as_text(Table("Evaluation return", ["member", "seed", *varied, *roles], rows))
-    yield printable(f"\nNo member is the best: {records.no_ranking(summary)} Or use --member.")
+    yield "\n" + printable(f"No member is the best: {records.no_ranking(summary)} Or use --member.")
 
 
 def _populations(summary: Summary) -> Iterator[str]:
