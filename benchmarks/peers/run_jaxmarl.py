@@ -10,8 +10,8 @@ from unittest import mock
 import jax
 import jax.experimental
 import numpy as np
-import yaml
 from jaxmarl.environments.overcooked import overcooked_layouts
+from omegaconf import OmegaConf
 
 from benchmarks.timing import report, time_function
 
@@ -30,7 +30,7 @@ def main(
     vars(jax.experimental)["io_callback"] = lambda *args: None
     vars(jax.debug)["callback"] = lambda *args: None
     file = Path(clone, "baselines", script)
-    usual = yaml.safe_load((file.parent / "config" / settings).read_text())
+    usual: Any = OmegaConf.to_container(OmegaConf.load(file.parent / "config" / settings))
     config = usual | config | {"TOTAL_TIMESTEPS": steps}
     if layout := config["ENV_KWARGS"].get("layout"):  # which the script's `main` looks up
         config["ENV_KWARGS"] = {"layout": overcooked_layouts[layout]}
