@@ -323,7 +323,7 @@ def loss(
 ) -> tuple[Array, tuple[Array, Array]]:
     """The weighted error of Q(s, a) from its target, and those two [L, B]."""
     length = cfg.policy.sequence_length
-    learned = jax.tree.map(lambda x: x[:length], batch._replace(weight=None))
+    learned = jax.tree.map(lambda x: x[:length], batch)._replace(weight=batch.weight)
     every_q, memory = q_values(cfg, env, params, memory, learned.obs, learned.mask)
     chooser = target_q
     if cfg.policy.double_q:  # the last n observations only choose actions, so have no gradient

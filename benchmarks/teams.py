@@ -6,6 +6,7 @@ python -m benchmarks.teams [smax] [overcooked] [speaker_listener] [simple_tag] -
 import argparse
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,7 @@ def _listening(policy: scanrl.Policy, is_silenced: bool) -> float:
     """The mean return in JaxMARL's own loop. A silenced speaker's message reads as zeros."""
     import jaxmarl
 
-    env = jaxmarl.make("MPE_simple_speaker_listener_v4")
+    env: Any = jaxmarl.make("MPE_simple_speaker_listener_v4")
     reset, step = jax.vmap(env.reset), jax.jit(jax.vmap(env.step))
     first, *keys = jax.random.split(jax.random.key(0), (env.max_steps + 2, _EPISODES))
     (obs, state), total = reset(first), jnp.zeros(_EPISODES)

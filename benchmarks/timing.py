@@ -27,7 +27,8 @@ def steady_parts(marks: Sequence[Part]) -> list[Part]:
 def with_compile_time(marks: Sequence[Part], began: float) -> dict[str, Any]:
     """The times of a run that compiles as it goes: what steady training does not explain."""
     parts = steady_parts(marks)
-    return {"compile_s": marks[-1][1] - began - marks[-1][0] / rate(parts), "parts": parts}
+    unexplained = marks[-1][1] - began - marks[-1][0] / rate(parts)
+    return {"compile_s": max(unexplained, 0.0), "parts": parts}
 
 
 def rate(parts: Sequence[Part]) -> float:

@@ -111,7 +111,7 @@ def _check_rules(env: Any) -> None:
     keys = jax.random.split(jax.random.key(0), _TRIED_GAMES)
     try:
         shapes = {x.shape for x in jax.eval_shape(rewards, keys[0])} - {(2,)}
-        faults = () if shapes else jax.jit(jax.vmap(play))(keys)
+        faults: Any = None if shapes else jax.jit(jax.vmap(play))(keys)
     except Exception:  # the harness's own checks follow, and say where it failed
         return
     if shapes:

@@ -447,8 +447,8 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     if capacity < least:
         why = f"{capacity} is below policy.learning_starts ({least}). Raise it, or lower that."
         return {"buffer.capacity": why}
-    if env and (why := lack_of_goals(env)):  # NEW
-        return {"env.task": why}
+    if env and (lack := lack_of_goals(env)):  # NEW
+        return {"env.task": lack}
     return {}
 
 

@@ -221,7 +221,7 @@ def test_an_annealed_rate_stays_at_0_past_the_budget():
         ("alphazero/tic_tac_toe", ["env.task=backgammon"], "backgammon is a game of chance"),
         ("alphazero/tic_tac_toe", ["env.task=kuhn_poker"], "kuhn_poker has hidden cards"),
         ("alphazero/tic_tac_toe", ["env.task=2048"], "game of two players"),
-        ("alphazero/tic_tac_toe", ["env.opponent=random"], "no env.opponent"),
+        ("alphazero/tic_tac_toe", ["env.opponent=random"], "env.opponent: alphazero plays both"),
         ("alphazero/tic_tac_toe", ["env.history=2"], "both sides of the game as it is"),
         (runs.PPO, GAME, "env.opponent.*plays one side"),
         (runs.PPO, [*GAME, "env.opponent=nowhere"], "env.opponent.*nowhere"),

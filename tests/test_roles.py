@@ -140,9 +140,10 @@ def test_without_rank_by_roles_whose_returns_differ_have_no_best(tmp_path):
 
 @pytest.mark.slow
 def test_pbt_selects_by_the_role_and_needs_one(tmp_path):
-    words = [*own("Sides"), "policy.type=mappo", *runs.QUIET, f"log.log_dir={tmp_path}"]
+    words = [*own("Sides"), *runs.QUIET, f"log.log_dir={tmp_path}"]
+    words += ["target_workflow.policy.type=mappo"]
     words += ["pop_size=4", "num_iters=2", "workflow_steps_per_iter=2", "warmup_steps=0"]
-    run = scanrl.train("pbt/ppo_cartpole", [*words, "train.rank_by=hunter"])
+    run = scanrl.train("pbt/ppo_cartpole", [*words, "target_workflow.train.rank_by=hunter"])
     first = [row["eval_return/hunter"] for row in runs.rows(run)[:4]]
     copy = runs.rows(run, "lineage.jsonl")[0]
     assert (copy["member"], copy["parent"]) == (np.argmin(first), np.argmax(first))

@@ -55,8 +55,9 @@ def try_moves(game: VectorEnv, choose: Callable[[TimeStep, jax.Array], jax.Array
     def play(now: TimeStep, number: int) -> Any:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(1), number), 4)
         actions = jax.vmap(choose, (None, 0))(now, keys[:2])
-        is_legal = (now.mask & (actions[..., None] == jnp.arange(game.spaces.num_actions))).any(-1)
-        scores = jnp.where(now.mask, jax.random.uniform(keys[2], now.mask.shape), -1)  # type: ignore[arg-type,union-attr]
+        mask = jnp.asarray(now.mask)
+        is_legal = (mask & (actions[..., None] == jnp.arange(game.spaces.num_actions))).any(-1)
+        scores = jnp.where(mask, jax.random.uniform(keys[2], mask.shape), -1)
         stepped = game.step(now, scores.argmax(axis=1), keys[3])
         return stepped.timestep, (actions, is_legal, stepped.terminated | stepped.truncated)
 

@@ -56,7 +56,7 @@ def _history(entrant: Entrant) -> list[Entrant]:
 
 def pairings(entrants: Sequence[Entrant]) -> list[tuple[str, str]]:
     """Every pair; but the agents of a long history meet only an evenly spaced few of theirs."""
-    panel = set()
+    panel: set[str] = set()
     for curve, group in itertools.groupby(entrants, lambda entrant: entrant.curve):
         names = [entrant.name for entrant in group]
         places = np.linspace(0, len(names) - 1, _PANEL).round().astype(int)

@@ -292,7 +292,7 @@ class Env:
             reward = agents_rewards(stepped)
             terminated = where(broken, before.finished, after.finished & ~info[TRUNCATED])
             truncated = (truncated[:, None] | info[TRUNCATED]) & ~terminated
-        if running.role_return is not None:
+        if running.role_return is not None and running.role_tally is not None:
             so_far = running.role_return + self.roles.means(reward)
             running = running._replace(
                 role_return=jnp.where(done[:, None], 0.0, so_far),

@@ -64,7 +64,7 @@ class Roles:
         """From the rows of each role, those of whole teams."""
 
         def join(*parts: jax.Array) -> jax.Array:
-            columns = {}
+            columns: dict[int, jax.Array] = {}
             for role, x in zip(self.present, parts, strict=True):
                 teams = x.reshape(-1, len(self.agents(role)), *x.shape[1:])
                 columns |= {agent: teams[:, i] for i, agent in enumerate(self.agents(role))}

@@ -201,7 +201,8 @@ class PaddedTeam(Team):
         return self._roles.join(padded)
 
     def _role_rows(self, role: str, timestep: TimeStep, method: str) -> tuple[Any, Any]:
-        count, masks = len(self._roles.agents(role)), {} if timestep.mask is None else timestep.mask
+        count = len(self._roles.agents(role))
+        masks: Any = {} if timestep.mask is None else timestep.mask
         if not (isinstance(timestep.obs, Mapping) and role in timestep.obs):
             raise InputError(
                 f"{self.origin(method)} gives no observation for {role}. Give a dict by role, as "

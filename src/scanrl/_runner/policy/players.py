@@ -115,7 +115,7 @@ def function_player(name: str, game: Game) -> Player:
     file, module, function = _function(name)
 
     def move(position: TimeStep, memory: None, key: jax.Array) -> tuple[jax.Array, None]:
-        def one(obs: Any, mask: jax.Array, key: jax.Array) -> jax.Array:
+        def one(obs: Any, mask: Any, key: jax.Array) -> jax.Array:
             try:
                 action = jnp.asarray(function(obs, mask, key))
             except Exception as error:

@@ -320,7 +320,8 @@ class Policy:
         wanted = [(*lead, *x.shape) for x in jax.tree.leaves(first)]
         memory = jax.tree.map(as_jax, memory)
         found = [jnp.shape(x) for x in jax.tree.leaves(memory)]
-        if found != wanted or jax.tree.structure(memory) != jax.tree.structure(first):
+        structures = {jax.tree.structure(memory), jax.tree.structure(first)}
+        if found != wanted or len(structures) > 1:
             raise InputError(
                 f"memory has shapes {brief(str(found))}, where these observations need {wanted}. "
                 "Give the memory that this policy's last step returned, or None to begin."

@@ -51,7 +51,7 @@ def in_own_spaces(algorithm: Any, padded: Spaces, own: Spaces) -> Any:
 
 def agent_names(roles: Roles) -> dict[str, str]:
     """Each agent's role, by a name such as `hunter_0`."""
-    names = {}
+    names: dict[str, str] = {}
     for role in roles.names:
         count = len(roles.agents(role))
         is_named = count == 1 and _without_number(role) != role
