@@ -11,4 +11,4 @@ policy:
   normalize_reward: true
   shaping: {info: [shaped_reward/agent_0, shaped_reward/agent_1], fraction: 0.5}
 cluster: {train_worker_num: auto}
-train: {total_timesteps: 400_000, max_rollout_steps: 64, batch_size: 256, lr: 1.5e-3}
+train: {total_timesteps: 800_000, max_rollout_steps: 64, batch_size: 256, lr: 1.5e-3}
