@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from scanrl._speed import jax_internals
+from scanrl._speed import collectives, jax_internals
 
 log = logging.getLogger("scanrl")
 CGROUP = Path("/sys/fs/cgroup")
@@ -106,6 +106,8 @@ def compile(
     while True:
         tried = options(platform, once)
         try:
+            if platform == "cpu":
+                return collectives.compile_in_order(lowered, tried | required)
             return lowered.compile(tried | required)
         except jax.errors.JaxRuntimeError as error:
             refused = [name for name in tried if name in str(error)]

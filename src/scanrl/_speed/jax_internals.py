@@ -32,6 +32,10 @@ blamed_on: Callable[[Any], Any] = _find(
 )
 # Within this, arrays are computed at once, even if the caller is being traced.
 outside_any_trace: Callable[[], Any] = _find("jax.core:eval_context", jax.ensure_compile_time_eval)
+# Within this, a thread's programs enter the compilation cache only if they took so long to compile.
+least_seconds_to_cache: Callable[[float], Any] = _find(
+    "jax._src.config:persistent_cache_min_compile_time_secs", lambda _: contextlib.nullcontext()
+)
 _dce = _find("jax.interpreters.partial_eval:dce_jaxpr")
 _layouts = _find("jax.experimental.layout")
 # For `jax.jit`: its operations join the caller's trace, where an array that it only passes on is
