@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+from pathlib import Path
 
 # `make test-device` names one, for the tests marked any_device. As cpu, it is one CPU device that
 # runs an accelerator's operations. Subprocesses inherit these settings.
@@ -18,7 +19,7 @@ import pytest
 from hypothesis import settings
 from runs import curves, jax_option
 
-from scanrl._runner import cache
+from scanrl._runner import cache, reuse
 from scanrl._speed import cpu
 
 # XLA's older emitters for a CPU compile in half the time.
@@ -48,6 +49,16 @@ def pytest_collection_modifyitems(items):
 def no_curves():
     with curves(drawn=False):
         yield
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """XLA aborts at Linux's limit of 65,530 memory mappings, and one test can take 20,000."""
+    maps = Path("/proc/self/maps")
+    for release in (lambda: None, reuse._kept.clear, jax.clear_caches):
+        if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
+            release()
+            gc.collect()
 
 
 @pytest.fixture(autouse=True)

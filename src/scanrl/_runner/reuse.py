@@ -6,6 +6,8 @@ out as an earlier run's did need not be lowered, or read from the compilation ca
 
 import contextlib
 import functools
+import gc
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -31,8 +33,10 @@ class Program:
         return jax.tree.unflatten(results, jax.tree.leaves(self.compiled(*args)))
 
 
+_SWEEP_EVERY = 24  # programs
 _IS_WANTED = ContextVar("is_wanted", default=False)
 _kept: deque[tuple[Any, Future[Program]]] = deque(maxlen=12)  # a run has up to six
+_compiled = itertools.count(1)
 
 
 @contextlib.contextmanager
@@ -76,4 +80,8 @@ def kept(key: Any) -> Future[Program] | None:
 
 def keep(key: Any, program: Future[Program]) -> Future[Program]:
     _kept.append((key, program))
+    # Programs of earlier runs are held by cycles, which Python may leave for hundreds of runs. Each
+    # has many memory mappings, and XLA aborts when a process reaches Linux's limit of 65,530.
+    if next(_compiled) % _SWEEP_EVERY == 0:
+        gc.collect()
     return program
