@@ -21,6 +21,8 @@ Where this departs from that code and the paper:
 - The probability ratio is at most e^20, and `approx_kl` is the mean of r - 1 - log r.
 - The defaults mix the authors' settings: MuJoCo's networks and clip range, with Atari's entropy
   bonus and number of passes.
+- `target_kl` is rsl_rl's addition. It reads `approx_kl`, where rsl_rl has a Gaussian's exact KL,
+  and `anneal_lr` then lowers the greatest rate that it may choose.
 - Evaluation is greedy, where the authors report the returns of training.
 - The policy μ that acted can differ from π_old: it may be an epoch old, or explore with an ε.
   A sample then weighs min(1, π_old / μ), and the critic's target is V-trace (arXiv:1802.01561).
@@ -61,6 +63,7 @@ class ModelConfig(BaseConfig):
 class OptimConfig(BaseConfig):
     max_grad_norm: float = option(0.5, "Largest norm of a gradient.", gt=0)
     anneal_lr: bool = option(True, "Lower the learning rate linearly to 0 over the budget.")
+    target_kl: float | None = option(None, "Adapt the learning rate to hold this KL.", gt=0)
     b1: float = option(0.9, "Adam's decay of the mean.", ge=0, lt=1)
     b2: float = option(0.999, "Adam's decay of the variance.", ge=0, lt=1)
     eps: float = option(1e-5, "Adam's epsilon.", gt=0)
@@ -176,6 +179,7 @@ class Agent(NamedTuple):
     opt_state: optax.OptState
     obs_moments: scanrl.Moments
     return_moments: scanrl.Moments  # of the discounted return, which sets the scale of rewards
+    lr_opt_state: Array | None = None  # with `target_kl`: the present learning rate
 
 
 class Worker(NamedTuple):
@@ -328,6 +332,21 @@ def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
     return State(agent, worker)
 
 
+# ---- An adaptive learning rate (off by default) ----
+
+LEAST_RATE, MOST_RATE = 1e-5, 1e-2
+
+
+def adapted_rate(cfg: Cfg, lr: Array, kl: Array, index: Array) -> Array:
+    """As in rsl_rl: 1.5 times less if the KL is over twice its target, and more if under half."""
+    options = cfg.policy.optim_cfg
+    assert options.target_kl is not None
+    lr = jnp.where(kl > 2 * options.target_kl, lr / 1.5, lr)
+    lr = jnp.where(kl < options.target_kl / 2, lr * 1.5, lr)
+    share_left = jnp.maximum(1 - cfg.progress(index), 0.0) if options.anneal_lr else 1.0
+    return jnp.minimum(jnp.maximum(lr, LEAST_RATE), MOST_RATE * share_left)
+
+
 # ---- Training ----
 
 
@@ -362,6 +381,7 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
         opt_state=optimiser(cfg, cfg.train.lr).init(params),
         obs_moments=scanrl.Moments.like(envs.obs),
         return_moments=scanrl.Moments.like(worker.discounted_return),
+        lr_opt_state=None if cfg.policy.optim_cfg.target_kl is None else jnp.float32(cfg.train.lr),
     )
     return State(agent, worker)
 
@@ -456,7 +476,12 @@ def learn(
         minibatch = minibatch._replace(weight=minibatch.weight * weight)
         grads, stats = jax.grad(loss, has_aux=True)(agent.params, cfg, env, minibatch)
         grads = scanrl.device_mean(grads)
-        updates, opt_state = optimiser(cfg, lr).update(grads, agent.opt_state, agent.params)
+        rate = lr
+        if agent.lr_opt_state is not None:
+            kl = scanrl.device_mean(stats["approx_kl"])
+            rate = adapted_rate(cfg, agent.lr_opt_state, kl, index)
+            agent = agent._replace(lr_opt_state=rate)
+        updates, opt_state = optimiser(cfg, rate).update(grads, agent.opt_state, agent.params)
         params = optax.apply_updates(agent.params, updates)
         return agent._replace(params=params, opt_state=opt_state), stats
 
@@ -466,7 +491,7 @@ def learn(
     if cfg.policy.normalize_obs:  # only now, so that the updates saw what π_old saw
         agent = agent._replace(obs_moments=agent.obs_moments.update(rollout.steps.obs))
     stats["explained_variance"] = scanrl.Mean(explained_variance)
-    stats["lr"] = lr
+    stats["lr"] = lr if agent.lr_opt_state is None else agent.lr_opt_state
     return State(agent, state.worker), stats
 
 
@@ -533,6 +558,12 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     if cfg.policy.normalize_advantage and cfg.train.batch_size == 1:
         return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
     return {}
+
+
+def fixed_options(cfg: Cfg) -> dict[str, str]:
+    """Options that only `init` reads, so that PBT would change them in vain."""
+    reason = "with target_kl, it is only where the rate starts. Search target_kl instead."
+    return {} if cfg.policy.optim_cfg.target_kl is None else {"lr": reason}
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ class ModelConfig(BaseConfig):
 class OptimConfig(BaseConfig):
     max_grad_norm: float = option(0.5, "Largest norm of a gradient.", gt=0)
     anneal_lr: bool = option(True, "Lower the learning rate linearly to 0 over the budget.")
+    target_kl: float | None = option(None, "Adapt the learning rate to hold this KL.", gt=0)
     b1: float = option(0.9, "Adam's decay of the mean.", ge=0, lt=1)
     b2: float = option(0.999, "Adam's decay of the variance.", ge=0, lt=1)
     eps: float = option(1e-5, "Adam's epsilon.", gt=0)
@@ -184,6 +185,7 @@ class Agent(NamedTuple):
     obs_moments: scanrl.Moments
     return_moments: scanrl.Moments  # of the discounted return, which sets the scale of rewards
     multiplier: Array  # NEW: λ
+    lr_opt_state: Array | None = None  # with `target_kl`: the present learning rate
 
 
 class Worker(NamedTuple):
@@ -343,6 +345,21 @@ def track_returns(cfg: Cfg, state: State, steps: Transition) -> State:
     return State(agent, worker)
 
 
+# ---- An adaptive learning rate (off by default) ----
+
+LEAST_RATE, MOST_RATE = 1e-5, 1e-2
+
+
+def adapted_rate(cfg: Cfg, lr: Array, kl: Array, index: Array) -> Array:
+    """As in rsl_rl: 1.5 times less if the KL is over twice its target, and more if under half."""
+    options = cfg.policy.optim_cfg
+    assert options.target_kl is not None
+    lr = jnp.where(kl > 2 * options.target_kl, lr / 1.5, lr)
+    lr = jnp.where(kl < options.target_kl / 2, lr * 1.5, lr)
+    share_left = jnp.maximum(1 - cfg.progress(index), 0.0) if options.anneal_lr else 1.0
+    return jnp.minimum(jnp.maximum(lr, LEAST_RATE), MOST_RATE * share_left)
+
+
 # ---- Training ----
 
 
@@ -383,6 +400,7 @@ def init(cfg: Cfg, env: Env, agent_key: Key, worker_key: Key) -> State:
         opt_state=optimiser(cfg, cfg.train.lr).init(params),
         obs_moments=scanrl.Moments.like(envs.obs),
         return_moments=scanrl.Moments.like(worker.discounted_return),
+        lr_opt_state=None if cfg.policy.optim_cfg.target_kl is None else jnp.float32(cfg.train.lr),
         multiplier=jnp.zeros(()),  # NEW
     )
     return State(agent, worker)
@@ -509,7 +527,12 @@ def learn(
         minibatch = minibatch._replace(weight=minibatch.weight * weight)
         grads, stats = jax.grad(loss, has_aux=True)(agent.params, cfg, env, minibatch)
         grads = scanrl.device_mean(grads)
-        updates, opt_state = optimiser(cfg, lr).update(grads, agent.opt_state, agent.params)
+        rate = lr
+        if agent.lr_opt_state is not None:
+            kl = scanrl.device_mean(stats["approx_kl"])
+            rate = adapted_rate(cfg, agent.lr_opt_state, kl, index)
+            agent = agent._replace(lr_opt_state=rate)
+        updates, opt_state = optimiser(cfg, rate).update(grads, agent.opt_state, agent.params)
         params = optax.apply_updates(agent.params, updates)
         return agent._replace(params=params, opt_state=opt_state), stats
 
@@ -519,7 +542,7 @@ def learn(
     if cfg.policy.normalize_obs:  # only now, so that the updates saw what π_old saw
         agent = agent._replace(obs_moments=agent.obs_moments.update(rollout.steps.obs))
     stats["explained_variance"] = scanrl.Mean(explained_variance)
-    stats["lr"] = lr
+    stats["lr"] = lr if agent.lr_opt_state is None else agent.lr_opt_state
     stats["multiplier"] = agent.multiplier  # NEW
     return State(agent, state.worker), stats
 
@@ -591,6 +614,12 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     if cfg.policy.normalize_advantage and cfg.train.batch_size == 1:
         return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
     return {}
+
+
+def fixed_options(cfg: Cfg) -> dict[str, str]:
+    """Options that only `init` reads, so that PBT would change them in vain."""
+    reason = "with target_kl, it is only where the rate starts. Search target_kl instead."
+    return {} if cfg.policy.optim_cfg.target_kl is None else {"lr": reason}
 
 
 if __name__ == "__main__":

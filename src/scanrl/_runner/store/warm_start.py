@@ -253,7 +253,8 @@ class _Transfer:
 
     def _warn_of_starting_values(self) -> None:
         then, now = self.saved.options, options_of(self.cfg)
-        for name in ask(self.experiment.algorithm, "fixed_options", self.cfg).keys() & now.keys():
+        fixed = ask(self.experiment.algorithm, "fixed_options", self.cfg).keys() & now.keys()
+        for name in fixed - {"lr"}:  # which is the optimiser's, and so starts afresh
             is_same = name in then and np.array_equal(np.float32(then[name]), np.float32(now[name]))
             if name in self.experiment.settings.sweep or not is_same:
                 _warn(f"{name} only sets a starting value, and the source's own is taken.")
