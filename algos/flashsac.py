@@ -82,6 +82,12 @@ class Config(BaseConfig):
     learning_starts: int = option(1000, "Random steps before the first update.", ge=0, le=2**30)
     updates_per_epoch: int = option(1, "Critic steps after each rollout.", ge=1, le=2**30)
     policy_delay: int = option(2, "Critic steps for each step of the actor.", ge=1, le=1000)
+    critic_warmup: int | None = option(
+        None, "Updates before the actor moves. null: 5,000 from an actor alone, or else 0.", ge=0
+    )
+    warmup_epsilon: float | None = option(
+        None, "With that warm-up: the first chance of a random action. null: 0.2.", ge=0, le=1
+    )
     n_step: int = option(1, "Rewards in a target before it bootstraps.", ge=1, le=1000)
     tau: float = option(0.01, "How far each update moves the target critics.", gt=0, le=1)
     entropy_coeff: float = option(0.01, "Where the learned temperature starts.", gt=0)
@@ -388,6 +394,44 @@ def track_returns(cfg: Cfg, agent: Agent, steps: Transition, so_far: Scalar) -> 
     return agent, returns[-1] * continues[-1]
 
 
+# ---- Fine-tuning an actor (off by default: this section can be skipped) ----
+
+RAMP = 10  # the actor's rate rises for this many times as long as the critics' warm-up
+
+
+def starts_from_actor(cfg: Cfg) -> bool:
+    """Whether `train.init_from` gives an actor, and leaves the critics new."""
+    taken = getattr(cfg.train.init_from, "only", None) or ()
+    return "actor" in taken and "critics" not in taken
+
+
+def critic_warmup(cfg: Cfg) -> int:
+    """New critics would lead a trained actor astray, so they first learn alone."""
+    if cfg.policy.critic_warmup is not None:
+        return cfg.policy.critic_warmup
+    return 5000 if starts_from_actor(cfg) else 0
+
+
+def actor_share(cfg: Cfg, index: Array) -> Scalar:
+    """The actor's share of the learning rate: 0 in the critics' warm-up, and then rising to 1."""
+    if not critic_warmup(cfg):
+        return 1.0
+    updates = (index + 1.0 - warm_up_epochs(cfg)) * cfg.policy.updates_per_epoch
+    return jnp.clip((updates / critic_warmup(cfg) - 1) / RAMP, 0.0, 1.0)
+
+
+def acts_at_random(cfg: Cfg, env: Env, key: Key, index: Array) -> Array:
+    """A new actor does until learning starts. A trained one does now and then, [N, 1].
+
+    Otherwise its actions would follow from its states, and a critic could not tell the two apart.
+    """
+    if not critic_warmup(cfg):
+        return index < warm_up_epochs(cfg)
+    epsilon = 0.2 if cfg.policy.warmup_epsilon is None else cfg.policy.warmup_epsilon
+    chance = epsilon * (1 - actor_share(cfg, index))
+    return jax.random.bernoulli(jax.random.fold_in(key, 1), chance, (env.num_envs, 1))
+
+
 # ---- Training ----
 
 
@@ -484,7 +528,6 @@ def collect(
 ) -> tuple[State, Transition, Metrics]:
     """Play T steps in each environment."""
     agent, worker = state
-    is_warm_up = index < warm_up_epochs(cfg)
     shape = (env.num_envs, env.num_actions)
 
     def step(carry: tuple[scanrl.EnvState, Array, Array], keys: Array) -> tuple[tuple, Transition]:
@@ -494,7 +537,8 @@ def collect(
         gaussian, _ = actor(cfg, env, agent.actor.params, agent.actor.stats, envs.obs)
         action, _ = tanh_gaussian(gaussian, noise)
         uniform = jax.random.uniform(action_key, shape, minval=-1)
-        action = jnp.where(is_warm_up, uniform, action)
+        is_random = acts_at_random(cfg, env, action_key, index)
+        action = jnp.where(is_random, uniform, action)
         envs, transition = env.step(envs, action, step_key)
         return (envs, noise, noise_steps), transition
 
@@ -555,9 +599,9 @@ def update_critics(
 
 
 def update_actor(
-    cfg: Cfg, env: Env, agent: Agent, obs: Obs, key: Key, lr: Scalar
+    cfg: Cfg, env: Env, agent: Agent, obs: Obs, key: Key, lr: Scalar, share: Scalar = 1.0
 ) -> tuple[Agent, Array, Array]:
-    """One gradient step each for the actor and the temperature. Also the loss and the entropy."""
+    """A `share` of a step for the actor and the temperature. Also the loss and the entropy."""
     size = cfg.train.batch_size // scanrl.device_count()
     noise = jax.random.normal(key, (size, env.num_actions))
     (loss, (entropy, stats)), grads = jax.value_and_grad(actor_loss, has_aux=True)(
@@ -567,10 +611,12 @@ def update_actor(
     target_entropy = cfg.policy.target_entropy_per_dim * env.num_actions
     temperature_grad = jnp.float32(entropy - target_entropy)
 
-    new_actor = gradient_step(agent.actor, grads, lr)
+    new_actor = gradient_step(agent.actor, grads, share * lr)
+    if critic_warmup(cfg):  # BatchNorm's moments are part of the policy too
+        stats = optax.incremental_update(stats, agent.actor.stats, share)
     agent = agent._replace(
         actor=new_actor._replace(params=unit_norms(cfg, new_actor.params), stats=stats),
-        log_temperature=gradient_step(agent.log_temperature, temperature_grad, lr),
+        log_temperature=gradient_step(agent.log_temperature, temperature_grad, share * lr),
     )
     return agent, loss, entropy
 
@@ -598,7 +644,7 @@ def learn(
         (agent, worker), obs, stats = update_critics(cfg, env, state, critic_key, lr)
         agent, loss, entropy = jax.lax.cond(
             is_due,
-            lambda: update_actor(cfg, env, agent, obs, actor_key, lr),
+            lambda: update_actor(cfg, env, agent, obs, actor_key, lr, actor_share(cfg, index)),
             lambda: (agent, 0.0, 0.0),
         )
         stats["actor_loss"] = scanrl.Mean(loss, weight=is_due)
@@ -683,6 +729,8 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     """Settings that cannot work together, by key. `env` is None until it has been built."""
     if cfg.train.batch_size == 1:
         return {"train.batch_size": "one sample is 0 after BatchNorm. Use 2 or more."}
+    if cfg.policy.warmup_epsilon is not None and not critic_warmup(cfg):
+        return {"policy.warmup_epsilon": "has no effect without policy.critic_warmup. Remove it."}
     capacity = cfg.buffer.capacity or 0
     least = cfg.policy.learning_starts
     if capacity < least:

@@ -45,7 +45,9 @@ class ModelConfig(BaseConfig):
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
     actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
     critic_obs: tuple[str, ...] | None = option(None, "Those for the critic. null: all.")
-    layer_norm: bool = option(False, "Put LayerNorm after each hidden dense layer of the critics.")
+    layer_norm: bool | None = option(
+        None, "Put LayerNorm after the critics' hidden layers. null: only from an actor alone."
+    )
 
 
 @dataclass
@@ -62,6 +64,12 @@ class Config(BaseConfig):
     gamma: float = option(0.99, "Discount.", ge=0, le=1)
     learning_starts: int = option(1000, "Random steps before the first update.", ge=0, le=2**30)
     updates_per_epoch: int = option(1, "Gradient steps after each rollout.", ge=1, le=2**30)
+    critic_warmup: int | None = option(
+        None, "Updates before the actor moves. null: 5,000 from an actor alone, or else 0.", ge=0
+    )
+    warmup_epsilon: float | None = option(
+        None, "With that warm-up: the first chance of a random action. null: 0.2.", ge=0, le=1
+    )
     n_step: int = option(1, "Rewards in a target before it bootstraps.", ge=1, le=1000)
     tau: float = option(0.005, "How far each update moves the target critics.", gt=0, le=1)
     entropy_coeff: float = option(1.0, "The temperature, or its start when it is learned.", ge=0)
@@ -121,7 +129,8 @@ def actor_network(cfg: Cfg, env: Env) -> Network:
 
 def critic_network(cfg: Cfg, env: Env) -> Network:
     model = cfg.policy.model_cfg
-    return Network(model, env.history, critic_sizes(model), outputs=1, layer_norm=model.layer_norm)
+    layer_norm = starts_from_actor(cfg) if model.layer_norm is None else model.layer_norm
+    return Network(model, env.history, critic_sizes(model), outputs=1, layer_norm=layer_norm)
 
 
 def select(obs: Obs, keys: tuple[str, ...] | None) -> Obs:
@@ -220,6 +229,44 @@ def actor_loss(
     return loss, entropy
 
 
+# ---- Fine-tuning an actor (off by default: this section can be skipped) ----
+
+RAMP = 10  # the actor's rate rises for this many times as long as the critics' warm-up
+
+
+def starts_from_actor(cfg: Cfg) -> bool:
+    """Whether `train.init_from` gives an actor, and leaves the critics new."""
+    taken = getattr(cfg.train.init_from, "only", None) or ()
+    return "actor" in taken and "critics" not in taken
+
+
+def critic_warmup(cfg: Cfg) -> int:
+    """New critics would lead a trained actor astray, so they first learn alone."""
+    if cfg.policy.critic_warmup is not None:
+        return cfg.policy.critic_warmup
+    return 5000 if starts_from_actor(cfg) else 0
+
+
+def actor_share(cfg: Cfg, index: Array) -> Scalar:
+    """The actor's share of the learning rate: 0 in the critics' warm-up, and then rising to 1."""
+    if not critic_warmup(cfg):
+        return 1.0
+    updates = (index + 1.0 - warm_up_epochs(cfg)) * cfg.policy.updates_per_epoch
+    return jnp.clip((updates / critic_warmup(cfg) - 1) / RAMP, 0.0, 1.0)
+
+
+def acts_at_random(cfg: Cfg, env: Env, key: Key, index: Array) -> Array:
+    """A new actor does until learning starts. A trained one does now and then, [N, 1].
+
+    Otherwise its actions would follow from its states, and a critic could not tell the two apart.
+    """
+    if not critic_warmup(cfg):
+        return index < warm_up_epochs(cfg)
+    epsilon = 0.2 if cfg.policy.warmup_epsilon is None else cfg.policy.warmup_epsilon
+    chance = epsilon * (1 - actor_share(cfg, index))
+    return jax.random.bernoulli(jax.random.fold_in(key, 1), chance, (env.num_envs, 1))
+
+
 # ---- Training ----
 
 
@@ -303,7 +350,6 @@ def collect(
 ) -> tuple[State, Transition, Metrics]:
     """Play T steps in each environment."""
     agent, worker = state
-    is_warm_up = index < warm_up_epochs(cfg)
     shape = (env.num_envs, env.num_actions)
 
     def step(envs: scanrl.EnvState, keys: Array) -> tuple[scanrl.EnvState, Transition]:
@@ -312,7 +358,8 @@ def collect(
         gaussian = actor(cfg, env, agent.actor.params, normalised(cfg, agent, envs.obs))
         uniform = jax.random.uniform(action_key, shape, minval=-1)
         action, _ = tanh_gaussian(gaussian, noise)
-        action = jnp.where(is_warm_up, uniform, action)  # so only one draw of the key is used
+        is_random = acts_at_random(cfg, env, action_key, index)
+        action = jnp.where(is_random, uniform, action)  # so only one draw of the key is used
         return env.step(envs, action, step_key)
 
     keys = jax.random.split(key, (cfg.train.max_rollout_steps, 2))
@@ -321,8 +368,10 @@ def collect(
     return State(agent, worker._replace(envs=envs)), steps, metrics
 
 
-def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[State, Metrics]:
-    """One gradient step each for the critics, the actor and the temperature."""
+def update(
+    cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar, share: Scalar = 1.0
+) -> tuple[State, Metrics]:
+    """One gradient step for the critics, and a `share` of one for the actor and the temperature."""
     agent, worker = state
     options = cfg.policy
     replay = replay_buffer(cfg, env)
@@ -353,7 +402,7 @@ def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[Stat
     (policy_loss, entropy), grads = jax.value_and_grad(actor_loss, has_aux=True)(
         agent.actor.params, cfg, env, agent, obs, noise
     )
-    agent = agent._replace(actor=gradient_step(cfg, agent.actor, grads, lr))
+    agent = agent._replace(actor=gradient_step(cfg, agent.actor, grads, share * lr))
 
     # The temperature, which falls while the entropy is above its target: equation 18.
     if options.learn_temperature:
@@ -361,7 +410,9 @@ def update(cfg: Cfg, env: Env, state: State, key: Key, lr: Scalar) -> tuple[Stat
         if target_entropy is None:
             target_entropy = -env.num_actions
         grad = jnp.float32(entropy - target_entropy)
-        agent = agent._replace(log_temperature=gradient_step(cfg, agent.log_temperature, grad, lr))
+        agent = agent._replace(
+            log_temperature=gradient_step(cfg, agent.log_temperature, grad, share * lr)
+        )
 
     return State(agent, worker._replace(buffer=buffer)), {
         "critic_loss": q_loss,
@@ -378,13 +429,14 @@ def learn(
     """Store a rollout [T, N, ...], and after the warm-up make `updates_per_epoch` updates."""
     agent, worker = state
     worker = worker._replace(buffer=replay_buffer(cfg, env).add(worker.buffer, steps))
-    if cfg.policy.normalize_obs:
+    is_finetuning = cfg.train.init_from and critic_warmup(cfg)  # new moments would move the policy
+    if cfg.policy.normalize_obs and not is_finetuning:
         agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
     lr = learning_rate(cfg, index)
 
     # A compiled loop: `update` for each key in turn, with the mean of its statistics.
     state, stats = scanrl.run_updates(
-        partial(update, cfg, env, lr=lr),
+        partial(update, cfg, env, lr=lr, share=actor_share(cfg, index)),
         State(agent, worker),
         jax.random.split(key, cfg.policy.updates_per_epoch),
         when=index + 1 >= warm_up_epochs(cfg),
@@ -457,6 +509,8 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     """Settings that cannot work together, by key. `env` is None until it has been built."""
     if cfg.policy.learn_temperature and cfg.policy.entropy_coeff == 0:
         return {"policy.entropy_coeff": "a learned temperature must start above 0."}
+    if cfg.policy.warmup_epsilon is not None and not critic_warmup(cfg):
+        return {"policy.warmup_epsilon": "has no effect without policy.critic_warmup. Remove it."}
     capacity = cfg.buffer.capacity or 0
     least = cfg.policy.learning_starts
     if capacity < least:

@@ -43,7 +43,9 @@ class ModelConfig(BaseConfig):
     encoder: Literal["mlp", "cnn", "nature"] = option("mlp", "`cnn` for grids, `nature` for video.")
     actor_obs: tuple[str, ...] | None = option(None, "Observation keys for the actor. null: all.")
     critic_obs: tuple[str, ...] | None = option(None, "Those for the critic. null: all.")
-    layer_norm: bool = option(False, "Put LayerNorm after each hidden dense layer of the critics.")
+    layer_norm: bool | None = option(
+        None, "Put LayerNorm after the critics' hidden layers. null: only from an actor alone."
+    )
 
 
 @dataclass
@@ -60,6 +62,12 @@ class Config(BaseConfig):
     gamma: float = option(0.99, "Discount.", ge=0, le=1)
     learning_starts: int = option(1000, "Random steps before the first update.", ge=0, le=2**30)
     updates_per_epoch: int = option(1, "Critic steps after each rollout.", ge=1, le=2**30)
+    critic_warmup: int | None = option(
+        None, "Updates before the actor moves. null: 5,000 from an actor alone, or else 0.", ge=0
+    )
+    warmup_epsilon: float | None = option(
+        None, "With that warm-up: the first chance of a random action. null: 0.2.", ge=0, le=1
+    )
     n_step: int = option(1, "Rewards in a target before it bootstraps.", ge=1, le=1000)
     policy_delay: int = option(2, "Critic steps for each of the actor's.", ge=1, le=16)
     tau: float = option(0.005, "How far each step of the actor moves the targets.", gt=0, le=1)
@@ -118,7 +126,8 @@ def actor_network(cfg: Cfg, env: Env) -> Network:
 
 def critic_network(cfg: Cfg, env: Env) -> Network:
     model = cfg.policy.model_cfg
-    return Network(model, env.history, critic_sizes(model), outputs=1, layer_norm=model.layer_norm)
+    layer_norm = starts_from_actor(cfg) if model.layer_norm is None else model.layer_norm
+    return Network(model, env.history, critic_sizes(model), outputs=1, layer_norm=layer_norm)
 
 
 def select(obs: Obs, keys: tuple[str, ...] | None) -> Obs:
@@ -199,6 +208,44 @@ def actor_loss(params: Params, cfg: Cfg, env: Env, critic_params: Params, obs: O
     first_critic = jax.tree.map(lambda x: x[:1], critic_params)
     action = actor(cfg, env, params, obs)
     return -critics(cfg, env, first_critic, obs, action).mean()
+
+
+# ---- Fine-tuning an actor (off by default: this section can be skipped) ----
+
+RAMP = 10  # the actor's rate rises for this many times as long as the critics' warm-up
+
+
+def starts_from_actor(cfg: Cfg) -> bool:
+    """Whether `train.init_from` gives an actor, and leaves the critics new."""
+    taken = getattr(cfg.train.init_from, "only", None) or ()
+    return "actor" in taken and "critics" not in taken
+
+
+def critic_warmup(cfg: Cfg) -> int:
+    """New critics would lead a trained actor astray, so they first learn alone."""
+    if cfg.policy.critic_warmup is not None:
+        return cfg.policy.critic_warmup
+    return 5000 if starts_from_actor(cfg) else 0
+
+
+def actor_share(cfg: Cfg, index: Array) -> Scalar:
+    """The actor's share of the learning rate: 0 in the critics' warm-up, and then rising to 1."""
+    if not critic_warmup(cfg):
+        return 1.0
+    updates = (index + 1.0 - warm_up_epochs(cfg)) * cfg.policy.updates_per_epoch
+    return jnp.clip((updates / critic_warmup(cfg) - 1) / RAMP, 0.0, 1.0)
+
+
+def acts_at_random(cfg: Cfg, env: Env, key: Key, index: Array) -> Array:
+    """A new actor does until learning starts. A trained one does now and then, [N, 1].
+
+    Otherwise its actions would follow from its states, and a critic could not tell the two apart.
+    """
+    if not critic_warmup(cfg):
+        return index < warm_up_epochs(cfg)
+    epsilon = 0.2 if cfg.policy.warmup_epsilon is None else cfg.policy.warmup_epsilon
+    chance = epsilon * (1 - actor_share(cfg, index))
+    return jax.random.bernoulli(jax.random.fold_in(key, 1), chance, (env.num_envs, 1))
 
 
 # ---- Training ----
@@ -289,7 +336,6 @@ def collect(
 ) -> tuple[State, Transition, Metrics]:
     """Play T steps in each environment."""
     agent, worker = state
-    is_warm_up = index < warm_up_epochs(cfg)
     shape = (env.num_envs, env.num_actions)
 
     def step(envs: scanrl.EnvState, keys: Array) -> tuple[scanrl.EnvState, Transition]:
@@ -298,7 +344,8 @@ def collect(
         action = actor(cfg, env, agent.actor.params, normalised(cfg, agent, envs.obs))
         action = noisy(action, cfg.policy.exploration_noise * noise)
         uniform = jax.random.uniform(action_key, shape, minval=-1)
-        action = jnp.where(is_warm_up, uniform, action)  # so only one draw of the key is used
+        is_random = acts_at_random(cfg, env, action_key, index)
+        action = jnp.where(is_random, uniform, action)  # so only one draw of the key is used
         return env.step(envs, action, step_key)
 
     keys = jax.random.split(key, (cfg.train.max_rollout_steps, 2))
@@ -360,7 +407,8 @@ def learn(
     """Store a rollout [T, N, ...], and after the warm-up make `updates_per_epoch` updates."""
     agent, worker = state
     worker = worker._replace(buffer=replay_buffer(cfg, env).add(worker.buffer, steps))
-    if cfg.policy.normalize_obs:
+    is_finetuning = cfg.train.init_from and critic_warmup(cfg)  # new moments would move the policy
+    if cfg.policy.normalize_obs and not is_finetuning:
         agent = agent._replace(obs_moments=agent.obs_moments.update(steps.obs))
     lr = learning_rate(cfg, index)
 
@@ -369,7 +417,7 @@ def learn(
         (agent, worker), obs, stats = update_critics(cfg, env, state, key, lr)
         agent, loss = jax.lax.cond(
             is_due,
-            lambda: update_actor(cfg, env, agent, obs, lr),
+            lambda: update_actor(cfg, env, agent, obs, actor_share(cfg, index) * lr),
             lambda: (agent, 0.0),
         )
         stats["actor_loss"] = scanrl.Mean(loss, weight=is_due)
@@ -447,6 +495,8 @@ def needs(cfg: Cfg) -> scanrl.Needs:
 
 def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     """Settings that cannot work together, by key. `env` is None until it has been built."""
+    if cfg.policy.warmup_epsilon is not None and not critic_warmup(cfg):
+        return {"policy.warmup_epsilon": "has no effect without policy.critic_warmup. Remove it."}
     capacity = cfg.buffer.capacity or 0
     least = cfg.policy.learning_starts
     if capacity < least:
