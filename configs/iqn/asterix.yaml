@@ -1,0 +1,1 @@
+defaults: [/iqn/breakout, override /env: gymnax/asterix]
