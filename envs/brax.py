@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from scanrl.envs import _camera, _mjx
+from scanrl.envs import _actuators, _camera, _mjx
 from scanrl.suite import (
     MAX_INT32,
     Adapter,
@@ -112,6 +112,12 @@ class BraxTask(Adapter):
         given = converted_params(overrides, self.parameters())
         self.replaced = replaced_values(given, self.parameters())
         env.sys = self._changed(given | self.derived(given))
+
+    def simulator(self) -> dict[str, Any]:
+        system: Any = getattr(self.env.unwrapped, "sys", None)
+        if getattr(system, "mj_model", None) is None:
+            return {}
+        return _actuators.description(system.mj_model, round(float(self.env.dt), 7), system)
 
     def _changed(self, values: Mapping[str, Any]) -> Any:
         system, (values, fields) = self.env.unwrapped.sys, _mjx.split(values)

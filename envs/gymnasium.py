@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from scanrl.envs import _atari
+from scanrl.envs import _actuators, _atari
 from scanrl.envs import _gymnasium_instance as instances
 from scanrl.envs import _gymnasium_spaces as reading
 from scanrl.envs._gymnasium_instance import Instance, layers, library
@@ -38,10 +38,12 @@ from scanrl.suite import (
     converted_params,
     derived_names,
     describe,
+    expanded,
     flattened,
     import_extra,
     kind_of,
     legal,
+    matches,
     seed_generators,
     spaces_for,
     spans_of,
@@ -252,11 +254,14 @@ class GymnasiumTask(PythonAdapter):
             self._parameters = instances.parameters_of(env.unwrapped)
             self.action_space, self._observed = _bounded_actions(env), env.observation_space
             self.spaces = spaces_for(None, self.action_space)
-            self.own_limit = self._limit(env)
+            self.own_limit, self._simulator = self._limit(env), _simulator(env.unwrapped)
             numbers = {name: x for name, x in self._parameters.items() if not np.ndim(x)}
             self.spans = spans_of(self.config, numbers)
             with self.playing():
                 return self._trial(instance)
+
+    def simulator(self) -> dict[str, Any]:
+        return self._simulator
 
     def _limit(self, env: Any) -> int:
         stated = [x._max_episode_steps for x in layers(env) if _is(x, "TimeLimit")]
@@ -376,7 +381,10 @@ class GymnasiumTask(PythonAdapter):
             obs, mask, _, *ends, info = instance.step(self._any_action(timestep, rng))
             timestep, done = TimeStep(None, obs, self.spaces.flat_mask(mask)), any(ends)
             seen |= flattened(info)
+        numbers = [k for k, x in seen.items() if isinstance(k, str) and _is_number(x)]
         for name in self.config.info:
+            if "*" in name and matches(name, numbers):
+                continue
             if name not in seen:
                 raise InputError(
                     f"info: {self.origin('step')} gave no info['{name}'] in an episode of random "
@@ -384,6 +392,7 @@ class GymnasiumTask(PythonAdapter):
                 )
             if self._numbers(seen[name], f"info['{name}']", "step").size != 1:
                 raise InputError(f"info['{name}'] has shape {np.shape(seen[name])}. Give a number.")
+        self.config = self.config.replace(info=expanded(self.config.info, numbers))
 
     def find_spaces(self, first: TimeStep) -> Spaces:
         def leaf_of(path: Any, x: Any, space: Any) -> Leaf:
@@ -436,3 +445,15 @@ def _bounded_actions(env: Any) -> Any:
         if _is(layer, "ClipAction") and layer.action_space is space:
             space = layer.env.action_space
     return space
+
+
+def _is_number(x: Any) -> bool:
+    is_array = isinstance(x, int | float) or hasattr(x, "dtype")
+    return is_array and np.size(x) == 1 and np.asarray(x).dtype.kind in "biuf"
+
+
+def _simulator(env: Any) -> dict[str, Any]:
+    """Gymnasium's `MujocoEnv`s keep an MjModel as `model`."""
+    if not (hasattr(getattr(env, "model", None), "actuator_gainprm") and hasattr(env, "dt")):
+        return {}
+    return _actuators.description(env.model, env.dt)

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from scanrl.envs import _camera, _warp
+from scanrl.envs import _actuators, _camera, _warp
 from scanrl.envs._playground_parameters import Parameters, randomizer
 from scanrl.suite import (
     MAX_INT32,
@@ -316,6 +316,12 @@ class PlaygroundTask(Adapter):
     def restart(self, ended: Any, start: Any) -> TimeStep:
         state = start.replace(info=start.info | {_KEPT: ended.info[_KEPT]})
         return TimeStep(state, state.obs, None)
+
+    def simulator(self) -> dict[str, Any]:
+        model, has_period = self.env.mj_model, hasattr(self.env.unwrapped, "_ctrl_dt")
+        if not (hasattr(model, "nu") and has_period):
+            return {}
+        return _actuators.description(model, self.env.dt, self.model)
 
     def own_memory(self) -> int:
         return self._warp.staged_bytes() if self._warp else 0

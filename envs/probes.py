@@ -109,6 +109,13 @@ class Probe(Adapter):
     def player(self, state: jax.Array) -> jax.Array:
         return self._row(state).player
 
+    def best_action(self, state: jax.Array) -> jax.Array:
+        """What a teacher does: a legal choice, or a point in units of [-1, 1]."""
+        row = self._row(state)
+        if self.spaces.discrete:
+            return jnp.where(row.legal[row.choice], row.choice, row.legal.argmax())
+        return row.stake * (2 * row.point - (HIGH + LOW)) / (HIGH - LOW)
+
     def _row(self, state: jax.Array) -> Table:
         return jax.tree.map(lambda column: jnp.asarray(column)[state], self._table)
 

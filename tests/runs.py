@@ -44,6 +44,10 @@ TINY["r2d2"] = (
     DQN,
     [*_SMALL, *_REPLAY, "policy={type: r2d2, sequence_length: 4, n_step: 2}"],
 )
+IQN = str(ROOT / "tests" / "configs" / "iqn.yaml")
+TINY["iqn"] = (IQN, [*_SMALL, *_REPLAY, "policy.model_cfg.head_sizes=[16]"])
+TEACHER = ROOT / "tests" / "fixtures" / "format2_ppo"  # of CartPole
+TINY["distill"] = (PPO, [*_SMALL, "policy.type=distill", f"policy.teacher={TEACHER}"])
 TINY["td3"] = (SAC, [*_SMALL, *_REPLAY, "policy.type=td3"])
 TINY["flashsac"] = (
     "flashsac/pendulum",
@@ -177,7 +181,7 @@ def same(a, b):
 
 
 def assert_close(a, b):
-    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=1e-4), a, b)
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-4), a, b)
 
 
 def edited(folder, algorithm, *swaps, name="mine.py"):

@@ -182,6 +182,7 @@ def test_both_kits_are_compiled_for_the_same_work():
         "td3/pendulum",
         "ppo_rnn/memory_chain",
         "r2d2/memory_chain",
+        "iqn/breakout",
     ],
 )
 def test_an_epoch_has_no_branch_and_no_loop_of_unknown_length(config):

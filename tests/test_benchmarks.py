@@ -15,8 +15,10 @@ from scanrl._config.load import load
 def test_every_shipped_config_is_valid_and_scored():
     found = {name: load(name) for name in shipped_configs()}
     scored = {entry.config for entry in ENTRIES.values()} | set(TOO_LONG)
-    elsewhere = ("pbt", "ppo_rnn", "r2d2", "offline", "ppo_selfplay", "mappo_rnn")
+    elsewhere = ("pbt", "ppo_rnn", "r2d2", "offline", "ppo_selfplay", "mappo_rnn", "distill")
     teams = {"mappo/overcooked", "mappo/simple_tag", "mappo/speaker_listener"}
+    learners = {f"iqn/{game}" for game in ("breakout", "asterix", "freeway", "space_invaders")}
+    scored |= learners | {"sac/pendulum_finetune"}
     assert scored | teams == {name for name in found if name.split("/")[0] not in elsewhere}
 
 

@@ -26,6 +26,7 @@ BACKENDS = {
 }
 ACTIONS = {"ppo": (0, 1), "ppo_rnn": (0, 1), "dqn": (0,), "pqn": (0,), "sac": (1,), "td3": (1,)}
 ACTIONS |= {"pbt": (0, 1), "flashsac": (1,), "offline": (0, 1), "r2d2": (0,)}
+ACTIONS |= {"iqn": (0,), "distill": (0, 1)}
 GAMES = ROOT / "tests" / "game_tasks.py"
 TEAMS = {
     "custom": chosen("custom", f"{GAMES}:Relay"),
@@ -61,6 +62,10 @@ def test_every_algorithm_trains_on_every_backend_with_default_keys(algorithm, ba
     words = [*task, "env.max_episode_steps=6", f"log.log_dir={tmp_path}"]
     if algorithm == "pbt":
         run = labs.train("pbt/ppo_cartpole", *words, "num_iters=2", "workflow_steps_per_iter=1")
+    elif algorithm == "distill":
+        words += ["train.max_epochs=2"]
+        teacher = labs.train(None, *words, algorithm="ppo")
+        run = labs.train(None, *words, f"policy.teacher={teacher}", algorithm=algorithm)
     elif algorithm == "offline":
         source = labs.train(None, *words, "train.max_epochs=2", algorithm="ppo")
         done = scanrl_command("collect", source, "--steps", 300, "--out", tmp_path / "a.npz")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 from jax.interpreters import partial_eval
-from runs import CONTINUOUS, DQN, PPO, ROOT, SAC, TINY, edited, same
+from runs import CONTINUOUS, DQN, IQN, PPO, ROOT, SAC, TINY, edited, same
 
 import scanrl
 from scanrl._core.options.settings import options_of, with_options
@@ -26,6 +26,13 @@ BASES = {
         DQN,
         ["policy.target_period=40", "policy.n_step=2", SHORT_DECAY, PRIORITIZED],
     ),
+    "iqn": (
+        IQN,
+        [
+            "policy={target_period: 40, munchausen: true, munchausen_clip: 0.05, noisy: true}",
+            *(SHORT_DECAY, PRIORITIZED),
+        ],
+    ),
     "sac": (SAC, ["policy.target_entropy=-1", PRIORITIZED]),
     "pqn": (PPO, [SHORT_DECAY, PRIORITIZED]),
     "td3": (SAC, [PRIORITIZED]),
@@ -36,6 +43,7 @@ BASES = {
 # Another value for each static option that is neither a number nor a flag, and what it needs.
 OTHER = {
     "model_cfg.hidden_sizes": ("[8]", []),
+    "model_cfg.head_sizes": ("[8]", []),
     "model_cfg.activation": ("elu", []),
     "model_cfg.encoder": ("cnn", IMAGES),
     "model_cfg.memory": ("mingru", []),
@@ -111,7 +119,7 @@ def test_each_static_option_changes_the_program(name):
             other, needs = (not value if isinstance(value, bool) else 2 * value + 1), []
         else:
             other, needs = OTHER[key]
-        if name in ("dqn", "pqn") and key == "exploration_config.type":
+        if name in ("dqn", "iqn", "pqn") and key == "exploration_config.type":
             continue  # it has one choice
         if name in CONTINUOUS and key == "model_cfg.encoder":
             needs = [f"env.task={ROOT / 'tests' / 'tasks.py'}:Pictured"]
@@ -119,6 +127,8 @@ def test_each_static_option_changes_the_program(name):
             needs = ["env.backend=jaxmarl", "env.task=overcooked"]
         if key == "model_cfg.memory_window":
             needs = ["policy.model_cfg.memory=transformer"]
+        if key == "munchausen":
+            needs = ["policy.munchausen_clip=1"]
         if key == "learn_temperature":
             needs = ["policy.target_entropy=null"]
         if program(name, *needs, f"policy.{key}={other}") == (

@@ -40,7 +40,7 @@ from scanrl._core.env.roles import Roles
 from scanrl._core.errors import InputError, ScanrlError
 from scanrl._core.options.base import BaseConfig
 from scanrl._core.options.declare import option
-from scanrl._core.options.settings import RunConfig
+from scanrl._core.options.settings import RunConfig, Teacher
 from scanrl._core.replay.buffer import BufferState, ReplayBuffer
 from scanrl._core.replay.episodes import EpisodeBuffer
 from scanrl._core.replay.sampling import minibatches
@@ -100,6 +100,7 @@ __all__ = [
     "ScanrlError",
     "State",
     "Task",
+    "Teacher",
     "Total",
     "Transformer",
     "Transition",

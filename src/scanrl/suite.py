@@ -5,7 +5,7 @@ sets parameters, draws a task, and serves environments that Python steps.
 """
 
 from scanrl._core.env.adapter import Adapter, DeclaringAdapter, Outcome, Task, TimeStep
-from scanrl._core.env.info import flat
+from scanrl._core.env.info import expanded, flat, matches
 from scanrl._core.env.spaces import (
     MASK_KEY,
     Bounds,
@@ -84,6 +84,7 @@ __all__ = [
     "converted_params",
     "derived_names",
     "describe",
+    "expanded",
     "fields_of",
     "flat",
     "flattened",
@@ -93,6 +94,7 @@ __all__ = [
     "leaves_of",
     "legal",
     "log",
+    "matches",
     "plain",
     "refuse_idle",
     "replaced",

@@ -109,9 +109,22 @@ def test_shipped_files_pass(name):
     assert status == 0, out
     assert out.endswith(" passed, 0 failed\n")
     assert ("ok   masks" in out) == (name not in CONTINUOUS)
-    discrete_only = ("dqn", "pqn", "r2d2", "alphazero", "ppo_selfplay")
+    discrete_only = ("dqn", "iqn", "pqn", "r2d2", "alphazero", "ppo_selfplay")
     assert ("ok   bounds" in out) == (name not in discrete_only)
     assert ("ok   memory" in out) == (name.endswith("_rnn") or name == "r2d2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("iqn", "policy={munchausen: true, noisy: true, dueling: true}"),
+        ("distill", "policy.model_cfg={memory: mingru, memory_size: 16}"),
+    ],
+)
+def test_options_that_change_the_learner_pass(name, options):
+    status, out = check(ALGOS / f"{name}.py", options, SYNC)
+    assert status == 0 and ("ok   memory" in out) == (name == "distill"), out
 
 
 @pytest.mark.parametrize("fault", FAULTS)

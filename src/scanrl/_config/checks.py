@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from scanrl._config.sizes import split_problems
+from scanrl._config.teacher import takes_teacher
 from scanrl._core.algorithm.contract import About, Needs
 from scanrl._core.algorithm.layers import LEAST_SIDE, grid_parts, height_axis, is_frame
 from scanrl._core.env.env import (
@@ -201,9 +202,12 @@ def _shipped_for(kind: str) -> list[str]:
     """The shipped algorithms that handle a kind of action, the plainest first."""
     modules = {name.upper(): load_algorithm(name) for name in shipped_algorithms()}
     plain = {k: x for k, x in modules.items() if not is_workflow(x) and about(x).agents == "one"}
-    able = [
-        k for k, x in plain.items() if kind in about(x).actions and about(x).buffer != "Dataset"
-    ]
+    unaided = {
+        k: x
+        for k, x in plain.items()
+        if about(x).buffer != "Dataset" and not takes_teacher(x.Config)
+    }
+    able = [k for k, x in unaided.items() if kind in about(x).actions]
 
     def order(name: str) -> tuple[Any, ...]:
         is_recurrent = hasattr(modules[name], "initial_memory")

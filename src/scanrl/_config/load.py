@@ -16,6 +16,7 @@ from scanrl._config.experiment import Experiment, ask
 from scanrl._config.read import Override, is_run
 from scanrl._config.schedule import with_schedule
 from scanrl._config.sizes import check_sizes, sized
+from scanrl._config.teacher import with_located_teacher
 from scanrl._core.errors import brief, log
 from scanrl._core.options import declare
 from scanrl._core.options.base import BaseConfig
@@ -228,6 +229,8 @@ def _settings(
         policy = build(algorithm.Config, without(tree.get("policy"), "type"), "policy", problems)
     if policy is REFUSED:
         problems.unusable.add("policy")
+    else:
+        policy = with_located_teacher(policy, at(tree, "policy", "teacher"))
     given: dict[str, Any] = {
         "env": env,
         "eval_env": read_held_out(tree.get("eval_env"), tree.get("env"), problems, check_tasks),

@@ -23,7 +23,7 @@ RANDOM = "random"
 
 
 class OpponentPath(str):
-    """The absolute path of an opponent. It is written and compared as that text.
+    """The absolute path of an opponent or a teacher. It is written and compared as that text.
 
     Attributes:
         readings: Each place that the path may mean: beside its config, or in the working directory.
@@ -99,7 +99,7 @@ def read_player(word: str) -> str | RunPlayer:
 
 def _located(player: Any, data: Data, key: str, problems: Problems) -> Any:
     if isinstance(player, RunPlayer):
-        return player.replace(run=_located_run(player.run, source_of(at(data, "run")).folder))
+        return player.replace(run=located_run(player.run, source_of(at(data, "run")).folder))
     folder = source_of(data).folder
     if player == RANDOM:
         return player
@@ -107,11 +107,11 @@ def _located(player: Any, data: Data, key: str, problems: Problems) -> Any:
         return f"{locate(str(own[0]), folder)}:{own[1]}"
     if player.endswith(".py") and not os.path.isdir(locate(player, folder)):
         problems.add(key, f"name the function too: {player}:function")
-    return _located_run(player, folder)
+    return located_run(player, folder)
 
 
-def _located_run(text: str, folder: Path | None) -> OpponentPath:
-    """The opponent that a config in `folder` names. An override has no folder."""
+def located_run(text: str, folder: Path | None) -> OpponentPath:
+    """The run that a config in `folder` names. An override has no folder."""
     if folder and is_run(folder) and os.path.isabs(text):
         return stored_opponent(folder, text)
     path = os.path.expanduser(text)

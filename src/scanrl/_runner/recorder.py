@@ -13,7 +13,15 @@ import numpy as np
 
 from scanrl._config.experiment import Experiment
 from scanrl._core.algorithm.contract import Metrics, Total
-from scanrl._core.env.env import OVERFLOWS, logged_roles, refuse_overflow, spaces_of, vector_envs_of
+from scanrl._core.env.env import (
+    OVERFLOWS,
+    Env,
+    logged_roles,
+    refuse_overflow,
+    spaces_of,
+    vector_envs_of,
+)
+from scanrl._core.env.vector import VectorEnv
 from scanrl._core.errors import InputError, log
 from scanrl._core.options.settings import options_of
 from scanrl._core.training.member import (
@@ -90,9 +98,26 @@ def new_summary(
         "max_episode_steps": [
             batch.task.max_episode_steps for batch in vector_envs_of(executor.env)
         ],
+        **_of_tasks(executor.env),
         "versions": {"python": platform.python_version(), **dict(_versions(packages))},
         "devices": [f"{d.device_kind} {d.id}" for d in executor.devices],
     }
+
+
+def _of_tasks(env: Env) -> dict[str, Any]:
+    """What loading and exporting a policy need, as neither builds the tasks."""
+    vectors = vector_envs_of(env)
+    simulator, *others = map(_simulator, vectors)
+    found = {
+        "info": any(x.info for x in vectors) and [dict(x.info) for x in vectors],
+        "simulator": all(other == simulator for other in others) and simulator,
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def _simulator(vector: VectorEnv) -> dict[str, Any]:
+    found, repeat = vector.task.simulator(), vector.config.action_repeat if vector.config else 1
+    return found and found | {"control_period": round(found["control_period"] * repeat, 9)}
 
 
 def _populations(experiment: Experiment) -> list[dict[str, Any]]:

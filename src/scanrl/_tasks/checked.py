@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from scanrl._core.env.adapter import Adapter
-from scanrl._core.env.info import Rules
+from scanrl._core.env.info import Rules, expanded
 from scanrl._core.env.team import as_team
 from scanrl._core.env.vector import Dynamics, VectorEnv
 from scanrl._core.errors import InputError, suggest
@@ -46,7 +46,8 @@ class CheckedVectorEnv(VectorEnv):
         scored = None
         if task.scored:
             scored = CheckedVectorEnv(name, task.scored, num_envs, stored, info=info)
-        self._plain, self.info, self.config = validate(task, stored, info), info, config
+        self._plain, self.config = validate(task, stored, info), config
+        self.info = expanded(info, self._plain.validator.kept)
         is_varied = config and (config.randomize or config.schedule)
         self._spans = spans_of(config, task.parameters()) if config and is_varied else {}
         self._own_limit, self._repeat = (
@@ -67,7 +68,7 @@ class CheckedVectorEnv(VectorEnv):
             task,
             num_envs,
             dynamics,
-            info=info,
+            info=self.info,
             config=config,
             schedule=schedule,
             scored=scored,

@@ -219,9 +219,7 @@ def _make_vector_env(group: str, config: EnvConfig, stored: Stored | None) -> Ve
         with in_projects(config):
             if is_python_suite(config.backend):
                 opener = partial(_opened, config, suite.__name__)
-                vector = CallbackVectorEnv(label(config), _task(config, suite), stored, opener)
-                vector.info = config.info
-                return vector
+                return CallbackVectorEnv(label(config), _task(config, suite), stored, opener)
             cls = _own_class(config.task, suite) if is_own(config.task) else None
             return vector_env_for(config, suite.make(with_code(config), cls), stored)
     except InputError as error:

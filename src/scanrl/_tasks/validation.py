@@ -17,6 +17,7 @@ import numpy as np
 
 from scanrl._core.env.adapter import Adapter, Outcome, TimeStep
 from scanrl._core.env.spaces import MASK_KEY, Leaf, Spaces, best_choices, legal, plain
+from scanrl._core.env.team import TRUNCATED
 from scanrl._core.errors import InputError
 from scanrl._core.options.settings import REVISION
 from scanrl._core.trees import by_path, cast, is_key
@@ -88,6 +89,7 @@ def validate(task: Adapter, run: Stored | None = None, info: Collection[str] = (
 class Validator:
     spaces: Spaces | None = None  # once they are found
     action: jax.ShapeDtypeStruct
+    kept: list[str]  # the names in a step's info that `info` chooses, once that has been traced
     _widened = ""  # what to say of a boolean in the state that is held as an integer
 
     def __init__(
@@ -112,6 +114,7 @@ class Validator:
         with in_float32():
             outcome = task.step(state, self.spaces.nested(action), self.keyed(key))
         info = task.kept_info(outcome.info, self.info)
+        self.kept = [name for name in info if name != TRUNCATED]
         return outcome._replace(timestep=self._plain(outcome.timestep), info=info)
 
     def restart_of(self, task: Adapter, ended: Any, start: Any) -> TimeStep:

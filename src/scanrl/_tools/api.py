@@ -21,6 +21,7 @@ from scanrl._core.options.settings import RunConfig, Settings
 from scanrl._core.replay.filling import prefilled
 from scanrl._runner.callback import Callback
 from scanrl._runner.policy.envs import env_of, training_env
+from scanrl._runner.policy.teacher import with_teacher
 from scanrl._runner.pure import Train, refuse_impure
 from scanrl._runner.reuse import keeping_programs
 from scanrl._runner.store.dataset import load_dataset
@@ -153,7 +154,7 @@ def build(
                 f"train.precision: only a run tells the layers to use {wanted}. Call build, and "
                 f'the algorithm\'s functions, inside `with scanrl.precision("{wanted}"):`.'
             )
-        env = env_of(experiment)
+        env = with_teacher(env_of(experiment), experiment.settings)
         cfg = experiment.run_config(env)
         data = jax.device_put(load_dataset(cfg, env))
         if data is not None and cfg.buffer.type == "ReplayBuffer":

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from scanrl._runner.policy.policy import Greedy
 from scanrl._runner.store.outputs import check_not_input
 from scanrl._tools.analysis.tables import emit, printable, write_file
 from scanrl._tools.arguments import add_policy_arguments, open_run, sound_member
+from scanrl._tools.description import description
 from scanrl._tools.team_export import greedy_of
 
 PLATFORMS = ("cpu", "cuda", "tpu")
@@ -44,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
     check_not_input("--out", out, [saved.path])
     index = saved.index(args.member)
     cfg, agent = sound_member(saved, index, args.checkpoint)
-    export = _for_onnx if is_onnx else _for_jax
     greedy = greedy_of(saved, cfg, agent, args.role)
+    export = partial(_for_onnx, description(saved, greedy)) if is_onnx else _for_jax
     data, inputs, usage = export(greedy, agent, Path(saved.algorithm.__file__))
     write_file(out, data)
     lines = [f"Member {index}. Use: {usage}"]
@@ -81,14 +83,16 @@ def _for_jax(greedy: Greedy, agent: Any, source: Path) -> tuple[bytes, dict[str,
     return data, greedy.inputs, f"{'action, memory' if is_recurrent else 'action'} = {call}"
 
 
-def _for_onnx(greedy: Greedy, agent: Any, source: Path) -> tuple[bytes, dict[str, Any], str]:
+def _for_onnx(
+    about: dict[str, Any], greedy: Greedy, agent: Any, source: Path
+) -> tuple[bytes, dict[str, Any], str]:
     from scanrl._tools.onnx.file import Disagrees, onnx_file
     from scanrl._tools.onnx.graph import Unsupported
 
     failure = f"{source}: act() cannot be exported to ONNX."
     instead = "or export for JAX, with a name that ends in .jax."
     try:
-        data, inputs, outputs = onnx_file(greedy, agent, str(source))
+        data, inputs, outputs = onnx_file(greedy, agent, str(source), about)
     except Unsupported as error:
         raise ScanrlError(
             f"{failure} The converter cannot write {error}. Do without that in act(), {instead}"

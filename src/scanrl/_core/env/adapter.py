@@ -126,6 +126,10 @@ class Adapter(ABC):
         """Against an opponent, the state that the same game has in self-play."""
         raise NotImplementedError
 
+    def simulator(self) -> dict[str, Any]:
+        """For a robot: its `control_period` in seconds, and its `actuators`, as plain data."""
+        return {}
+
     def own_memory(self) -> int:
         """The bytes that its simulator takes on a GPU for each environment, outside XLA's pool."""
         return 0

@@ -11,6 +11,7 @@ import numpy as np
 
 from scanrl._core.algorithm.contract import Mean, Metrics, Total, device_count
 from scanrl._core.env.adapter import TimeStep
+from scanrl._core.env.advice import Advice
 from scanrl._core.env.info import Log
 from scanrl._core.env.restarts import Stock, empty_stock, restarted
 from scanrl._core.env.roles import Roles
@@ -62,6 +63,7 @@ class _Running(NamedTuple):
     overflows: jax.Array | None = None  # [N], if the simulator can run out of room
     role_return: jax.Array | None = None  # [N, roles], if there are several: as `episode_return`
     role_tally: jax.Array | None = None  # [N, roles]: the returns of the episodes that have ended
+    advice: Advice | None = None  # with a teacher
 
 
 class Env:
@@ -122,6 +124,7 @@ class Env:
                 keys = jax.random.split(own_key, count + 1)
                 first = vector.reset_each(keys[:-1], *self._scheduled(vector, clock))
                 stock = empty_stock(vector, first, keys[-1])
+            advice = vector.teacher and vector.teacher.at_start(first, count)
             first = vector.wrapper.begun(first, own_key)
             stray = has_stray_index(vector, first.obs)
             running = _Running(
@@ -136,6 +139,7 @@ class Env:
                 overflows=jnp.zeros(count, jnp.float32) if vector.task.overflow else None,
                 role_return=no_role_returns(self, count),
                 role_tally=no_role_returns(self, count),
+                advice=advice,
             )
             parts.append(((first.obs, first.mask), running))
         seen, hidden = zip(*parts, strict=True)
@@ -165,6 +169,15 @@ class Env:
             name: jnp.concatenate([x.info.latest[name] for x in self._running(state)])
             for name in self.info_names
         }
+
+    def teacher_action(self, state: EnvState) -> jax.Array:
+        """The greedy actions of `policy.teacher` in `state`, in the form that `step` takes."""
+        if not self._tasks[0].teacher:
+            raise InputError(
+                "env.teacher_action: there is no teacher. Give Config the option "
+                "`teacher: str | scanrl.Teacher | None`, and call this only while training."
+            )
+        return jnp.concatenate([x.advice.action for x in self._running(state)])
 
     def active(self, state: EnvState) -> jax.Array:
         """For a team: whether each agent [N, agents] has yet to finish in its episode."""
@@ -270,6 +283,8 @@ class Env:
             if vector.task.restarts:
                 last = where(broken, inner.state, ended.state)
                 following = where(done, vector.restart(last, following.state), following)
+        if vector.teacher and running.advice:
+            running = running._replace(advice=vector.teacher.after(running.advice, following, done))
         timestep = vector.wrapper.after(now, action, stepped, step_key).timestep
         following = vector.wrapper.following(timestep, following, done, step_key)
 

@@ -72,6 +72,11 @@ class Plays(NamedTuple):
     held_out: list[Play]
 
 
+def has_memory(algorithm: Any, cfg: Any) -> bool:
+    """A file's `initial_memory` may return None, for options under which it has none."""
+    return jax.eval_shape(lambda: first_memory(algorithm, cfg, 1)) is not None
+
+
 def first_memory(algorithm: Any, cfg: Any, count: int, agents: int = 0) -> Any:
     """A recurrent policy's memory at the start of `count` episodes; None for any other."""
     if not hasattr(algorithm, "initial_memory"):

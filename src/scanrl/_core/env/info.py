@@ -1,6 +1,7 @@
 """The numbers that `env.info` names: picking them from a step, and reducing an episode's to one."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -37,15 +38,37 @@ def _is_real(x: Any) -> bool:
     return any(jnp.issubdtype(getattr(x, "dtype", type(x)), kind) for kind in kinds)
 
 
+def matches(pattern: str, names: Iterable[str]) -> list[str]:
+    """`*` stands for any text. No other character is special."""
+    rule = re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))))
+    return [name for name in names if rule.fullmatch(name)]
+
+
+def expanded(rules: Rules, numbers: Iterable[str]) -> dict[str, str]:
+    """With the `numbers` that each wildcard matches. A whole name wins, then the first wildcard."""
+    found: dict[str, str] = {}
+    for pattern, rule in rules.items():
+        for name in matches(pattern, numbers) if "*" in pattern else [pattern]:
+            found.setdefault(name, rules.get(name, rule))
+    return found
+
+
 def picked(info: Any, names: Iterable[str], origin: str) -> Values:
-    """Each name's value as one float. `origin` is the method that gave the info."""
+    """Each name's value as one float, or for a wildcard each match's. `origin` gave the info."""
     given = flat(info)
     numbers = [name for name, x in given.items() if x is not None and jnp.size(x) == 1]
     arrays = [name for name, x in given.items() if x is not None and name not in numbers]
     listed = {"numbers": numbers, "arrays": arrays}
     known = " ".join(f"Its {kind} are: {', '.join(x)}." for kind, x in listed.items() if x)
     known = known or "It has no numbers."
+    chosen = []
     for name in names:
+        if "*" in name:
+            if not (found := matches(name, numbers)):
+                raise InputError(f"info.{name}: no number from {origin} matches this. {known}")
+            chosen += found
+            continue
+        chosen.append(name)
         if name not in given:
             close = nearest(name, numbers + arrays)
             hint = f"Did you mean '{close}'? " if close else ""
@@ -58,7 +81,7 @@ def picked(info: Any, names: Iterable[str], origin: str) -> Values:
             )
         if name not in numbers:
             raise InputError(f"info.{name}: from {origin}, it is not a number. {known}")
-    return {name: jnp.asarray(given[name], jnp.float32).reshape(()) for name in names}
+    return {name: jnp.asarray(given[name], jnp.float32).reshape(()) for name in chosen}
 
 
 def joined(rule: str, so_far: jax.Array, x: jax.Array) -> jax.Array:

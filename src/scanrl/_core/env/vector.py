@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from scanrl._core.env.adapter import Adapter, Outcome, TimeStep
+from scanrl._core.env.advice import Adviser
 from scanrl._core.env.info import Rules
 from scanrl._core.env.spaces import Spaces
 from scanrl._core.env.states import Drawn, Timed, rescheduled
@@ -53,6 +54,7 @@ class VectorEnv:
 
     info: Rules = _NONE
     schedule: Schedule = _NONE
+    teacher: Adviser | None = None
     _scored: "VectorEnv | None" = None
     may_remember = False  # whether something can outlast an episode, as in a Python object
 

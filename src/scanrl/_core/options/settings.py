@@ -62,6 +62,16 @@ class RunPlayer(BaseConfig):
 
 
 @dataclass(kw_only=True)
+class Teacher(BaseConfig):
+    """With an option `teacher: str | Teacher | None`, a file can call `env.teacher_action`."""
+
+    run: str = option(help="A run directory, one of whose agents is the teacher.")
+    member: int | None = option(None, "Which of its members. Default: the best.", ge=0)
+    checkpoint: Which = option("last", "Which of that member's agents, or a kept epoch.", ge=1)
+    any_task: bool = option(False, "Accept a run of another task that has the same spaces.")
+
+
+@dataclass(kw_only=True)
 class EnvConfig(BaseConfig):
     revision: ClassVar[int] = REVISION  # lower in a run that an earlier release began
     name: str | None = option(None, "Label in logs. Default: the task.")
@@ -96,7 +106,7 @@ class EnvConfig(BaseConfig):
         None, "In a game for two: `random`, a run, `file.py:function`, a mapping or a list."
     )
     info: dict[str, Literal["last", "sum", "mean", "max"]] = option(
-        dict, "Numbers from the task's `info` to log, and how an episode's are reduced to one."
+        dict, "Names in the task's `info` to log, where `*` is any text → how episodes reduce them."
     )
     wrappers: tuple[Any, ...] = option(
         (), "Gymnasium's, innermost first: `module:Class`, or `{type: module:Class, ...arguments}`."

@@ -1,4 +1,4 @@
-"""Building an experiment's environments, with the players that they name as opponents."""
+"""Building an experiment's environments, with its opponents and its teacher."""
 
 import functools
 import shutil
@@ -22,6 +22,7 @@ from scanrl._core.errors import InputError
 from scanrl._core.options.settings import EnvConfig, Settings
 from scanrl._runner.policy.players import Game, function_player, game_of, run_player
 from scanrl._runner.policy.policy import SavedRun
+from scanrl._runner.policy.teacher import with_teacher
 from scanrl._runner.store import upgrade
 from scanrl._runner.store.files import writing
 from scanrl._runner.store.opponents import frozen_copy, refuse_shared_paths, with_stored_opponents
@@ -55,9 +56,10 @@ def with_opponents(configs: Sequence[EnvConfig]) -> list[EnvConfig]:
 
 
 def store_opponents(env: Env, run: Path) -> None:
-    """Those that are runs. A function's file is stored as all the user's code is."""
+    """Those that are runs, and the teacher. A function's file is stored as the user's code is."""
     tasks = (vector.task for vector in (*vector_envs_of(env), *held_out_of(env)))
-    players = (x for task in tasks for x in getattr(task, "opponents", ()) if x != RANDOM)
+    players = [x for task in tasks for x in getattr(task, "opponents", ()) if x != RANDOM]
+    players += filter(None, [vector_envs_of(env)[0].teacher])
     for name, copy in dict(x.copies for x in players if x.copies).items():
         with writing(place := copy_in(run, name)):
             if not place.is_dir():  # whole, or not at all
@@ -72,7 +74,7 @@ def training_env(settings: Settings, summary: Mapping[str, Any] | None, run: Pat
     refuse_shared_paths((*settings.env, *settings.eval_env))
     configs = with_opponents((*settings.env, *settings.eval_env))
     count = len(settings.env)
-    return upgrade.stored_env(configs[:count], summary, configs[count:])
+    return with_teacher(upgrade.stored_env(configs[:count], summary, configs[count:]), settings)
 
 
 def env_of(experiment: Experiment, saved: SavedRun | None = None, new_physics: bool = False) -> Env:

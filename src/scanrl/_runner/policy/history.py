@@ -21,14 +21,15 @@ def with_history(algorithm: Any, spaces: Spaces) -> Any:
         return algorithm
     raw = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), spaces.observation)
     sizes = [math.prod(x.shape) for x in jax.tree.leaves(jax.eval_shape(spaces.encode, raw))]
-    ends, is_recurrent = np.cumsum(sizes).tolist(), hasattr(algorithm, "initial_memory")
+    ends = np.cumsum(sizes).tolist()
 
     def initial_memory(cfg: Any) -> Any:
         kept = jnp.zeros(1 + spaces.history * ends[-1], jnp.float32)
-        return (kept, algorithm.initial_memory(cfg)) if is_recurrent else kept
+        own = algorithm.initial_memory(cfg) if hasattr(algorithm, "initial_memory") else None
+        return kept if own is None else (kept, own)
 
     def stacked(obs: Any, memory: Any) -> tuple[Any, jax.Array, Any]:
-        kept, own = memory if is_recurrent else (memory, None)
+        kept, own = memory if isinstance(memory, tuple) else (memory, None)
         (parts, structure), count = jax.tree.flatten(obs), kept.shape[0]
         flat = [
             x.reshape(count, 1, n).astype(jnp.float32) for x, n in zip(parts, sizes, strict=True)
@@ -46,7 +47,7 @@ def with_history(algorithm: Any, spaces: Spaces) -> Any:
     def act(cfg: Any, env: Any, agent: Any, obs: Any, mask: Any, memory: Any, key: Any) -> Any:
         obs, kept, own = stacked(obs, memory)
         action, own = algorithm.act(cfg, env, agent, obs, mask, own, key)
-        return action, (kept, own) if is_recurrent else kept
+        return action, (kept, own) if isinstance(memory, tuple) else kept
 
     def value(cfg: Any, env: Any, agent: Any, obs: Any, mask: Any, memory: Any) -> Any:
         obs, _, own = stacked(obs, memory)

@@ -16,7 +16,7 @@ from scanrl._config.checks import needs_of
 from scanrl._config.experiment import Experiment
 from scanrl._core.env.adapter import StubTask
 from scanrl._core.env.env import Env, spaces_of
-from scanrl._core.env.evaluation import first_memory, with_random_data
+from scanrl._core.env.evaluation import first_memory, has_memory, with_random_data
 from scanrl._core.env.spaces import MASK_KEY, Spaces
 from scanrl._core.errors import InputError, brief, describe
 from scanrl._core.options.settings import RunConfig, Which, options_of, with_options
@@ -140,12 +140,15 @@ class SavedRun(StoredAgents, Actor):
         StoredAgents.__init__(self, run, checkpoint)
         experiment = load_experiment(self.path / "config.yaml", check_tasks=False)
         spaces = Spaces.from_json(self.summary["spaces"])
-        tasks = zip(experiment.settings.env, self.summary["max_episode_steps"], strict=True)
-        stubs = [
-            CheckedVectorEnv(label(e), StubTask(spaces, n, e.info), e.num_envs, info=e.info)
-            for e, n in tasks
-        ]
         configs = experiment.settings.env
+        rules = self.summary.get("info") or [config.info for config in configs]
+        tasks = zip(configs, self.summary["max_episode_steps"], rules, strict=True)
+        stubs = [
+            CheckedVectorEnv(
+                label(config), StubTask(spaces, limit, info), config.num_envs, info=info
+            )
+            for config, limit, info in tasks
+        ]
         has_own = any(is_own(e.task) and not is_python_suite(e.backend) for e in configs)
         real = partial(upgrade.stored_env, configs, self.summary) if has_own else lambda: None
         env = StubEnv(stubs, configs, real)
@@ -226,7 +229,7 @@ class Policy:
         weights = options, jax.tree.map(jnp.asarray, agent)
         self._callers = {key: Caller(x, weights) for key, x in actor.programs.items()}
         self._known: dict[Any, Call] = {}
-        self._recurrent = hasattr(actor.standalone, "initial_memory")
+        self._recurrent = has_memory(actor.standalone, cfg)
         needs = needs_of(actor.algorithm, cfg)
         both = needs.actor_obs and needs.critic_obs and (*needs.actor_obs, *needs.critic_obs)
         self._needed = {"act": actor.keys_read(needs.actor_obs), "value": actor.keys_read(both)}

@@ -1,4 +1,4 @@
-"""The copies of its opponents that a run keeps, so that their sources cannot change a result."""
+"""A run's copies of its opponents and its teacher, so that their sources cannot change a result."""
 
 import atexit
 import json
@@ -20,9 +20,10 @@ from scanrl._config.opponents import (
     with_each_path,
 )
 from scanrl._config.read import is_run
+from scanrl._config.teacher import teacher_of, with_teacher_path
 from scanrl._core.errors import InputError
 from scanrl._core.options.data import as_list
-from scanrl._core.options.settings import EnvConfig, Settings, Which
+from scanrl._core.options.settings import MOUNT, EnvConfig, Settings, Which
 from scanrl._runner.store import records
 from scanrl._runner.store.directory import StoredAgents, checkpoint_folder
 from scanrl._runner.store.files import writing
@@ -38,7 +39,7 @@ def frozen_copy(opponent: OpponentPath, wanted: Sequence[Which]) -> Path:
         return _temporary_copy(opponent, wanted)
     if not is_run(copy := Path(opponent.source)):
         raise InputError(
-            f"{opponent.stored_in} has no copy of {opponent}. Restore {copy}, or name an opponent "
+            f"{opponent.stored_in} has no copy of {opponent}. Restore {copy}, or name another run "
             "on the command line."
         )
     return copy
@@ -76,13 +77,16 @@ def refuse_shared_paths(configs: Sequence[EnvConfig]) -> None:
 
 
 def with_stored_opponents(settings: Settings, run: Path) -> Settings:
-    """The settings that resume `run`, with its own copies for the opponents that it began with."""
+    """The settings that resume `run`, with its own copies of the players that it began with."""
     envs = (*settings.env, *settings.eval_env)
-    if all(player == RANDOM for env in envs for player in env.opponents):
+    has_opponents = any(player != RANDOM for env in envs for player in env.opponents)
+    if not (has_opponents or teacher_of(settings.policy)):
         return settings
     config = records.read_config(run)
     entries = [*as_list(config.get("env", [])), *as_list(config.get("eval_env", []))]
     players = [x for entry in entries for x in as_list(entry.get("opponent") or [])]
+    if teacher_of(settings.policy):
+        players += as_list(config.get(MOUNT, config)["policy"].get("teacher") or [])
     stored = [x["run"] if isinstance(x, dict) else x for x in players]
     # A file that also holds a task must stay as it was, like any task's.
     named = (name for env in envs for name in code_named(env.replace(opponent=None)))
@@ -105,6 +109,7 @@ def with_stored_opponents(settings: Settings, run: Path) -> Settings:
     return settings.replace(
         env=tuple(map(with_copies, settings.env)),
         eval_env=tuple(map(with_copies, settings.eval_env)),
+        policy=with_teacher_path(settings.policy, copied_run),
     )
 
 

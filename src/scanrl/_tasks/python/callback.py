@@ -58,11 +58,11 @@ class CallbackVectorEnv(PythonVectorEnv):
                 f"JAX_PLATFORMS={chosen} leaves out. Set JAX_PLATFORMS={chosen},cpu"
             )
         self.name, self.task, self.num_envs = name, task, task.config.num_envs
-        self.info = task.config.info
         self.may_remember = not task.is_pure
         task.revision = stored.spaces.revision if stored else REVISION
         assert task.trial
         task.max_episode_steps = task.own_limit
+        self.info = task.config.info  # in which the trial has expanded any wildcard
         validate(task, stored)
         # With a mask, a repeat ends as soon as its action is illegal.
         if not task.spaces.masked and task.own_limit != NO_LIMIT:

@@ -164,7 +164,7 @@ class _Slot:
         self._floats = row.view(np.float32)
         self._outcome = row[rows.REWARD : layout.start].data
         self._first = row[layout.start : layout.first_info].data
-        self._info = list(enumerate(layout.info, layout.first_info))
+        self._info = list(enumerate(layout.info.items(), layout.first_info))
 
     def begin(self, seed: int) -> None:
         if self._generators is None:
@@ -252,8 +252,7 @@ class _Slot:
         if not (self._seen.write(obs, mask, "step") and abs(total) < 3e38):
             return BROKEN | TRUNCATED
         self._floats[rows.REWARD] = total
-        for place, name in self._info:
-            rule = self._task.config.info.get(name, "sum")
+        for place, (name, rule) in self._info:
             self._floats[place] = _REDUCE[rule]([x[name] for x in infos])
         self.digest = crc32(self._outcome, crc32(sent, self.digest))  # type: ignore[arg-type]
         return flags
@@ -261,7 +260,8 @@ class _Slot:
     def _picked(self, info: Mapping[str, Any]) -> dict[str, float]:
         """A step that lacks a name counts as 0 for it."""
         given = flattened(info) | {STEPS: 1}
-        return {name: self._number(given.get(name, 0), f"info['{name}']") for _, name in self._info}
+        names = (name for _, (name, _) in self._info)
+        return {name: self._number(given.get(name, 0), f"info['{name}']") for name in names}
 
     def _is_legal(self, sent: np.ndarray, mask: Any) -> bool:
         spaces = self._task.spaces

@@ -30,9 +30,9 @@ class Rows:
     def __init__(self, spaces: Spaces, config: EnvConfig) -> None:
         leaves, self._structure = jax.tree.flatten(spaces.observation)
         self._masked = spaces.masked
-        self.info = tuple(config.info)
+        self.info: dict[str, str] = dict(config.info)  # each name's rule
         if config.info and config.action_repeat > 1:
-            self.info += (STEPS,)
+            self.info[STEPS] = "sum"
         self.parts = [(leaf.shape, np.dtype(leaf.dtype)) for leaf in leaves]
         self.parts += [((spaces.num_actions,), np.dtype(bool))] * spaces.masked
         sizes = [-(-math.prod(shape) * dtype.itemsize // 4) for shape, dtype in self.parts]

@@ -205,13 +205,16 @@ def recipe_of(task: PythonAdapter, opener: Callable[[], Any]) -> bytes:
     import cloudpickle
 
     return pickle.dumps(
-        cloudpickle.dumps((opener, task.spaces, task.own_limit, task.worker_state()))
+        cloudpickle.dumps(
+            (opener, task.spaces, task.own_limit, task.config.info, task.worker_state())
+        )
     )
 
 
 def _task(recipe: bytes, undo: contextlib.ExitStack) -> PythonAdapter:
-    opener, spaces, limit, worker_state = pickle.loads(recipe)
+    opener, spaces, limit, info, worker_state = pickle.loads(recipe)
     task = undo.enter_context(opener())
+    task.config = task.config.replace(info=info)  # with its wildcards expanded
     task.spaces, task.own_limit, task.revision = spaces, limit, spaces.revision
     task.set_worker_state(worker_state)
     return task

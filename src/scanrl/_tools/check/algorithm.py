@@ -15,6 +15,7 @@ from scanrl._config.checks import about
 from scanrl._config.code import load_module
 from scanrl._config.experiment import Experiment
 from scanrl._config.load import load
+from scanrl._core.env.evaluation import has_memory
 from scanrl._core.errors import InputError
 from scanrl._tasks.project.loading import NotAnAlgorithm, is_workflow
 from scanrl._tools.check import answers, interface
@@ -125,7 +126,7 @@ def _plan(
         for subject in subjects
         if (subject.has_probes or name in _OF_CONTRACT)
         and _ONE_KIND.get(name, subject.kind) == subject.kind
-        and (name != "memory" or hasattr(algorithm, "initial_memory"))
+        and (name != "memory" or has_memory(algorithm, subject.cfg))
         and _OF_AGENTS.get(name) in (None, about(algorithm).agents)
         and (name != "halves" or subject.is_async)
         and (name not in _ONE_MODE or subject.is_async == subjects[0].is_async)

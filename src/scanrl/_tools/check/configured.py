@@ -11,6 +11,7 @@ from scanrl._core.env.adapter import Outcome, StubTask
 from scanrl._core.env.env import Env, vector_envs_of
 from scanrl._core.env.vector import PythonVectorEnv, VectorEnv
 from scanrl._runner.policy.envs import env_of
+from scanrl._runner.policy.teacher import with_teacher
 from scanrl._tasks.checked import CheckedVectorEnv
 from scanrl._tools.check.subject import EPOCHS, Subject, WatchedEnv
 
@@ -50,7 +51,8 @@ class _StandIn(StubTask):
 
 
 def watched_env(experiment: Experiment) -> Env:
-    return WatchedEnv([_pure(vector) for vector in vector_envs_of(env_of(experiment))])
+    env = WatchedEnv([_pure(vector) for vector in vector_envs_of(env_of(experiment))])
+    return with_teacher(env, experiment.settings)
 
 
 def _pure(vector: VectorEnv) -> VectorEnv:

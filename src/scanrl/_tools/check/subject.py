@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from scanrl._config.checks import about
 from scanrl._config.experiment import Experiment
 from scanrl._config.load import load
+from scanrl._config.teacher import takes_teacher, teacher_of
 from scanrl._core.algorithm.contract import Metrics, State, run_epochs
 from scanrl._core.algorithm.layers import precision
+from scanrl._core.env.advice import Adviser
 from scanrl._core.env.env import Env, EnvState, Transition
 from scanrl._core.env.evaluation import first_memory, with_random_data
 from scanrl._core.errors import InputError
@@ -123,6 +125,8 @@ def configure(algorithm: ModuleType, overrides: Sequence[str]) -> Experiment:
     experiment = attempt(*overrides)
     if experiment.settings.policy.get("gamma", GAMMA) != GAMMA:
         raise InputError(f"policy.gamma: the probes' answers are for {GAMMA}. Let it be that.")
+    if teacher_of(experiment.settings.policy):
+        raise InputError("policy.teacher: the probes have their own. Remove it, or give --config.")
     return experiment
 
 
@@ -168,7 +172,10 @@ class Subject:
 
     def env(self, table: Any, masked: bool = True) -> Env:
         probe = probes.Probe(table, self.discrete, masked, about(self.experiment.algorithm).agents)
-        return WatchedEnv([CheckedVectorEnv("probe", probe, _NUM_ENVS)])
+        vector = CheckedVectorEnv("probe", probe, _NUM_ENVS)
+        if takes_teacher(self.experiment.algorithm.Config):
+            vector.teacher = Adviser(lambda now, _: (jax.vmap(probe.best_action)(now.state), None))
+        return WatchedEnv([vector])
 
     def observed(self, table: Any, place: Any, masked: bool) -> tuple[Any, Any]:
         """Copies of the observation and the mask of the state `place`."""

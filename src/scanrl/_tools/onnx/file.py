@@ -1,6 +1,7 @@
 """A policy as an ONNX file, which is run beside the policy before it is written."""
 
 import itertools
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from scanrl._core.algorithm.moments import Moments
 from scanrl._core.env.spaces import Form, Leaf
 from scanrl._core.trees import dotted
 from scanrl._runner.policy.policy import Greedy
+from scanrl._tools.description import arrays_in_words
 from scanrl._tools.onnx.convert import Place, convert
 from scanrl._tools.onnx.graph import Graph, held_as
 
@@ -23,8 +25,13 @@ _TOLERANCE = 1e-4  # of an output's largest value
 _NUDGES, _NUDGE = 16, 1e-5
 
 
-def onnx_file(greedy: Greedy, agent: Any, source: str) -> tuple[bytes, dict[str, Any], list[str]]:
-    """The file, its inputs' shapes by name, and its outputs' names. `source` has the `act`."""
+def onnx_file(
+    greedy: Greedy, agent: Any, source: str, about: dict[str, Any]
+) -> tuple[bytes, dict[str, Any], list[str]]:
+    """The file, its inputs' shapes by name, and its outputs' names.
+
+    `source` has the `act`. `about` goes into the file's metadata, as JSON under `scanrl`.
+    """
     floats = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), greedy.inputs["obs"])
     inputs = _named(greedy.inputs | {"obs": floats})
     function = partial(_in_arrays, greedy)
@@ -33,12 +40,14 @@ def onnx_file(greedy: Greedy, agent: Any, source: str) -> tuple[bytes, dict[str,
     held = [g.cast(name, held_as(x.dtype)) for name, x in inputs.items()]
     results = zip(convert(g, traced, held, Place(source)), jax.tree.leaves(shapes), strict=True)
     action, parts, memory = shapes
-    names = list(_named({"action": action}) | _named({"action": parts, "next_memory": memory}))
-    model = g.model(dict(zip(names, results, strict=True)))
+    outputs = _named({"action": action}) | _named({"action": parts, "next_memory": memory})
+    model = g.model(dict(zip(outputs, results, strict=True)))
+    about = about | {"inputs": arrays_in_words(inputs), "outputs": arrays_in_words(outputs)}
+    onnx.helper.set_model_props(model, {"scanrl": json.dumps(about)})
     onnx.checker.check_model(model, full_check=True)
     data = model.SerializeToString()
     try_out(data, greedy, function, agent)
-    return data, inputs, names
+    return data, inputs, list(outputs)
 
 
 def _in_arrays(greedy: Greedy, agent: Any, *arrays: jax.Array) -> tuple[Any, Any, Any]:

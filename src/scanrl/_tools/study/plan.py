@@ -14,6 +14,7 @@ import jax
 from scanrl._config import dump
 from scanrl._config.experiment import Experiment
 from scanrl._config.read import Override
+from scanrl._config.teacher import teacher_of
 from scanrl._core.env.env import Env
 from scanrl._core.env.evaluation import with_random_data
 from scanrl._core.errors import InputError
@@ -248,7 +249,8 @@ def _job(study: Study, index: int, record: Record, envs: dict[str, Env]) -> Job:
     inputs.settle()
     directory = RunDirectory(experiment, resume=True) if study.is_named else None
     earlier = directory.earlier() if directory else None
-    key = repr((settings.env, settings.eval_env, earlier and earlier["spaces"]))
+    teacher = teacher_of(settings.policy)
+    key = repr((settings.env, settings.eval_env, teacher, earlier and earlier["spaces"]))
     if key not in envs:
         envs[key] = training_env(settings, earlier, directory.path if directory else None)
     cfg = experiment.run_config(envs[key])
