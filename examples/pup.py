@@ -41,15 +41,26 @@ class Pup(MjxEnv):
         bend = jax.random.uniform(rng, (self.action_size,), minval=-0.1, maxval=0.1)
         data = data.replace(qpos=data.qpos.at[7:].add(bend))
         zero = jnp.float32(0)
-        return State(data, self.observe(data), zero, zero, {"speed": zero}, {})
+        metrics = dict.fromkeys(self.measure(data, data), zero)
+        return State(data, self.observe(data), zero, zero, metrics, {})
 
     def step(self, state: State, action: Array) -> State:
         data = simulate(self.mjx_model, state.data, REACH * action, self.n_substeps)
-        forward, sideways, _ = data.qvel[:3]
-        jerk = ((data.ctrl - state.data.ctrl) ** 2).mean()
-        reward = 0.2 + jnp.minimum(forward, SPEED) - 0.5 * jnp.abs(sideways) - 0.2 * jerk
+        metrics = self.measure(state.data, data)
+        reward = sum(x for name, x in metrics.items() if name.startswith("reward/"))
         has_fallen = (data.qpos[2] < 0.12) | (axes(data)[2, 2] < 0.7)
-        return State(data, self.observe(data), reward, 1.0 * has_fallen, {"speed": forward}, {})
+        return State(data, self.observe(data), reward, 1.0 * has_fallen, metrics, {})
+
+    def measure(self, before: Any, data: Any) -> dict[str, Array]:
+        """A step's speed, and the terms of its reward."""
+        forward, sideways, _ = data.qvel[:3]
+        return {
+            "speed": forward,
+            "reward/upright": jnp.float32(0.2),
+            "reward/forward": jnp.minimum(forward, SPEED),
+            "reward/sideways": -0.5 * jnp.abs(sideways),
+            "reward/jerk": -0.2 * ((data.ctrl - before.ctrl) ** 2).mean(),
+        }
 
     def observe(self, data: Any) -> dict[str, Array]:
         """What its own sensors would read, and what only the simulator knows."""
