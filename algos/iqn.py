@@ -10,8 +10,9 @@ learner of Beyond The Rainbow (Clark et al., 2025, arXiv:2411.03820), without it
 
 Where this departs from the papers:
 - An episode that a time limit cuts is bootstrapped from its true last observation.
-- A sample's K fractions τ are stratified: one is drawn from each Kth of [0, 1]. Acting takes the
-  middle of each, so that a greedy action has no randomness. The policy is risk-neutral.
+- A batch shares its K fractions τ, where the paper draws them for each sample. They are stratified:
+  one comes from each Kth of [0, 1]. The gradient's mean is the same, at half the arithmetic.
+- Acting takes the middle of each Kth, so a greedy action has no randomness. It is risk-neutral.
 - The target's action is chosen by the mean of the target's own quantiles, not of further ones.
 - The loss is not divided by κ, so that κ can be 0. Adam cancels the difference.
 - The gradient's norm is clipped, and weights start as flax's do (LeCun normal).
@@ -114,16 +115,16 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Obs, fractions: Array) -> Array:
-        """f(ψ(s) ⊙ φ(τ)) [K, B, outputs]. `fractions` is [K, B], or [K, 1] if all share them."""
+        """f(ψ(s) ⊙ φ(τ)) [K, B, outputs], for fractions τ [K]."""
         activation = getattr(nn, self.model.activation)
         features = self.encode(obs)
 
-        # φ: equation 4. Dense layers get matrices, as a CPU multiplies those fastest.
+        # φ(τ) [K, F]: equation 4.
         frequencies = np.pi * np.arange(self.model.num_cosines, dtype=np.float32)
-        cosines = jnp.cos(fractions.reshape(-1, 1) * frequencies)
+        cosines = jnp.cos(fractions[:, None] * frequencies)
         embedding = nn.relu(scanrl.Dense(features.shape[1], name="embedding")(cosines))
 
-        joined = features * embedding.reshape(*fractions.shape, -1)  # [K, B, F]
+        joined = features * embedding[:, None]  # [K, B, F]
         x = joined.reshape(-1, joined.shape[2])
         for number, width in enumerate(self.model.head_sizes):
             x = activation(scanrl.Dense(width, name=f"head_{number}")(x))
@@ -215,13 +216,13 @@ State = scanrl.State[Agent, Worker]
 
 
 def middles(count: int) -> Array:
-    """The middle of each of K equal parts of [0, 1], [K, 1]."""
-    return (jnp.arange(count)[:, None] + 0.5) / count
+    """The middle of each of K equal parts of [0, 1]."""
+    return (jnp.arange(count) + 0.5) / count
 
 
-def draw_fractions(count: int, size: int, key: Key) -> Array:
-    """For each of B samples, a uniform draw from each of K equal parts of [0, 1], [K, B]."""
-    return (jnp.arange(count)[:, None] + jax.random.uniform(key, (count, size))) / count
+def draw_fractions(count: int, key: Key) -> Array:
+    """A uniform draw from each of K equal parts of [0, 1]."""
+    return (jnp.arange(count) + jax.random.uniform(key, (count,))) / count
 
 
 def legal(q: Array, mask: Mask) -> Array:
@@ -272,11 +273,11 @@ def munchausen_bonus(options: Config, q: Array, mask: Mask, action: Array) -> Ar
 def quantile_loss(z: Array, fractions: Array, target: Array, kappa: float) -> Array:
     """Σ_i mean_j |τ_i - 1(δ_ij < 0)| Huber(δ_ij) [B], where δ_ij = target_j - z_i: equation 3.
 
-    All three arrays are [K, B].
+    `fractions` is [K], and the other two are [K, B].
     """
     error = target[None] - z[:, None]  # [K, K, B]
     size = optax.huber_loss(error, delta=kappa) if kappa else jnp.abs(error)
-    weight = jnp.where(error < 0, 1 - fractions[:, None], fractions[:, None])
+    weight = jnp.where(error < 0, 1 - fractions[:, None, None], fractions[:, None, None])
     return (weight * size).mean(axis=1).sum(axis=0)
 
 
@@ -313,7 +314,7 @@ def td_target(
     reward, discount, last = n_steps
     noise_key, fraction_key = jax.random.split(key)
     weights = noisy_weights(params, noise_key)
-    fractions = draw_fractions(options.num_quantiles, len(reward), fraction_key)
+    fractions = draw_fractions(options.num_quantiles, fraction_key)
     next_z = quantiles(cfg, env, weights, last.next_obs, last.next_mask, fractions)
     if not options.munchausen:
         return reward + discount * best_value(next_z, last.next_mask)
@@ -328,7 +329,7 @@ def loss(
     """The weighted quantile loss, and the quantiles Z_τ(s, a) [K, B]."""
     noise_key, fraction_key = jax.random.split(key)
     weights = noisy_weights(params, noise_key)
-    fractions = draw_fractions(cfg.policy.num_quantiles, len(weight), fraction_key)
+    fractions = draw_fractions(cfg.policy.num_quantiles, fraction_key)
     z = pick(quantiles(cfg, env, weights, step.obs, step.mask, fractions), step.action)
     return (weight * quantile_loss(z, fractions, target, cfg.policy.kappa)).mean(), z
 
@@ -511,8 +512,9 @@ ABOUT = scanrl.About(
 
 def needs(cfg: Cfg) -> scanrl.Needs:
     model = cfg.policy.model_cfg
+    width = max((*model.hidden_sizes, *model.head_sizes), default=1)
     return scanrl.Needs(
-        width=max((*model.hidden_sizes, *model.head_sizes), default=1),
+        width=width * math.sqrt(cfg.policy.num_quantiles),  # a product has K rows for each sample
         images=None if model.encoder == "mlp" else "policy.model_cfg.encoder",
         history_as_channels=True,
     )

@@ -53,7 +53,7 @@ def _layers(model: Result, shape: Sequence[int], widths: Sequence[int], outputs:
         return _network(_nature(shape[0], shape[1], outputs))
     if model.get("encoder", "mlp") != "mlp" or model.get("num_blocks"):
         raise ValueError("these convolutions are not counted")
-    if memory := model.get("memory_size"):  # whose input the head reads too
+    if memory := model.get("memory") and model["memory_size"]:  # whose input the head reads too
         layers = [_memory(model, widths[-1]), (model["memory_layers"] - 1) * _memory(model, memory)]
         return _network([*_dense(inputs, *widths), *layers, (widths[-1] + memory) * outputs])
     if model.get("residual"):  # blocks of one width, which widen fourfold
@@ -81,6 +81,8 @@ def flop_per_step(algorithm: str, config: Result, spaces: Result) -> float:
         if model["encoder"] == "nature":  # which the actor and the critic share
             return on_policy(network(actions + 1))
         return max(spaces["num_agents"], 1) * on_policy(network(actions), value)
+    if algorithm == "distill":  # whose teacher is as large as its actor
+        return network(actions).forward + on_policy(network(actions), value)
     if algorithm == "ppo_selfplay":  # a past self makes half the moves of its games
         learned = (1 - policy["pool_share"] / 2) * policy["update_epochs"]
         return sum(x.forward + learned * x.gradient for x in (network(actions), value))
@@ -93,6 +95,10 @@ def flop_per_step(algorithm: str, config: Result, spaces: Result) -> float:
     if algorithm in ("dqn", "her_dqn"):
         actor = network(actions)
         update: float = (1 + policy["double_q"]) * actor.forward + actor.gradient
+    elif algorithm == "iqn":  # the head runs for each fraction; a batch shares their embedding
+        count, head = policy["num_quantiles"], _dense(widths[-1], *model["head_sizes"], actions)
+        actor = _network([*_dense(math.prod(shape), *widths), *(count * x for x in head)])
+        update = actor.forward + actor.gradient
     elif algorithm == "r2d2":  # for a sequence, which both networks read to its last bootstrap
         actor, learned = network(actions), policy["sequence_length"]
         others = policy["burn_in"] + policy["n_step"]

@@ -56,7 +56,7 @@ TOO_LONG = (
     *("ppo/pong", "dqn/pong", "td3/mujoco_hopper", "td3/mujoco_walker2d"),
     *("large/ant", "large/breakout", "large/cheetah", "large/craftax"),
     *("large/control", "large/go1", "large/flashsac_walker"),
-    *("large/flashsac_halfcheetah", "large/xqc_halfcheetah"),
+    *("large/flashsac_halfcheetah", "large/xqc_halfcheetah", "large/iqn_pong"),
 )
 ENTRIES = {
     "ppo/cartpole": _classic("ppo/cartpole", (500, "100k", "Zoo")),
@@ -80,6 +80,9 @@ ENTRIES = {
     "dqn/acrobot, 500k": _classic("dqn/acrobot", (-91.5, "500k", "CleanRL"), steps=500_000),
     "ppo/mountaincar": _classic("ppo/mountaincar", (-110.4, "1M", "Zoo")),
     "dqn/mountaincar": _classic("dqn/mountaincar", (-100.8, "120k", "Zoo")),
+    "iqn/cartpole": _classic("iqn/cartpole", (500, "50k", "Zoo's QR-DQN")),
+    "iqn/acrobot": _classic("iqn/acrobot", (-69.1, "100k", "Zoo's QR-DQN")),
+    "iqn/mountaincar": _classic("iqn/mountaincar", (-106, "120k", "Zoo's QR-DQN")),
     "ppo/pendulum": _classic("ppo/pendulum", (-172, "100k", "Zoo")),
     "sac/pendulum": Entry(
         "sac/pendulum",

@@ -32,6 +32,10 @@ def sides(
     if task := workload.get("random_play"):
         data = {"dataset": str(_random_play(task, folder / "play.npz"))}
         ours = ours | {"train": ours["train"] | data}
+    if workload.get("teacher"):
+        config.write_text(yaml.safe_dump(ours))
+        train_in(folder / "teacher", config, "policy.type=ppo", "train.max_epochs=4")
+        ours = ours | {"policy": ours["policy"] | {"teacher": str(folder / "teacher")}}
     config.write_text(yaml.safe_dump(ours))
     steps, seeds = ours.get("train", {}).get("total_timesteps"), ours.get("num_seeds", 1)
 

@@ -33,7 +33,7 @@ def shrunk(words):
     if words[1] != "train" or "--help" in words:
         return words[1:]
     words = [re.sub(r"^(sweep\.config=\[[^,]*),.*\]$", r"\1]", word) for word in words]
-    if "examples/pup.yaml" in words:
+    if any(word.startswith("examples/pup") for word in words):
         words += ["env.num_envs=4", "train.batch_size=64", "env.max_episode_steps=5"]
     if any("pbt" in word for word in words):
         return [*words[1:], "num_iters=2", "workflow_steps_per_iter=1", "pop_size=2"]

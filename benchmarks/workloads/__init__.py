@@ -17,7 +17,7 @@ _FILES = (
     *("mappo-rnn", "ppo-selfplay"),
     *("mappo", "alphazero", "pbt", "gym-cartpole", "gym-dqn", "gym-sac", "ppo-pong", "dqn-pong"),
     *("ppo-brax", "playground-cheetah", "ant-50m"),
-    *("r2d2", "her"),
+    *("r2d2", "her", "iqn", "distill"),
 )
 
 

@@ -8,4 +8,4 @@ policy:
   normalize_obs: true
   normalize_reward: true
   model_cfg: {activation: swish}
-train: {total_timesteps: 50_000, lr: 5e-3, eval_interval: 20, eval_episodes: 100}
+train: {total_timesteps: 150_000, lr: 1e-2, eval_interval: 20, eval_episodes: 100}

@@ -40,7 +40,7 @@ class Lottery(scanrl.Task):
 def test_the_loss_and_its_gradient_are_rlaxs(seed, kappa):
     rng = np.random.default_rng(seed)
     z, next_z = 3 * rng.normal(size=(2, 5, 7, 3)).astype("f4")  # [K, B, A]
-    fractions, (reward, discount) = rng.random((5, 7), "f4"), rng.random((2, 7), "f4")
+    fractions, (reward, discount) = rng.random(5, "f4"), rng.random((2, 7), "f4")
     action = rng.integers(3, size=7)
 
     def ours(z):
@@ -48,7 +48,7 @@ def test_the_loss_and_its_gradient_are_rlaxs(seed, kappa):
         return iqn.quantile_loss(iqn.pick(z, action), fractions, target, kappa)
 
     def theirs(z):
-        batched = jax.vmap(rlax.quantile_q_learning, (1, 1, 0, 0, 0, 1, 1, None))
+        batched = jax.vmap(rlax.quantile_q_learning, (1, None, 0, 0, 0, 1, 1, None))
         return batched(z, fractions, action, reward, discount, next_z, next_z, kappa)
 
     np.testing.assert_allclose(ours(z), theirs(z), rtol=1e-5)
@@ -57,10 +57,10 @@ def test_the_loss_and_its_gradient_are_rlaxs(seed, kappa):
 
 
 def test_each_fraction_lies_in_its_own_part():
-    drawn = np.asarray(iqn.draw_fractions(4, 1000, KEY))
+    drawn = np.asarray(jax.vmap(iqn.draw_fractions, (None, 0), 1)(4, jax.random.split(KEY, 1000)))
     assert (np.floor(4 * drawn) == np.arange(4)[:, None]).all()
     np.testing.assert_allclose(drawn.mean(axis=1), [0.125, 0.375, 0.625, 0.875], atol=0.01)
-    assert iqn.middles(2).tolist() == [[0.25], [0.75]]
+    assert iqn.middles(2).tolist() == [0.25, 0.75]
 
 
 @pytest.mark.parametrize("illegal", [-1e6, 0.0, 1e6])
@@ -102,7 +102,7 @@ def test_it_learns_the_quantiles_of_a_reward_with_two_values(tmp_path, optimised
     ]
     config = {"defaults": [{"/agent": "iqn"}]}
     policy = scanrl.load_policy(scanrl.train(config, [*words, *QUIET, f"log.log_dir={tmp_path}"]))
-    fractions = jnp.array([[0.1], [0.4], [0.65], [0.85], [0.95]])
+    fractions = jnp.array([0.1, 0.4, 0.65, 0.85, 0.95])
     given = policy.agent.params["mean"], jnp.ones((1, 1)), None, fractions
     z = iqn.quantiles(*scanrl.build(config, words), *given)[:, 0]
     np.testing.assert_allclose(z.T, [[0, 0, 0, 10, 10], [2] * 5], atol=0.2)

@@ -1,0 +1,14 @@
+# The DQN that benchmarks.learners compares IQN with. It has one set of settings for all four games,
+# as IQN does, and as many settings were tried for it.
+defaults: [/agent: dqn, /env: gymnax/breakout]
+env: {num_envs: 32}
+policy:
+  n_step: 3
+  dueling: true
+  updates_per_epoch: 2
+  learning_starts: 5000
+  target_period: 2000
+  model_cfg: {hidden_sizes: [128, 64], layer_norm: true}
+  optim_cfg: {anneal_lr: true}
+  exploration_config: {final_epsilon: 0.01, epsilon_timesteps: 100_000}
+train: {total_timesteps: 1_000_000, max_rollout_steps: 4, lr: 2.5e-3, eval_interval: 2000}
