@@ -79,7 +79,7 @@ class OptimConfig(BaseConfig):
 @dataclass
 class Config(BaseConfig):
     gamma: float = option(0.99, "Discount.", ge=0, le=1)
-    learning_starts: int = option(1000, "Random steps before the first update.", ge=0, le=2**30)
+    learning_starts: int = option(1000, "Steps before the first update.", ge=0, le=2**30)
     updates_per_epoch: int = option(1, "Critic steps after each rollout.", ge=1, le=2**30)
     policy_delay: int = option(2, "Critic steps for each step of the actor.", ge=1, le=1000)
     critic_warmup: int | None = option(
@@ -658,6 +658,8 @@ def learn(
         (jax.random.split(key, (cfg.policy.updates_per_epoch, 2)), actor_is_due(cfg, index)),
         when=index + 1 >= warm_up_epochs(cfg),
     )
+    if critic_warmup(cfg):
+        stats["actor_lr"] = actor_share(cfg, index) * lr
     return state, stats | {"lr": lr}
 
 
@@ -730,7 +732,7 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     if cfg.train.batch_size == 1:
         return {"train.batch_size": "one sample is 0 after BatchNorm. Use 2 or more."}
     if cfg.policy.warmup_epsilon is not None and not critic_warmup(cfg):
-        return {"policy.warmup_epsilon": "has no effect without policy.critic_warmup. Remove it."}
+        return {"policy.warmup_epsilon": "has no effect while critic_warmup is 0. Remove it."}
     capacity = cfg.buffer.capacity or 0
     least = cfg.policy.learning_starts
     if capacity < least:

@@ -555,6 +555,8 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
         return {"policy.exploration_config.type": "needs discrete actions, one a step. Remove it."}
     if env and env.discrete and cfg.policy.model_cfg.initial_log_std:
         return {"policy.model_cfg.initial_log_std": "needs continuous actions. Remove it."}
+    if cfg.policy.optim_cfg.target_kl is not None and not LEAST_RATE <= cfg.train.lr <= MOST_RATE:
+        return {"train.lr": f"target_kl keeps it from {LEAST_RATE} to {MOST_RATE}. Start it there."}
     if cfg.policy.normalize_advantage and cfg.train.batch_size == 1:
         return {"train.batch_size": "one advantage is 0 after normalize_advantage. Use 2 or more."}
     return {}

@@ -62,7 +62,7 @@ class OptimConfig(BaseConfig):
 @dataclass
 class Config(BaseConfig):
     gamma: float = option(0.99, "Discount.", ge=0, le=1)
-    learning_starts: int = option(1000, "Random steps before the first update.", ge=0, le=2**30)
+    learning_starts: int = option(1000, "Steps before the first update.", ge=0, le=2**30)
     updates_per_epoch: int = option(1, "Gradient steps after each rollout.", ge=1, le=2**30)
     critic_warmup: int | None = option(
         None, "Updates before the actor moves. null: 5,000 from an actor alone, or else 0.", ge=0
@@ -441,6 +441,8 @@ def learn(
         jax.random.split(key, cfg.policy.updates_per_epoch),
         when=index + 1 >= warm_up_epochs(cfg),
     )
+    if critic_warmup(cfg):
+        stats["actor_lr"] = actor_share(cfg, index) * lr
     return state, stats | {"lr": lr}
 
 
@@ -510,7 +512,7 @@ def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     if cfg.policy.learn_temperature and cfg.policy.entropy_coeff == 0:
         return {"policy.entropy_coeff": "a learned temperature must start above 0."}
     if cfg.policy.warmup_epsilon is not None and not critic_warmup(cfg):
-        return {"policy.warmup_epsilon": "has no effect without policy.critic_warmup. Remove it."}
+        return {"policy.warmup_epsilon": "has no effect while critic_warmup is 0. Remove it."}
     capacity = cfg.buffer.capacity or 0
     least = cfg.policy.learning_starts
     if capacity < least:

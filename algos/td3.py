@@ -60,7 +60,7 @@ class OptimConfig(BaseConfig):
 @dataclass
 class Config(BaseConfig):
     gamma: float = option(0.99, "Discount.", ge=0, le=1)
-    learning_starts: int = option(1000, "Random steps before the first update.", ge=0, le=2**30)
+    learning_starts: int = option(1000, "Steps before the first update.", ge=0, le=2**30)
     updates_per_epoch: int = option(1, "Critic steps after each rollout.", ge=1, le=2**30)
     critic_warmup: int | None = option(
         None, "Updates before the actor moves. null: 5,000 from an actor alone, or else 0.", ge=0
@@ -430,6 +430,8 @@ def learn(
         (jax.random.split(key, cfg.policy.updates_per_epoch), actor_is_due(cfg, index)),
         when=index + 1 >= warm_up_epochs(cfg),
     )
+    if critic_warmup(cfg):
+        stats["actor_lr"] = actor_share(cfg, index) * lr
     return state, stats | {"lr": lr}
 
 
@@ -496,7 +498,7 @@ def needs(cfg: Cfg) -> scanrl.Needs:
 def problems(cfg: Cfg, env: Env | None) -> dict[str, str]:
     """Settings that cannot work together, by key. `env` is None until it has been built."""
     if cfg.policy.warmup_epsilon is not None and not critic_warmup(cfg):
-        return {"policy.warmup_epsilon": "has no effect without policy.critic_warmup. Remove it."}
+        return {"policy.warmup_epsilon": "has no effect while critic_warmup is 0. Remove it."}
     capacity = cfg.buffer.capacity or 0
     least = cfg.policy.learning_starts
     if capacity < least:

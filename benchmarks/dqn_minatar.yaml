@@ -1,10 +1,10 @@
-# The DQN that benchmarks.learners compares IQN with. It has one set of settings for all four games,
-# as IQN does, and as many settings were tried for it.
+# The DQN that benchmarks.learners compares IQN with.
 defaults: [/agent: dqn, /env: gymnax/breakout]
 env: {num_envs: 32}
 policy:
   n_step: 3
   dueling: true
+  double_q: true
   updates_per_epoch: 2
   learning_starts: 5000
   target_period: 2000

@@ -31,13 +31,15 @@ def _scanrl(*words: Any) -> None:
 
 
 def minatar(folder: Path) -> Result:
-    def returns(config: str | Path, game: str) -> list[float]:
-        return train(config, f"env=gymnax/{game}", *_SCORING, "train.eval_interval=0")["returns"]
+    def both(game: str) -> Result:
+        words = (f"env=gymnax/{game}", *_SCORING, "train.eval_interval=0")
+        as_iqn = ("policy.model_cfg.encoder=cnn", "train.lr=1.5e-3") if game == "asterix" else ()
+        return {
+            "iqn": train(f"iqn/{game}", *words)["returns"],
+            "dqn": train(HERE / "dqn_minatar.yaml", *words, *as_iqn)["returns"],
+        }
 
-    return {
-        game: {"iqn": returns(f"iqn/{game}", game), "dqn": returns(HERE / "dqn_minatar.yaml", game)}
-        for game in _GAMES
-    }
+    return {game: both(game) for game in _GAMES}
 
 
 def student(folder: Path) -> Result:

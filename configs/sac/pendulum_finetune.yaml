@@ -4,4 +4,4 @@ defaults: [/sac/pendulum]
 policy: {normalize_obs: true}
 buffer: {capacity: 1_000_000}
 train:
-  init_from: {run: runs/pupil, only: [actor]}
+  init_from: {run: runs/offline, only: [actor]}

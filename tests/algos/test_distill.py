@@ -93,6 +93,7 @@ def test_a_teacher_that_does_not_fit_is_refused_with_the_cause(taught, tmp_path)
             *(TEACHER, "env=gymnax/cartpole", "env.action_repeat=2"),
         ),
         "Give that run's directory": ("null",),
+        "format2_ppo has no member 7": (TEACHER, "policy.teacher.member=7"),
         "nowhere": (tmp_path / "nowhere",),
     }
     for words, given in cases.items():
@@ -104,7 +105,7 @@ def test_a_teacher_that_does_not_fit_is_refused_with_the_cause(taught, tmp_path)
 
 @pytest.mark.parametrize("member", [0, 1])
 def test_a_member_of_the_teacher_can_be_chosen(member):
-    _, env = student(f"{{run: {TEACHER}, member: {member}}}", "env=gymnax/cartpole")
+    _, env = student(TEACHER, f"policy.teacher.member={member}", "env=gymnax/cartpole")
     envs = jax.jit(env.reset)(KEY)
     assert same(env.teacher_action(envs), scanrl.load_policy(TEACHER, member)(envs.obs))
 

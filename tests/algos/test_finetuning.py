@@ -49,7 +49,7 @@ def test_while_the_critics_learn_the_policy_stays(name, tmp_path):
     obs = np.random.default_rng(0).normal(size=(20, 3))
     before, after = scanrl.load_policy(source), scanrl.load_policy(run)
     np.testing.assert_allclose(after(obs), before(obs), atol=1e-5)
-    assert rows(run)[-1]["critic_loss"] > 0
+    assert rows(run)[-1]["critic_loss"] > rows(run)[-1]["actor_lr"] == 0
 
 
 @pytest.mark.slow
@@ -76,6 +76,8 @@ def test_the_rate_follows_the_kl_within_its_bounds():
     np.testing.assert_allclose(found, [4.5e-3, 4.5e-3, 3e-3, 3e-3, 2e-3], rtol=1e-6)
     np.testing.assert_allclose(adapted([9e-3, 1.2e-5], [0, 1]), [1e-2, 1e-5], rtol=1e-6)
     np.testing.assert_allclose(adapted(9e-3, 0, [5, 10, 20], True), [5e-3, 0, 0], rtol=1e-6)
+    with pytest.raises(scanrl.InputError, match=r"train\.lr: target_kl keeps it from"):
+        scanrl.build(PPO, ["policy.optim_cfg.target_kl=0.01", "train.lr=0"])
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_a_wildcard_names_each_number_that_it_matches(task):
 
 @pytest.mark.slow
 def test_each_match_is_logged_and_a_whole_name_keeps_its_own_rule(task, tmp_path):
-    words = ["env.info={reward/*: sum, reward/c: last}", "env.action_repeat=2"]
+    words = ["env.info={reward/c: last, reward/*: max, rew*/*: sum}", "env.action_repeat=2"]
     words += ["env.num_workers=2"] * ("env.backend=gymnasium" in task)
     run = train(tmp_path / "run", "ppo", *task, *words)
     wanted = {"reward/a": 4, "reward/b[0]": 8, "reward/c": 3}

@@ -26,6 +26,7 @@ from scanrl._core.options.problems import MOUNT, Problems
 from scanrl._core.options.settings import GROUPS, HELD_OUT, EnvConfig
 
 _SHARED = ("env", HELD_OUT, "seed", "debug", "verbose", "log", "cluster")  # never under MOUNT
+_RUNS = ("policy.teacher", "train.init_from")  # where a path is short for `{run: path}`
 _TOP = {*GROUPS, *_SHARED, "num_seeds", "sweep", "recorders", "pop_size", "search_space"}
 
 
@@ -103,6 +104,8 @@ def merge(
         return _merge_items(as_list(under), over, problems, key, is_override)
     if isinstance(under, list) and key in ("env", HELD_OUT):
         return [merge(item, over, problems, "env.*", is_override) for item in under]
+    if key.removeprefix(f"{MOUNT}.") in _RUNS and isinstance(under, Text) and not is_null(under):
+        under = {under.with_text("run"): under}
     if not isinstance(under, dict):
         return over
     merged, names = dict(under), {}

@@ -45,11 +45,11 @@ def matches(pattern: str, names: Iterable[str]) -> list[str]:
 
 
 def expanded(rules: Rules, numbers: Iterable[str]) -> dict[str, str]:
-    """With the `numbers` that each wildcard matches. A whole name wins, then the first wildcard."""
+    """With the `numbers` that each wildcard matches. A whole name wins, then the last wildcard."""
     found: dict[str, str] = {}
     for pattern, rule in rules.items():
         for name in matches(pattern, numbers) if "*" in pattern else [pattern]:
-            found.setdefault(name, rules.get(name, rule))
+            found[name] = rules.get(name, rule)
     return found
 
 

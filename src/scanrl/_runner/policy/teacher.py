@@ -35,9 +35,12 @@ def with_teacher(env: Env, settings: Settings) -> Env:
     path = cast(OpponentPath, wanted.run)
     try:
         saved = SavedRun(frozen_copy(path, [wanted.checkpoint]), wanted.checkpoint)
-        cfg, agent = saved.member(wanted.member)
     except InputError as error:
         raise InputError(f"policy.teacher: {error}") from error
+    try:
+        cfg, agent = saved.member(wanted.member)
+    except InputError as error:  # which names the copy
+        raise InputError(f"policy.teacher: {str(error).replace(str(saved.path), path)}") from error
 
     read = only(saved.spaces.observation, saved.keys_read(needs_of(saved.algorithm, cfg).actor_obs))
     if why := _misfit(saved.spaces, read, spaces_of(env)):
@@ -80,8 +83,9 @@ def _misfit(trained: Spaces, read: Any, here: Spaces) -> str | None:
     ours = replace(here, observation=shown, history=0)
     if theirs == ours:
         return None
+    part = "observations" if read != shown else "actions or agents"
     return (
-        f"does not fit this task. Its task and this one differ in {theirs.difference(ours)}. "
+        f"has other {part}: its task and this one differ in {theirs.difference(ours)}. "
         "Give a run that was trained on this task."
     )
 
@@ -97,9 +101,9 @@ def _check_tasks(path: str, trained: tuple[EnvConfig, ...], here: tuple[EnvConfi
     for config in (x for x in here if name(x) not in known):
         said = (
             f"policy.teacher: {path} was trained on {', '.join(known)}, and this is "
-            f"{name(config)}. If their observations and actions mean the same, give "
-            "policy.teacher as {run: RUN, any_task: true}."
+            f"{name(config)}. If their observations and actions mean the same, set "
+            "policy.teacher.any_task=true"
         )
         if not any(is_own(x.task) for x in (config, *trained)):
-            raise InputError(said)
-        log.warning(said)  # a user's class often has a subclass for its student
+            raise InputError(f"{said}.")
+        log.warning(f"{said} to hide this warning.")  # a user's class may have a subclass for this

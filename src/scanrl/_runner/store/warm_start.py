@@ -221,7 +221,7 @@ class _Transfer:
             f"the agent of {self.saved.path} does not fit this run's:\n  "
             + "\n  ".join(found)
             + "\n"
-            + " ".join([*causes, "Use the same algorithm, network sizes and shapes of task."])
+            + " ".join([*causes, "Use the same networks, memory and shapes of task."])
         )
 
     def _check_spaces(self) -> None:
