@@ -92,21 +92,35 @@ def test_noise_is_factorised_and_only_on_the_head():
     assert params["deviation"]["head_0"]["bias"][0] == 0.5 / 4  # it has 16 inputs
 
 
-@pytest.mark.slow
-def test_it_learns_the_quantiles_of_a_reward_with_two_values(tmp_path, optimised):
-    (tmp_path / "lottery.py").write_text(LOTTERY)
+def learn_lottery(folder, *overrides):
+    """The policy, and five quantiles [A, 5] of each action's return."""
+    (folder / "lottery.py").write_text(LOTTERY)
     words = [
-        *("env.backend=custom", f"env.task={tmp_path / 'lottery.py'}:Lottery", "env.num_envs=16"),
+        *("env.backend=custom", f"env.task={folder / 'lottery.py'}:Lottery", "env.num_envs=16"),
         "policy={kappa: 0, optim_cfg: {anneal_lr: true}, exploration_config: {final_epsilon: 1}}",
         "train={total_timesteps: 100000, lr: 3e-3}",
+        *overrides,
     ]
     config = {"defaults": [{"/agent": "iqn"}]}
-    policy = scanrl.load_policy(scanrl.train(config, [*words, *QUIET, f"log.log_dir={tmp_path}"]))
+    policy = scanrl.load_policy(scanrl.train(config, [*words, *QUIET, f"log.log_dir={folder}"]))
     fractions = jnp.array([0.1, 0.4, 0.65, 0.85, 0.95])
     given = policy.agent.params["mean"], jnp.ones((1, 1)), None, fractions
-    z = iqn.quantiles(*scanrl.build(config, words), *given)[:, 0]
-    np.testing.assert_allclose(z.T, [[0, 0, 0, 10, 10], [2] * 5], atol=0.2)
+    return policy, iqn.quantiles(*scanrl.build(config, words), *given)[:, 0].T
+
+
+@pytest.mark.slow
+def test_it_learns_the_quantiles_of_a_reward_with_two_values(tmp_path, optimised):
+    policy, z = learn_lottery(tmp_path)
+    np.testing.assert_allclose(z, [[0, 0, 0, 10, 10], [2] * 5], atol=0.2)
     assert policy([1.0]) == 0 and policy.value([1.0]) == pytest.approx(2.5, abs=0.2)
+
+
+@pytest.mark.slow
+def test_munchausen_targets_widen_the_gap_between_actions(tmp_path, optimised):
+    """A gap of 0.5 becomes 0.5 / (1 - α): theorem 2 of Vieillard et al."""
+    words = "policy={munchausen: true, munchausen_scale: 0.6, munchausen_clip: 10}"
+    _, z = learn_lottery(tmp_path, words)
+    np.testing.assert_allclose(z[1], 2.5 - 1.25, atol=0.2)
 
 
 @pytest.mark.slow

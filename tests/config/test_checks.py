@@ -139,7 +139,7 @@ def test_run_config_works_out_the_defaults(ppo):
             "train.max_rollout_steps=-1",
             "ppo.yaml:5: train.total_timesteps: 1000 is below one epoch",
         ),
-        ("policy.type=sac", "discrete actions.*Use DQN or PQN or PPO"),
+        ("policy.type=sac", "discrete actions.*Use DQN or IQN or PQN"),
         ("policy.type=dqn env.task=Pendulum-v1", "continuous actions.*Use SAC or TD3"),
         ("policy.model_cfg.encoder=cnn", r"cnn needs .* \[4\]"),
         ("env.task=Pendulum-v1 policy.exploration_config.type=EpsilonGreedy", "needs discrete"),
