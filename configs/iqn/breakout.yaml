@@ -1,4 +1,4 @@
-# Munchausen targets are off: within a million steps they halve the score on Breakout and Freeway.
+# Munchausen targets are off: within a million steps they cost 40% on Breakout and Freeway.
 defaults: [/agent: iqn, /env: gymnax/breakout]
 env: {num_envs: 32}
 policy:
