@@ -191,6 +191,7 @@ def test_sac_starts_from_an_offline_actor_with_its_normaliser_and_fresh_critics(
 
     def sac(name, only, *words):
         words = [*PENDULUM, "train.lr=0", "train.max_epochs=1", *words]
+        words += ["policy.model_cfg.layer_norm=true"]
         start = f"train.init_from={{run: {source}, only: {only}}}"
         return runs.train(tmp_path / name, "sac", *words, *([start] if only else []))
 
@@ -201,7 +202,7 @@ def test_sac_starts_from_an_offline_actor_with_its_normaliser_and_fresh_critics(
     for name, x in taken.items():
         if name.startswith(("agent.actor.params", "agent.critics", "agent.target")):
             assert runs.same(x, (first if "actor" in name else fresh)[name]), name
-    assert taken["agent.obs_moments.seen"] == 6 + 32
+    assert taken["agent.obs_moments.seen"] == 6  # the data's steps, and none of SAC's
     with pytest.raises(scanrl.InputError, match=r"Set policy.normalize_obs=true"):
         sac("c", "[actor]")
     with pytest.raises(scanrl.InputError, match=r"no arrays under 'actr'. Did you mean 'actor'"):

@@ -14,7 +14,7 @@ PUBLIC = (
     "Moments Policy Population ReplayBuffer Round ScanrlError State Total Transition build "
     "device_count device_mean load_algorithm load_policy main minibatches option run_epochs "
     "side_by_side train fori_loop "
-    "Roles "
+    "Roles Teacher "
     "Categorical Gaussian Key Mask Needs Obs Params RunConfig Scalar discounted_sums map_ensemble "
     "map_rollout run_updates scan NatureCNN Task load_metrics flatten precision "
     "as_grids make_train next_values GRU gradient Memory MinGRU Transformer"

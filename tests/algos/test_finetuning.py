@@ -29,7 +29,8 @@ def test_the_actor_waits_for_new_critics_only_after_a_start_from_an_actor(name):
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_a_trained_actor_acts_at_random_only_now_and_then(name):
     def chances(*words):
-        cfg, env = scanrl.build(f"{name}/pendulum", ["env.num_envs=10000", *words])
+        many = "env.num_envs=10000", "train.total_timesteps=800000", "buffer.capacity=100000"
+        cfg, env = scanrl.build(f"{name}/pendulum", [*many, *words])
         is_random = partial(scanrl.load_algorithm(name).acts_at_random, cfg, env, jax.random.key(0))
         return [float(np.mean(is_random(jnp.int32(epoch)))) for epoch in (0, 1, 7)]
 
