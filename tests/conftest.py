@@ -1,7 +1,6 @@
 import contextlib
 import gc
 import os
-from pathlib import Path
 
 # `make test-device` names one, for the tests marked any_device. As cpu, it is one CPU device that
 # runs an accelerator's operations. Subprocesses inherit these settings.
@@ -53,12 +52,8 @@ def no_curves():
 
 @pytest.fixture(autouse=True)
 def room_for_programs():
-    """XLA aborts at Linux's limit of 65,530 memory mappings, and one test can take 20,000."""
-    maps = Path("/proc/self/maps")
-    for release in (lambda: None, reuse._kept.clear, jax.clear_caches):
-        if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
-            release()
-            gc.collect()
+    """Sooner than a run would, so that a test's runs can share their programs."""
+    reuse.make_room(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ import steady
 from runs import QUIET, arrays, edited, rows, same, train
 
 import scanrl
+from scanrl._runner import reuse
 from scanrl._speed.identity import identity_of
 
 
@@ -22,6 +23,15 @@ def test_a_second_run_lowers_nothing_and_has_its_own_values(tmp_path):
         again = train(tmp_path / "again", "ppo", file=file)
         other = train(tmp_path / "other", "ppo", "train.lr=0", file=file)
     assert same(arrays(again), arrays(first)) and rows(other)[-1]["lr"] == 0
+
+
+def test_a_process_with_too_many_mappings_unloads_its_programs(tmp_path, monkeypatch):
+    train(tmp_path / "first", "ppo")
+    earlier = [program for _, program in reuse._kept]
+    (tmp_path / "maps").write_text("a mapping\n" * 40_000)
+    monkeypatch.setattr(reuse, "_MAPPINGS", tmp_path / "maps")
+    train(tmp_path / "again", "ppo")
+    assert earlier and not any(program in earlier for _, program in reuse._kept)
 
 
 def test_a_value_that_no_file_holds_takes_effect(tmp_path, monkeypatch):

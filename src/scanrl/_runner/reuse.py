@@ -7,11 +7,11 @@ out as an earlier run's did need not be lowered, or read from the compilation ca
 import contextlib
 import functools
 import gc
-import itertools
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -33,14 +33,14 @@ class Program:
         return jax.tree.unflatten(results, jax.tree.leaves(self.compiled(*args)))
 
 
-_SWEEP_EVERY = 24  # programs
+_MAPPINGS = Path("/proc/self/maps")
 _IS_WANTED = ContextVar("is_wanted", default=False)
 _kept: deque[tuple[Any, Future[Program]]] = deque(maxlen=12)  # a run has up to six
-_compiled = itertools.count(1)
 
 
 @contextlib.contextmanager
 def keeping_programs() -> Iterator[None]:
+    make_room()
     token = _IS_WANTED.set(True)
     try:
         yield
@@ -80,8 +80,17 @@ def kept(key: Any) -> Future[Program] | None:
 
 def keep(key: Any, program: Future[Program]) -> Future[Program]:
     _kept.append((key, program))
-    # Programs of earlier runs are held by cycles, which Python may leave for hundreds of runs. Each
-    # has many memory mappings, and XLA aborts when a process reaches Linux's limit of 65,530.
-    if next(_compiled) % _SWEEP_EVERY == 0:
-        gc.collect()
     return program
+
+
+def make_room(most: int = 28_000) -> None:
+    """Unload earlier runs' programs, if the process has more than `most` memory mappings.
+
+    A program has thousands, and XLA crashes at Linux's limit of 65,530. Even programs that are not
+    kept are held by cycles, which Python may leave for hundreds of runs.
+    """
+    for release in (lambda: None, _kept.clear, jax.clear_caches):
+        if not _MAPPINGS.exists() or _MAPPINGS.read_bytes().count(b"\n") <= most:
+            return
+        release()
+        gc.collect()
