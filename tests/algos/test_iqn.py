@@ -117,7 +117,7 @@ def test_it_learns_the_quantiles_of_a_reward_with_two_values(tmp_path, optimised
 
 @pytest.mark.slow
 def test_munchausen_targets_widen_the_gap_between_actions(tmp_path, optimised):
-    """A gap of 0.5 becomes 0.5 / (1 - α): theorem 2 of Vieillard et al."""
+    """The worse action loses α times the gap, so a gap of 0.5 settles at 0.5 / (1 - α)."""
     words = "policy={munchausen: true, munchausen_scale: 0.6, munchausen_clip: 10}"
     _, z = learn_lottery(tmp_path, words)
     np.testing.assert_allclose(z[1], 2.5 - 1.25, atol=0.2)
